@@ -1,0 +1,25 @@
+"""Raw files in, trained model out. Each name loads on first use, so that `import lmcore` is instant."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lmcore.dataset.dataset import Dataset
+    from lmcore.tokenizer.loading import load_tokenizer
+    from lmcore.training.optimizers import build_optimizer
+    from lmcore.training.schedules import InverseSqrtScheduler, build_scheduler
+
+__all__ = ["Dataset", "InverseSqrtScheduler", "build_optimizer", "build_scheduler", "load_tokenizer"]
+_MODULES = {
+    "Dataset": "dataset.dataset",
+    "InverseSqrtScheduler": "training.schedules",
+    "build_optimizer": "training.optimizers",
+    "build_scheduler": "training.schedules",
+    "load_tokenizer": "tokenizer.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'lmcore' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"lmcore.{_MODULES[name]}"), name)

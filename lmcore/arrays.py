@@ -1,0 +1,35 @@
+"""Views between Arrow and NumPy that copy no bulk data."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+
+class Ragged(NamedTuple):
+    """Rows of different lengths: row i is values[offsets[i] : offsets[i + 1]], and offsets[0] is 0."""
+
+    offsets: np.ndarray
+    values: np.ndarray
+
+
+def single(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def string_bytes(text: pa.LargeStringArray | pa.LargeBinaryArray) -> Ragged:
+    _, offset_buffer, data = text.buffers()
+    if not len(text):
+        return Ragged(np.zeros(1, np.int64), np.zeros(0, np.uint8))
+    offsets = np.frombuffer(offset_buffer, np.int64)[text.offset : text.offset + len(text) + 1]
+    return Ragged(offsets - offsets[0], np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]])
+
+
+def list_values(column: pa.ChunkedArray) -> Ragged:
+    lists = single(column)
+    offsets = lists.offsets.to_numpy().astype(np.int64)
+    return Ragged(offsets - offsets[0], lists.flatten().to_numpy())
+
+
+def offsets_of(lengths: "np.typing.ArrayLike") -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])

@@ -1,0 +1,152 @@
+"""A build hands out each stage's remaining jobs, takes their results, and publishes the version.
+
+Whoever drives it decides where the jobs run. The order is: fingerprints, loading, vocabulary, shards.
+"""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from lmcore.build.text import TextStages
+from lmcore.dataset import locks, versions
+from lmcore.dataset.integrity import Integrity
+from lmcore.dataset.manifest import Manifest, TokenFile, Vocabulary, health_of
+from lmcore.dataset.store import SCRATCH, Store, StoredFile
+from lmcore.documents.files import Listing, list_files
+from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
+from lmcore.documents.units import request_for
+from lmcore.errors import InputError
+from lmcore.hashing import digest
+from lmcore.recipe import Recipe
+from lmcore.tokenizer import vocabulary as vocabularies
+
+
+def list_sources(recipe: Recipe) -> dict[str, Listing]:
+    listings = {}
+    for name, source in sorted(recipe.sources.items()):
+        try:
+            listings[name] = list_files(source.path, exclude=[recipe.output, str(recipe.file)])
+        except InputError as error:
+            raise InputError(f"sources.{name}.path: {error}") from None
+    return listings
+
+
+class Build:
+    def __init__(self, recipe: Recipe, rebuild_vocab: bool = False) -> None:
+        """Changes nothing in the output."""
+        self.recipe = recipe
+        self.store = Store(recipe.output)
+        self.store.check_ours()
+        self.listings = list_sources(recipe)
+        self.previous = versions.current_manifest(self.store)
+        self.fingerprints = Fingerprints(self.store)
+        self.integrity = Integrity(self.store)
+        self.text = TextStages(recipe, self.store, self.listings, self.fingerprints, self.integrity)
+        published = self.previous.vocabulary if self.previous else None
+        self.vocabulary = (
+            None if rebuild_vocab else vocabularies.find_kept(self.store, recipe.tokenizer, published)
+        )
+
+    @classmethod
+    @contextmanager
+    def start(cls, recipe: Recipe, rebuild_vocab: bool = False) -> Iterator["Build"]:
+        """Take hold of the output. A vocabulary that is given is checked now, before any work."""
+        store = Store(recipe.output)
+        store.claim()
+        with locks.hold(store, locks.DATASET_LOCK, f"preparing {recipe.file}"):
+            build = cls(recipe, rebuild_vocab)
+            store.remove(SCRATCH)  # what a killed run left half written
+            if build.vocabulary and not vocabularies.restore(store, build.vocabulary):
+                if not recipe.tokenizer.path:
+                    raise vocabularies.lost(store)
+                build.vocabulary = None
+            if recipe.tokenizer.path and not build.vocabulary:
+                build.vocabulary = vocabularies.fetch(store, recipe.tokenizer)
+            yield build
+
+    def fingerprint_jobs(self) -> list[FingerprintJob]:
+        return [
+            job
+            for name, source in self.recipe.sources.items()
+            for job in self.fingerprints.jobs(name, self.listings[name].files, request_for(source))
+        ]
+
+    def settle_vocabulary(self) -> Vocabulary:
+        """The kept vocabulary, or a new one from the loaded documents."""
+        if self.vocabulary:
+            vocabularies.check_not_outgrown(self.vocabulary, self.recipe.tokenizer, self.text.selections)
+        else:
+            self.vocabulary = vocabularies.build(self.store, self.recipe.tokenizer, self.text.selections)
+        return self.vocabulary
+
+    def vocabulary_summary(self) -> dict[str, Any]:
+        assert self.vocabulary
+        path = self.store.path(self.vocabulary.folder)
+        return {"path": path, "vocab_size": self.vocabulary.size, "end_of_text": self.vocabulary.end_of_text}
+
+    def publish(self) -> dict[str, Any]:
+        """Switch `dataset` to the new version, and return its summary."""
+        manifest, cached = self._manifest()
+        versions.publish(self.store, manifest, cached)
+        self.integrity.save()
+        files = sum(len(listing.files) for listing in self.listings.values())
+        processed = self.text.files_redone()
+        return manifest.summary() | {
+            "path": self.store.path(versions.CURRENT),
+            "changed": not self.previous or self.previous.id != manifest.id,
+            "files": {"processed": processed, "reused": files - processed},
+            "passed_over": [path for listing in self.listings.values() for path in listing.passed_over],
+        }
+
+    def _manifest(self) -> tuple[Manifest, dict[str, str]]:
+        """The new version, and where in the cache each of its files is."""
+        assert self.vocabulary
+        cached: dict[str, str] = {}
+
+        def place(file: Any, path: str) -> Any:
+            cached[path] = file.path
+            return file.model_copy(update={"path": path})
+
+        shards = self.text.ordered_shards()
+        tokens: list[TokenFile] = [
+            place(file, f"tokens/{file.split}/{number:06d}-{shard.key[:12]}.parquet")
+            for number, shard in enumerate(shards)
+            for file in shard.files
+        ]
+        sources = {name: self.text.account(name) for name in sorted(self.recipe.sources)}
+        if not tokens:
+            counts = "; ".join(f"{name}: read {s.read:,}, dropped {s.dropped}" for name, s in sources.items())
+            raise InputError(f"No document is left to publish ({counts}).")
+
+        other = [
+            place(self.store.describe(f"{self.vocabulary.folder}/{name}"), f"vocab/{name}")
+            for name in self.vocabulary.files
+        ]
+        loaded = [self.text.loaded[unit.key] for unit in self.text.units]
+        if set_aside := [unit.broken_file for unit in loaded if unit.broken_file]:
+            other.append(place(self._join(set_aside, "cache/bad_records.jsonl"), "bad_records.jsonl"))
+
+        weights = {name: source.weight for name, source in sources.items() if source.weight is not None}
+        same_vocabulary = (
+            self.previous and self.previous.vocabulary.fingerprint == self.vocabulary.fingerprint
+        )
+        manifest = Manifest(
+            id=digest(self.vocabulary.fingerprint, [shard.key for shard in shards], weights)[:16],
+            settings={"split": self.recipe.split.model_dump()},
+            vocabulary=self.vocabulary,
+            first_health=self.previous.first_health
+            if self.previous and same_vocabulary
+            else health_of(tokens),
+            sources=sources,
+            tokens=tokens,
+            other_files=other,
+        )
+        return manifest, cached
+
+    def _join(self, files: Sequence[StoredFile], name: str) -> StoredFile:
+        with self.store.create(name) as joined:
+            for file in files:
+                with self.store.open(file.path) as part:
+                    shutil.copyfileobj(part, joined)
+        return self.store.describe(name)

@@ -1,0 +1,112 @@
+"""A published dataset, as Python programs read it."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from lmcore.arrays import list_values
+from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
+from lmcore.dataset.mixture import Mixture
+from lmcore.dataset.store import Store
+from lmcore.dataset.versions import CURRENT
+from lmcore.dataset.windows import read_group
+from lmcore.documents.settings import SPLITS, Split
+from lmcore.errors import InputError, unknown
+from lmcore.tokenizer.loading import load_tokenizer
+from lmcore.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Dataset:
+    """One version of a dataset. It stays the same when a newer one is published."""
+
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self.store, self.manifest = store, manifest
+
+    @classmethod
+    def open(cls, output: str | os.PathLike[str], version: str | None = None) -> "Dataset":
+        """Open an output's current version, or the one with the id `version`, or a version's own folder."""
+        store = Store(output)
+        folder = f"versions/{version}" if version else CURRENT
+        if version and not store.exists(f"{folder}/manifest.json"):
+            raise InputError(f"{store.root}: {unknown('version', version, store.names('versions'))}")
+        root = store.path(folder) if store.exists(folder) else store.root
+        store = Store(os.path.realpath(root))
+        try:
+            return cls(store, read_manifest(store, "."))
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(
+                f"There is no dataset in {output}. Make one with `lmcore prepare RECIPE`."
+            ) from None
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.id}: {self.manifest.token_count():,} tokens>"
+
+    @property
+    def id(self) -> str:
+        return self.manifest.id
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.store.path("vocab"))
+
+    def token_files(self, split: Split | None = None, source: str | None = None) -> list[TokenFile]:
+        _check_choice("split", split, SPLITS)
+        _check_choice("source", source, self.manifest.sources)
+        return self.manifest.token_files(split, source)
+
+    def row_groups(
+        self, columns: list[str], split: Split | None = None, source: str | None = None
+    ) -> Iterator[pa.Table]:
+        for file in self.token_files(split, source):
+            for group in range(len(file.row_groups)):
+                yield read_group(self.store, file, group, columns)
+
+    def rows(self, split: Split | None = None, source: str | None = None) -> Iterator[dict[str, Any]]:
+        """Each document's `input_ids` as an array, with its `source`, `path` and `line`."""
+        for table in self.row_groups(["input_ids", "source", "path", "line"], split, source):
+            offsets, ids = list_values(table["input_ids"])
+            origins = table.drop_columns("input_ids").to_pylist()
+            for (start, end), origin in zip(pairwise(offsets), origins, strict=True):
+                yield {"input_ids": ids[start:end], **origin}
+
+    def documents(self, split: Split | None = None, source: str | None = None) -> Iterator[str]:
+        """Each document's text, decoded from its ids. By default, of both splits."""
+        begin = len(self.tokenizer.begin_ids)
+        for row in self.rows(split, source):
+            yield self.tokenizer.decode(row["input_ids"][begin:-1], skip_special_tokens=False)
+
+    def stats(self) -> "pd.DataFrame":
+        """A row for each source and split."""
+        import pandas as pd
+
+        rows = [
+            {
+                "source": source,
+                "split": split,
+                "documents": sum(file.rows for file in files),
+                "tokens": sum(file.tokens for file in files),
+                "text_bytes": sum(file.text_bytes for file in files),
+            }
+            for source in self.manifest.sources
+            for split in SPLITS
+            for files in [self.manifest.token_files(split, source)]
+        ]
+        return pd.DataFrame(rows)
+
+    def windows(self, split: Split, seq_length: int, seed: int | None) -> Mixture:
+        _check_choice("split", split, SPLITS)
+        if seq_length < 1:
+            raise InputError(f"seq_length should be 1 or more, but is {seq_length}.")
+        return Mixture(self.store, self.manifest, split, seq_length, seed)
+
+
+def _check_choice(kind: str, name: str | None, known: Any) -> None:
+    if name is not None and name not in known:
+        raise InputError(unknown(kind, name, known))

@@ -1,0 +1,131 @@
+"""manifest.json: all that a version holds. docs/format.md describes it for other tools."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from pydantic import ValidationError
+
+from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.documents.settings import SPLITS, Split
+from lmcore.errors import DamagedError, InputError
+from lmcore.hashing import digest
+
+FORMAT_VERSION = 1
+
+
+class Vocabulary(Stored):
+    type: str
+    fingerprint: str  # of what decides ids
+    size: int
+    end_of_text: int
+    origin: str  # a hash of the settings that it came from
+    built_from_bytes: int | None  # None for one that was given
+    files: dict[str, str]  # name: checksum
+
+    @property
+    def folder(self) -> str:
+        """Where the cache has it."""
+        return f"cache/vocab/{digest(self.files)}"
+
+
+class Health(Stored):
+    """How well a vocabulary suits the text."""
+
+    bytes_per_token: float
+    byte_fallback_share: float
+
+
+class TokenFile(StoredFile):
+    source: str
+    split: Split
+    rows: int
+    text_bytes: int
+    fallback_tokens: int
+    row_groups: list[int]  # tokens in each
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.row_groups)
+
+
+class SourceEntry(Stored):
+    read: int
+    kept: int
+    dropped: dict[str, int]
+    files: int
+    weight: float | None = None
+    split: Split | None = None
+
+
+class Manifest(Stored):
+    format_version: int = FORMAT_VERSION
+    id: str
+    settings: dict[str, Any]
+    vocabulary: Vocabulary
+    first_health: Health | None  # when this vocabulary was first published
+    sources: dict[str, SourceEntry]
+    tokens: list[TokenFile]
+    other_files: list[StoredFile]
+
+    @property
+    def files(self) -> list[StoredFile]:
+        """Every file of the version but the manifest."""
+        return [*self.tokens, *self.other_files]
+
+    def token_files(self, split: Split | None = None, source: str | None = None) -> list[TokenFile]:
+        return [file for file in self.tokens if split in (None, file.split) and source in (None, file.source)]
+
+    def token_count(self, split: Split | None = None, source: str | None = None) -> int:
+        return sum(file.tokens for file in self.token_files(split, source))
+
+    def summary(self) -> dict[str, Any]:
+        dropped = Counter({"empty": 0})
+        for source in self.sources.values():
+            dropped.update(source.dropped)
+        return {
+            "id": self.id,
+            "vocab_size": self.vocabulary.size,
+            "end_of_text": self.vocabulary.end_of_text,
+            "documents": {
+                "read": sum(source.read for source in self.sources.values()),
+                "kept": sum(source.kept for source in self.sources.values()),
+                "dropped": dict(dropped),
+            },
+            "tokens": {split: self.token_count(split) for split in SPLITS},
+            "sources": {
+                name: source.model_dump()
+                | {"tokens": {split: self.token_count(split, name) for split in SPLITS}}
+                for name, source in self.sources.items()
+            },
+            "vocabulary": {
+                "type": self.vocabulary.type,
+                "now": (now := health_of(self.tokens)) and now.model_dump(),
+                "at_first": self.first_health and self.first_health.model_dump(),
+            },
+        }
+
+
+def health_of(files: list[TokenFile]) -> Health | None:
+    tokens = sum(file.tokens - file.rows for file in files)  # end-of-text stands for no text
+    if not tokens:
+        return None
+    return Health(
+        bytes_per_token=round(sum(file.text_bytes for file in files) / tokens, 4),
+        byte_fallback_share=round(sum(file.fallback_tokens for file in files) / tokens, 6),
+    )
+
+
+def read_manifest(store: Store, version: str) -> Manifest:
+    """Raises FileNotFoundError if the folder `version` has none."""
+    name = f"{version}/manifest.json"
+    try:
+        content = json.loads(store.read(name))
+        if (found := content["format_version"]) > FORMAT_VERSION:
+            raise InputError(
+                f"{store.path(name)} has format version {found}, but this lmcore reads up to version "
+                f"{FORMAT_VERSION}. Upgrade lmcore to use it."
+            )
+        return Manifest.model_validate(content)
+    except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, KeyError, TypeError):
+        raise DamagedError(f"{store.path(name)} is damaged. `lmcore prepare` writes it again.") from None

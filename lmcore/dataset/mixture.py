@@ -1,0 +1,67 @@
+"""Mixing sources by weight, so that window N comes from a known source and place without any replay."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+
+import numpy as np
+
+from lmcore.dataset.manifest import Manifest, TokenFile
+from lmcore.dataset.store import Store
+from lmcore.dataset.windows import Windows, WindowStream
+from lmcore.documents.settings import Split
+from lmcore.errors import InputError
+
+
+def source_shares(manifest: Manifest, split: Split = "train") -> dict[str, float]:
+    """Each source's share of the tokens. Those without a weight divide what is left by their sizes."""
+    sizes = {name: size for name in manifest.sources if (size := manifest.token_count(split, name))}
+    given = {name: manifest.sources[name].weight if split == "train" else None for name in sizes}
+    left = 1 - sum(weight or 0 for weight in given.values())
+    unweighted = sum(size for name, size in sizes.items() if given[name] is None)
+    shares = {name: left * sizes[name] / unweighted if w is None else w for name, w in given.items()}
+    total = sum(shares.values())
+    return {name: share / total for name, share in shares.items() if share}
+
+
+class Mixture:
+    """The windows of one split. Only training follows the sources' weights."""
+
+    def __init__(
+        self, store: Store, manifest: Manifest, split: Split, seq_length: int, seed: int | None
+    ) -> None:
+        self.shares = source_shares(manifest, split)
+        if not self.shares:
+            way_out = "Lower" if split == "train" else "Raise"
+            raise InputError(
+                f"The dataset has no {split} tokens. {way_out} split.validation, or set `split.by: tail`."
+            )
+        groups = [(manifest.token_files(split), 1.0)]
+        if split == "train" and any(source.weight is not None for source in manifest.sources.values()):
+            groups = [(manifest.token_files(split, name), share) for name, share in self.shares.items()]
+        self.streams = [WindowStream(store, files, seq_length, seed) for files, _ in groups]
+        self.tokens = sum(stream.tokens for stream in self.streams)
+        self.per_epoch = -(-self.tokens // seq_length)
+        # Each stream takes its part of the windows that those before it left.
+        shares = [Fraction(share) for _, share in groups]
+        self._parts = [share / sum(shares[index:]) for index, share in enumerate(shares)]
+
+    def take(self, first: int, count: int) -> Windows:
+        if len(self.streams) == 1:
+            return self.streams[0].take(first, count)
+        taken = [(rows, stream.take(start, len(rows))) for stream, start, rows in self._deal(first, count)]
+        order = np.argsort([row for rows, _ in taken for row in rows])
+        columns = zip(*(windows for _, windows in taken), strict=True)
+        return Windows(*(np.concatenate(column)[order] for column in columns))
+
+    def pieces_of(self, window: int) -> list[tuple[TokenFile, int, int, int]]:
+        stream, start, _ = next(dealt for dealt in self._deal(window, 1) if dealt[2])
+        return stream.pieces_of(start)
+
+    def _deal(self, first: int, count: int) -> Iterator[tuple[WindowStream, int, list[int]]]:
+        """For each stream: the number of its next window, and the rows of the batch that it fills."""
+        rows = list(range(count))
+        for stream, part in zip(self.streams, self._parts, strict=True):
+            dealt = [(first + n) * part.numerator // part.denominator for n in range(len(rows) + 1)]
+            yield stream, dealt[0], [row for n, row in enumerate(rows) if dealt[n + 1] > dealt[n]]
+            rows = [row for n, row in enumerate(rows) if dealt[n + 1] == dealt[n]]
+            first -= dealt[0]

@@ -1,0 +1,182 @@
+"""All reading and writing of an output goes through here. A file appears whole or not at all."""
+
+import errno
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, TypeVar
+
+import fsspec
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lmcore.errors import InputError, LmcoreError, listing
+from lmcore.hashing import checksum, digest
+
+OUTPUT_MARKER = ".lmcore"
+SCRATCH = "cache/scratch"
+NOT_ANYONES_WORK = {".DS_Store", "lost+found", ".gitkeep", ".gitignore"}
+
+
+class Stored(BaseModel):
+    """A record that rests as JSON."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class StoredFile(Stored):
+    path: str
+    bytes: int
+    checksum: str
+
+
+R = TypeVar("R", bound=Stored)
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """What changes whenever content does. Unlike the modification time, ctime cannot be put back."""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}:{status.st_ctime_ns}"
+
+
+@contextmanager
+def explaining_full_disk(place: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise LmcoreError(
+            f"The disk that holds {place} is full ({os.strerror(error.errno)}). What was published is "
+            "untouched. Free some space and run the same command again."
+        ) from None
+
+
+class Store:
+    """Files under one root, named by their paths relative to it."""
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        if "://" in str(root):
+            raise InputError(f"The output {root} is a URL, but outputs must be local folders.")
+        self.fs, self.root = fsspec.url_to_fs(os.path.abspath(os.path.expanduser(root)))
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def exists(self, name: str) -> bool:
+        return self.fs.exists(self.path(name))
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.path.basename(path) for path in self.fs.ls(self.path(folder), detail=False))
+        except FileNotFoundError:
+            return []
+
+    def open(self, name: str) -> IO[bytes]:
+        return self.fs.open(self.path(name), "rb")
+
+    def read(self, name: str) -> bytes:
+        return self.fs.cat_file(self.path(name))
+
+    def stamp(self, name: str) -> str:
+        return stamp_of(os.stat(self.path(name)))
+
+    def describe(self, name: str) -> StoredFile:
+        with self.open(name) as file:
+            return StoredFile(path=name, checksum=checksum(file), bytes=file.tell())
+
+    def check_ours(self) -> None:
+        """Refuse a folder that holds someone else's files, since lmcore replaces and removes things in it."""
+        if os.path.lexists(self.root) and not os.path.isdir(self.root):
+            raise InputError(f"The output {self.root} is a file, but should be a folder.")
+        foreign = set(self.names("")) - NOT_ANYONES_WORK
+        if foreign and OUTPUT_MARKER not in foreign:
+            raise InputError(
+                f"The output {self.root} holds files that lmcore did not write: {listing(sorted(foreign), 5)}. "
+                "Set `output` to a new or empty folder."
+            )
+
+    def claim(self) -> None:
+        try:
+            self.check_ours()
+            with explaining_full_disk(self.root):
+                self.fs.makedirs(self.root, exist_ok=True)
+                open(self.path(OUTPUT_MARKER), "a").close()
+        except OSError as error:
+            raise InputError(f"Cannot write to the output {self.root}: {error.strerror}.") from None
+
+    @contextmanager
+    def staging(self, name: str, scratch: str = SCRATCH) -> Iterator[str]:
+        """A local path to make a file, link or folder at, which becomes `name` in one step on success."""
+        temporary = self.path(f"{scratch}/{uuid.uuid4().hex}")
+        try:
+            with explaining_full_disk(self.root):
+                os.makedirs(os.path.dirname(temporary), exist_ok=True)
+                yield temporary
+                os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+                os.replace(temporary, self.path(name))
+        finally:
+            _remove(temporary)
+
+    @contextmanager
+    def create(self, name: str, durable: bool = False, scratch: str = SCRATCH) -> Iterator[IO[bytes]]:
+        """Write a file. One that is `durable` also survives a power cut."""
+        with self.staging(name, scratch) as temporary, open(temporary, "wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def write(self, name: str, data: bytes, durable: bool = False, scratch: str = SCRATCH) -> None:
+        with self.create(name, durable, scratch) as file:
+            file.write(data)
+
+    def copy(self, source: str, name: str) -> None:
+        with self.open(source) as original, self.create(name, durable=True) as file:
+            shutil.copyfileobj(original, file)
+
+    def link(self, source: str, name: str) -> None:
+        """Make `name` the same file as `source`, sharing its bytes where the file system can."""
+        with suppress(FileNotFoundError):
+            if os.path.samefile(self.path(source), self.path(name)):
+                return
+        with self.staging(name) as temporary:
+            try:
+                os.link(self.path(source), temporary)
+            except OSError:
+                shutil.copyfile(self.path(source), temporary)
+
+    def point(self, name: str, target: str, scratch: str = SCRATCH) -> None:
+        """Make `name` a relative symbolic link to the folder `target`, in one step."""
+        if os.path.isdir(self.path(name)) and not os.path.islink(self.path(name)):
+            # A copy of the output that followed links has a real folder here, which may hold anything.
+            os.rename(self.path(name), self.path(f"{name}.replaced-{uuid.uuid4().hex[:8]}"))
+        with self.staging(name, scratch) as temporary:
+            os.symlink(target, temporary)
+
+    def target(self, name: str) -> str:
+        """The folder that `name` points to now."""
+        return os.readlink(self.path(name)) if os.path.islink(self.path(name)) else name
+
+    def remove(self, name: str) -> None:
+        _remove(self.path(name))
+
+    def save_record(self, name: str, record: Stored) -> None:
+        text = record.model_dump_json()
+        self.write(name, f"{digest(text)}\n{text}".encode())
+
+    def load_record(self, name: str, kind: type[R]) -> R | None:
+        """A cached record, or None if it is missing or damaged."""
+        try:
+            expected, _, text = self.read(name).decode().partition("\n")
+            return kind.model_validate_json(text) if digest(text) == expected else None
+        except (FileNotFoundError, UnicodeDecodeError, ValidationError):
+            return None
+
+
+def _remove(path: str) -> None:
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    else:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(path)

@@ -1,0 +1,139 @@
+"""Fixed-length windows over token shards, in an order that depends only on the seed and the position.
+
+1. Each epoch permutes the row groups and joins them into one ring of tokens.
+2. The ring is cut into windows, from an offset that changes with the epoch.
+3. Windows are shuffled within blocks, so only one block is in memory and any window is one read away.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lmcore.arrays import Ragged, list_values, offsets_of
+from lmcore.dataset.manifest import TokenFile
+from lmcore.dataset.store import Store
+from lmcore.errors import DamagedError
+
+BLOCK_TOKENS = 1 << 23
+
+
+class Windows(NamedTuple):
+    """Each window has one token more than the sequence length: the target of its last input."""
+
+    ids: np.ndarray  # (windows, seq_length + 1) int64
+    starts: np.ndarray  # the same shape, true at a document's first token
+
+    @property
+    def positions(self) -> np.ndarray:
+        """(windows, seq_length), restarting at each document."""
+        steps = np.arange(self.ids.shape[1] - 1)
+        return steps - np.maximum.accumulate(self.starts[:, :-1] * steps, axis=1)
+
+
+class _Block(NamedTuple):
+    key: tuple[int, int]  # epoch, number
+    ids: np.ndarray
+    starts: np.ndarray
+    order: np.ndarray
+
+
+def read_group(store: Store, file: TokenFile, group: int, columns: list[str]) -> pa.Table:
+    try:
+        with store.open(file.path) as stream:
+            parquet = pq.ParquetFile(stream, page_checksum_verification=True)
+            return parquet.read_row_group(group, columns, use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise DamagedError(
+            f"{store.path(file.path)} is damaged or missing ({error}). `lmcore prepare` rebuilds it."
+        ) from None
+
+
+class WindowStream:
+    """An endless, numbered run of windows over `files`. A seed of None keeps the stored order."""
+
+    def __init__(self, store: Store, files: Sequence[TokenFile], seq_length: int, seed: int | None) -> None:
+        self.store, self.files, self.length, self.seed = store, files, seq_length, seed
+        counts = [len(file.row_groups) for file in files]
+        self._first_group = offsets_of(counts)
+        self._group_tokens = np.array([size for file in files for size in file.row_groups], np.int64)
+        self.tokens = int(self._group_tokens.sum())
+        self.per_epoch = -(-self.tokens // seq_length)  # the last window runs on into the first
+        self._per_block = max(1, BLOCK_TOKENS // seq_length)
+        self._ring_epoch = -1
+        self._block: _Block | None = None
+        self._last_read: tuple[int, Ragged] | None = None
+
+    def take(self, first: int, count: int) -> Windows:
+        ids = np.empty((count, self.length + 1), np.int64)
+        starts = np.empty(ids.shape, bool)
+        done = 0
+        while done < count:
+            epoch, index = divmod(first + done, self.per_epoch)
+            number, within = divmod(index, self._per_block)
+            block = self._load(epoch, number)
+            chosen = block.order[within : within + count - done]
+            for source, target in ((block.ids, ids), (block.starts, starts)):
+                rows = np.lib.stride_tricks.sliding_window_view(source, self.length + 1)[:: self.length]
+                target[done : done + len(chosen)] = rows[chosen]
+            done += len(chosen)
+        return Windows(ids, starts)
+
+    def pieces_of(self, window: int) -> list[tuple[TokenFile, int, int, int]]:
+        """Where a window's tokens are: file, row group, and the start and end within that group."""
+        epoch, index = divmod(window, self.per_epoch)
+        number, within = divmod(index, self._per_block)
+        place = number * self._per_block + int(self._order(epoch, number)[within])
+        pieces = self._pieces(epoch, place * self.length, self.length + 1)
+        return [(*self._locate(group), start, end) for group, start, end in pieces]
+
+    def _locate(self, group: int) -> tuple[TokenFile, int]:
+        file = int(np.searchsorted(self._first_group, group, "right")) - 1
+        return self.files[file], group - int(self._first_group[file])
+
+    def _order(self, epoch: int, number: int) -> np.ndarray:
+        count = min(self._per_block, self.per_epoch - number * self._per_block)
+        if self.seed is None:
+            return np.arange(count)
+        return np.random.default_rng([self.seed, epoch, number + 1]).permutation(count)
+
+    def _pieces(self, epoch: int, start: int, count: int) -> list[tuple[int, int, int]]:
+        if epoch != self._ring_epoch:
+            self._ring_epoch, self._ring, self._offset = epoch, np.arange(len(self._group_tokens)), 0
+            if self.seed is not None:
+                random = np.random.default_rng([self.seed, epoch, 0])
+                random.shuffle(self._ring)
+                self._offset = int(random.integers(self.length)) if epoch else 0
+            self._ring_starts = offsets_of(self._group_tokens[self._ring])
+        pieces = []
+        position = start + self._offset
+        while count:
+            position %= self.tokens
+            place = int(np.searchsorted(self._ring_starts, position, "right")) - 1
+            taken = min(count, int(self._ring_starts[place + 1]) - position)
+            within = position - int(self._ring_starts[place])
+            pieces.append((int(self._ring[place]), within, within + taken))
+            position, count = position + taken, count - taken
+        return pieces
+
+    def _load(self, epoch: int, number: int) -> _Block:
+        if self._block is None or self._block.key != (epoch, number):
+            order = self._order(epoch, number)
+            ids = np.empty(len(order) * self.length + 1, np.uint32)
+            starts = np.zeros(len(ids), bool)
+            done = 0
+            for group, start, end in self._pieces(epoch, number * self._per_block * self.length, len(ids)):
+                offsets, values = self._read(group)
+                ids[done : done + end - start] = values[start:end]
+                starts[offsets[(offsets >= start) & (offsets < end)] - start + done] = True
+                done += end - start
+            self._block = _Block((epoch, number), ids, starts, order)
+        return self._block
+
+    def _read(self, group: int) -> Ragged:
+        if self._last_read is None or self._last_read[0] != group:
+            table = read_group(self.store, *self._locate(group), ["input_ids"])
+            self._last_read = (group, list_values(table["input_ids"]))
+        return self._last_read[1]

@@ -1,0 +1,170 @@
+"""Finding a source's files, and telling whether one has changed without reading it."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+import fsspec
+
+from lmcore.dataset.store import OUTPUT_MARKER, stamp_of
+from lmcore.errors import FileChangedError, InputError
+
+# Whole names only: __local_c4_builder-train.tfrecord and license_plates.csv are data.
+COMPANION = re.compile(
+    r"""(readme([._-][a-z]{2}([_-][a-z]{2})?)? | licen[cs]e(-\w+)? | copying | notice) (\.(md|txt|rst))?
+    | _success | _(common_)?metadata | _(started|committed)_\d+ | _delta_log | _temporary
+    | dataset_(info|infos|dict)\.json | citation\.cff | (md5|sha\d+)sums(\.txt)?
+    | .*\.(crc|md5|sha1|sha256|lock|crdownload) | thumbs\.db | desktop\.ini | __macosx | __pycache__
+    | lost\+found | ~\$.* | .*~""",
+    re.IGNORECASE | re.VERBOSE,
+)
+# These are companions only beside a dataset_info.json, in a dataset saved by Hugging Face or TFDS.
+DATASET_COMPANION = re.compile(r"state\.json|features\.json|cache-[0-9a-f_of]+\.arrow")
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    location: str  # absolute path or URL
+    name: str  # relative to the source's root, so that moving the whole source changes nothing
+    size: int
+    stamp: str
+
+    def open(self) -> IO[bytes]:
+        return fsspec.open(self.location).open() if "://" in self.location else open(self.location, "rb")
+
+    def check_unchanged(self) -> None:
+        try:
+            unchanged = _describe(self.location)[1] == self.stamp
+        except FileNotFoundError:
+            unchanged = False
+        if not unchanged:
+            raise FileChangedError(
+                f"{self.location} changed while it was being read. Run again once it is complete."
+            )
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[InputFile]  # sorted by name
+    passed_over: list[str]
+
+
+def list_files(paths: Sequence[str], exclude: Collection[str] = ()) -> Listing:
+    """Every file under `paths`, once. `exclude` holds files and folders that are never input."""
+    finder = _Finder(exclude)
+    roots, locations = [], []
+    for path in paths:
+        try:
+            root, found = finder.remote(path) if "://" in path else finder.local(path)
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+        if not found:
+            passed = f" Passed over: {', '.join(finder.passed_over[:5])}." if finder.passed_over else ""
+            raise InputError(
+                f"The path {path} matches no file.{passed} Relative paths start at the recipe's folder."
+            )
+        roots.append(root.rstrip("/") + "/")
+        locations += found
+    start = os.path.commonprefix(roots).rfind("/") + 1  # noqa: RUF071 (commonpath mangles URLs)
+    files = []
+    for location in sorted(set(locations)):
+        try:
+            files.append(InputFile(location, _printable(location[start:]), *_describe(location)))
+        except OSError as error:
+            raise InputError(f"Cannot read {location}: {error.strerror}. Is it a broken link?") from None
+    return Listing(files, sorted({_printable(location) for location in finder.passed_over}))
+
+
+def _printable(name: str) -> str:
+    """A file name need not be valid UTF-8, but a Parquet string must."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _describe(location: str) -> tuple[int, str]:
+    if "://" in location:
+        fs, path = fsspec.url_to_fs(location)
+        fs.invalidate_cache(path)
+        return fs.size(path) or 0, fs.ukey(path)
+    status = os.stat(location)
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{location} is a pipe or a device. Save its content to a file and name that.")
+    return status.st_size, stamp_of(status)
+
+
+def _is_companion(name: str, siblings: Collection[str]) -> bool:
+    return bool(
+        name.startswith(".")
+        or COMPANION.fullmatch(name)
+        or ("dataset_info.json" in siblings and DATASET_COMPANION.fullmatch(name))
+    )
+
+
+class _Finder:
+    def __init__(self, exclude: Collection[str]) -> None:
+        self.exclude = {os.path.realpath(path) for path in exclude}
+        self.passed_over: list[str] = []
+
+    def local(self, path: str) -> tuple[str, list[str]]:
+        if os.path.isdir(path):
+            return path, list(self._walk(path))
+        if os.path.lexists(path):
+            return os.path.dirname(path), [path]
+        # The pattern starts after the last folder that exists, whose own name may hold brackets.
+        root = path
+        while not os.path.isdir(root):
+            root = os.path.dirname(root)
+        found: list[str] = []
+        for name in glob.glob(os.path.relpath(path, root), root_dir=root, recursive=True):
+            match = os.path.normpath(os.path.join(root, name))
+            if self._inside_ours(match, root):
+                continue
+            beside = os.path.exists(os.path.join(os.path.dirname(match), "dataset_info.json"))
+            if any(_is_companion(part, ["dataset_info.json"] if beside else []) for part in name.split("/")):
+                self.passed_over.append(match)
+            else:
+                found += self._walk(match) if os.path.isdir(match) else [match]
+        return root, found
+
+    def remote(self, url: str) -> tuple[str, list[str]]:
+        try:
+            fs, path = fsspec.url_to_fs(url)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"Cannot open {url}: {error}") from None
+        if fs.isfile(path):
+            return url.rpartition("/")[0], [url]
+        pattern = re.search(r"[*?\[]", path)
+        root = path[: pattern.start()].rpartition("/")[0] if pattern else path.rstrip("/")
+        entries = fs.glob(path, detail=True) if pattern else fs.find(path, detail=True)
+        found = []
+        for name, info in entries.items():
+            beside = ["dataset_info.json"] if f"{os.path.dirname(name)}/dataset_info.json" in entries else []
+            if any(_is_companion(part, beside) for part in name[len(root) :].split("/")):
+                self.passed_over.append(fs.unstrip_protocol(name))
+            elif info["type"] == "file":
+                found.append(fs.unstrip_protocol(name))
+        return fs.unstrip_protocol(root), found
+
+    def _is_ours(self, path: str) -> bool:
+        return os.path.realpath(path) in self.exclude or os.path.exists(os.path.join(path, OUTPUT_MARKER))
+
+    def _inside_ours(self, path: str, root: str) -> bool:
+        return self._is_ours(path) or (path != root and self._inside_ours(os.path.dirname(path), root))
+
+    def _walk(self, folder: str, ancestors: tuple[str, ...] = ()) -> Iterator[str]:
+        real = os.path.realpath(folder)
+        if real in ancestors or self._is_ours(folder):  # a link may lead back up
+            self.passed_over.append(folder)
+            return
+        with os.scandir(folder) as scan:
+            entries = {entry.name: entry for entry in scan}
+        for name, entry in entries.items():
+            if _is_companion(name, entries) or f"{real}/{name}" in self.exclude:
+                self.passed_over.append(entry.path)
+            elif entry.is_dir():
+                yield from self._walk(entry.path, (*ancestors, real))
+            else:
+                yield entry.path

@@ -1,0 +1,207 @@
+"""Loading a unit: its documents are parsed once and cached as Parquet, in parts that suit one task each."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import xxhash
+
+from lmcore import stopping
+from lmcore.arrays import string_bytes
+from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.documents.files import InputFile
+from lmcore.documents.readers import fault, read_records
+from lmcore.documents.readers.fields import document_text
+from lmcore.documents.readers.records import BATCH_BYTES, UNDECODABLE, Broken, Record, Texts
+from lmcore.documents.units import Unit
+
+PART_BYTES = 32 << 20
+BATCH_ROWS = 1 << 16
+SCHEMA = pa.schema(
+    [
+        ("path", pa.string()),
+        ("line", pa.int64()),
+        ("text_hash", pa.uint64()),
+        ("text_bytes", pa.int64()),
+        ("empty", pa.bool_()),
+        ("text", pa.large_string()),
+    ]
+)
+
+
+class Part(Stored):
+    """Documents of one file, or of a whole group of small ones."""
+
+    file: StoredFile
+    content: str  # a hash of the rows, so that the same documents are never tokenized twice
+    rows: int
+    text_bytes: int
+
+
+class LoadedUnit(Stored):
+    parts: list[Part]
+    broken: int
+    broken_file: StoredFile | None
+    first_fault: str | None
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [part.file for part in self.parts] + ([self.broken_file] if self.broken_file else [])
+
+
+@dataclass(frozen=True)
+class LoadJob:
+    store: Store
+    unit: Unit
+    skip_bad_records: bool
+
+    @property
+    def size(self) -> int:
+        return self.unit.size
+
+    @property
+    def label(self) -> str:
+        return self.unit.label
+
+
+def record_name(unit: Unit) -> str:
+    return f"cache/documents/{unit.key}.json"
+
+
+def load_unit(job: LoadJob) -> LoadedUnit:
+    store, unit = job.store, job.unit
+    with ExitStack() as stack:
+        bad = BadRecords(store, f"cache/documents/{unit.key}-bad.jsonl", job.skip_bad_records, stack)
+        parts = list(_write_parts(store, unit, _batches(unit, bad)))
+    loaded = LoadedUnit(parts=parts, broken=bad.count, broken_file=bad.describe(), first_fault=bad.first)
+    store.save_record(record_name(unit), loaded)
+    return loaded
+
+
+def read_part(store: Store, part: Part, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    with store.open(part.file.path) as stream:
+        file = pq.ParquetFile(stream)
+        for index in range(file.num_row_groups):
+            stopping.check()
+            yield file.read_row_group(index, columns, use_threads=False)
+
+
+def read_column(store: Store, part: Part, column: str) -> np.ndarray:
+    with store.open(part.file.path) as stream:
+        return pq.ParquetFile(stream).read([column], use_threads=False)[column].to_numpy()
+
+
+class BadRecords:
+    """Stops at the first broken record, or sets each aside in a file."""
+
+    def __init__(self, store: Store, name: str, skip: bool, stack: ExitStack) -> None:
+        self.store, self.name, self.skip, self.stack = store, name, skip, stack
+        self.count = 0
+        self.first: str | None = None
+        self._file: IO[bytes] | None = None
+
+    def add(self, source: str, file: InputFile, broken: Broken) -> None:
+        if not self.skip:
+            fields_or_encoding = broken.reason == UNDECODABLE or "Fields found" in broken.reason
+            way_out = "" if fields_or_encoding else ". Mend it, or set `bad_records: skip` to set it aside"
+            raise fault(file, broken.line, broken.reason + way_out)
+        self._file = self._file or self.stack.enter_context(self.store.create(self.name))
+        entry = {"source": source, "path": file.name, "line": broken.line, "reason": broken.reason}
+        self._file.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+        self.count += 1
+        self.first = self.first or str(fault(file, *broken))
+
+    def describe(self) -> StoredFile | None:
+        return self.store.describe(self.name) if self.count else None
+
+
+def _documents(unit: Unit, file: InputFile, bad: BadRecords) -> Iterator[Record | Texts]:
+    """A file's usable documents, each Record holding UTF-8 bytes."""
+    usable, undecodable, first_undecodable = 0, 0, 0
+    try:
+        for item in read_records(file, unit.request, unit.span):
+            if isinstance(item, Record):
+                text = document_text(item, unit.request.fields)
+                item = text if isinstance(text, Broken) else Record(item.line, text)
+            if isinstance(item, Broken):
+                bad.add(unit.source, file, item)
+                if item.reason == UNDECODABLE:
+                    undecodable, first_undecodable = undecodable + 1, first_undecodable or item.line
+            else:
+                usable += len(item.lines) if isinstance(item, Texts) else 1
+                yield item
+        # In another encoding, the few records that do decode are garbled, not good.
+        if undecodable > usable > 0:
+            raise fault(file, first_undecodable, UNDECODABLE)
+    finally:
+        file.check_unchanged()  # a file caught half written also looks broken, which would mislead
+
+
+def _batches(unit: Unit, bad: BadRecords) -> Iterator[pa.Table]:
+    rows: list[tuple[str, int, bytes]] = []
+    size = 0
+    for file in unit.files:
+        for item in _documents(unit, file, bad):
+            if isinstance(item, Record):
+                rows.append((file.name, *item))
+                size += len(item.value)
+            if rows and (isinstance(item, Texts) or size >= BATCH_BYTES or len(rows) >= BATCH_ROWS):
+                yield _from_rows(rows)
+                rows, size = [], 0
+            if isinstance(item, Texts) and len(item.lines):
+                yield _table(pa.repeat(file.name, len(item.lines)), item.lines, item.text)
+    if rows:
+        yield _from_rows(rows)
+
+
+def _from_rows(rows: list[tuple[str, int, bytes]]) -> pa.Table:
+    paths, lines, texts = zip(*rows, strict=True)
+    text = pa.array(texts, pa.large_binary()).view(pa.large_string())
+    return _table(pa.array(paths, pa.string()), np.array(lines), text)
+
+
+def text_hashes(text: pa.LargeStringArray) -> np.ndarray:
+    offsets, data = string_bytes(text)
+    view, hash_of = data.data, xxhash.xxh3_64_intdigest
+    return np.array([hash_of(view[start:end]) for start, end in pairwise(offsets.tolist())], np.uint64)
+
+
+def _table(paths: pa.Array, lines: np.ndarray, text: pa.LargeStringArray) -> pa.Table:
+    sizes = np.diff(string_bytes(text).offsets)
+    empty = pc.or_(sizes == 0, pc.utf8_is_space(text))
+    return pa.table([paths, lines, text_hashes(text), sizes, empty, text], schema=SCHEMA)
+
+
+def _write_parts(store: Store, unit: Unit, batches: Iterator[pa.Table]) -> Iterator[Part]:
+    # A tail split needs each file's size, so a group of files stays in one part.
+    limit = PART_BYTES if len(unit.files) == 1 else float("inf")
+    number = 0
+    while (batch := next(batches, None)) is not None:
+        name = f"cache/documents/{unit.key}-{number}.parquet"
+        hashers = [xxhash.xxh3_128() for _ in range(4)]
+        rows = size = 0
+        with (
+            store.create(name) as file,
+            pq.ParquetWriter(
+                file, SCHEMA, compression="lz4", use_dictionary=["path"], write_statistics=False
+            ) as writer,
+        ):
+            while batch is not None:
+                writer.write_table(batch)
+                offsets, paths = string_bytes(batch["path"].chunk(0).cast(pa.large_string()))
+                columns = (np.diff(offsets), paths, batch["line"].to_numpy(), batch["text_hash"].to_numpy())
+                for hasher, column in zip(hashers, columns, strict=True):
+                    hasher.update(column.data)
+                rows += len(batch)
+                size += int(batch["text_bytes"].to_numpy().sum())
+                batch = next(batches, None) if size < limit else None
+        content = xxhash.xxh3_128_hexdigest(b"".join(hasher.digest() for hasher in hashers))
+        yield Part(file=store.describe(name), content=content, rows=rows, text_bytes=size)
+        number += 1

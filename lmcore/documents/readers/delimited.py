@@ -1,0 +1,162 @@
+"""CSV and TSV as spreadsheets and scripts save them. Every cell is text, exactly as typed."""
+
+import csv
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from lmcore.documents.readers.fields import matching
+from lmcore.documents.readers.records import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    UNDECODABLE,
+    Broken,
+    Record,
+    Request,
+    Unreadable,
+)
+from lmcore.documents.readers.streams import BAD_CHARACTER, text_lines
+from lmcore.errors import listing
+
+DELIMITERS = ",\t;|"
+HEADER_LINES = 30  # how far down a header may be
+HEADER_CHARS = 1 << 16
+
+csv.field_size_limit(MAX_RECORD_BYTES)
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
+    lines = text_lines(chunks)
+    top = list(itertools.islice(lines, HEADER_LINES))
+    if not any(line.strip() for line in top):
+        top += next(([line] for line in lines if line.strip()), [])
+        if not top or not top[-1].strip():
+            return
+    header = find_header(top, request)
+    if header is None:
+        raise Unreadable(_no_header(top, request))
+    names = header.names
+    for field in request.fields:
+        if len(matching(field, names)) > 1:
+            raise Unreadable(f"several columns are called {field!r}. Rename all but one", header.line)
+    delimiter = header.delimiter
+    for row in _rows(itertools.chain(top[header.line :], lines), header.line + 1, delimiter, request.quotes):
+        if isinstance(row, Broken):
+            yield row
+            continue
+        line, cells = row
+        if len(names) == 1 and cells == [""]:
+            yield Record(line, {names[0]: ""})  # a quoted empty cell, not a blank line
+        elif not any(cell.strip(" \t\x1a") for cell in cells):
+            continue
+        elif len(names) > 1 and cells[-1] == names[-1] and [c.lstrip("\ufeff") for c in cells] == names:
+            continue  # files joined with cat repeat their header
+        elif any(names[len(cells) :]) or any(cells[len(names) :]):
+            yield Broken(
+                line,
+                f"the row has {len(cells)} cells but the header has {len(names)}. "
+                f"A cell that holds {delimiter!r} or a line break needs double quotes around it",
+            )
+        else:
+            yield Record(line, dict(zip(names, cells, strict=False)))
+
+
+def find_header(top: Sequence[str], request: Request) -> Header | None:
+    """The first line that names the fields asked for, under the delimiter that gives it most columns."""
+    if not request.fields:
+        return _likely_header(top, request)
+    needed = any if request.whole_rows else all
+    for number, line in enumerate(top, 1):
+        splits = [Header(number, delimiter, _cells(line, delimiter)) for delimiter in _delimiters(request)]
+        found = [h for h in splits if needed(matching(field, h.names) for field in request.fields)]
+        if found:
+            header = max(found, key=lambda header: len(header.names))
+            # Full rows above it mean that this is a row of data which happens to hold the field's name.
+            width = len(header.names)
+            above = [
+                row for row in top[: number - 1] if sum(map(bool, _cells(row, header.delimiter))) >= width
+            ]
+            return None if len(above) > 2 else header
+    return None
+
+
+def _delimiters(request: Request) -> str:
+    return "\t" + DELIMITERS if request.format == "tsv" else DELIMITERS
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(
+        csv.reader([line[:HEADER_CHARS].rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []
+    )
+
+
+def _likely_header(top: Sequence[str], request: Request) -> Header | None:
+    """With no name to look for: the first row as wide as most rows, under the delimiter they agree on."""
+    best, best_score = None, (False, 0, 0)
+    for delimiter in _delimiters(request):
+        rows = [
+            row
+            for row in _rows((line[:HEADER_CHARS] for line in top), 1, delimiter, request.quotes)
+            if not isinstance(row, Broken) and any(row[1])
+        ]
+        widths = Counter(len(cells) for _, cells in rows)
+        for width, count in widths.items():
+            score = (width > 1 and count * 2 >= len(rows), count, width)
+            if score > best_score:
+                wide = [row for row in rows if len(row[1]) == width]
+                line, cells = next((row for row in wide if sum(map(bool, row[1])) > 1), wide[0])
+                best, best_score = Header(line, delimiter, cells), score
+    return best
+
+
+def _no_header(top: Sequence[str], request: Request) -> str:
+    if any(BAD_CHARACTER in line for line in top):
+        return UNDECODABLE
+    likely = _likely_header(top, request)
+    names = likely.names if likely else []
+    missing = [field for field in request.fields if not matching(field, names)] or request.fields
+    return (
+        f"no header row names the column {listing(missing)}. Columns found: {listing(names)}. "
+        "Name the right one in `text`; if these are data, add a header row"
+    )
+
+
+def _rows(lines: Iterable[str], line: int, delimiter: str, quotes: bool) -> Iterator[Record | Broken]:
+    source = iter(lines)
+    taken: list[str] = []  # the lines of the row being parsed
+    again: list[str] = []  # last first
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while text := (again.pop() if again else next(source, "")):
+            size = size + len(text) if taken else len(text)
+            taken.append(text)
+            if size > MAX_RECORD_BYTES:
+                raise Unreadable(f"{TOO_LARGE}, or a double quote is never closed", line)
+            yield text
+
+    while True:
+        quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+        try:
+            for cells in csv.reader(feed(), delimiter=delimiter, quoting=quoting, strict=True):  # type: ignore[arg-type]
+                yield Record(line, cells)
+                line += len(taken)
+                taken.clear()
+            return
+        except csv.Error:
+            quoting_fault = (
+                "a double quote is not closed, or text follows the closing one. "
+                "If quotes are ordinary characters in this file, set `quotes: false`"
+            )
+            yield Broken(line, UNDECODABLE if BAD_CHARACTER in taken[0] else quoting_fault)
+            # An open quote swallows the rows after it, and they are not broken.
+            again += reversed(taken[1:])
+            taken.clear()
+            line += 1

@@ -1,0 +1,130 @@
+"""Which reader takes a file, from its name and its first bytes."""
+
+import json
+import os
+import re
+
+from lmcore.documents.readers import delimited, tfrecord
+from lmcore.documents.readers.fields import MISSING, lookup
+from lmcore.documents.readers.records import Request, Unreadable
+from lmcore.documents.readers.streams import COMPRESSED_NAME, decode, unix_line_ends
+
+HEAD_BYTES = 1 << 16
+BINARY_FORMATS = ("parquet", "arrow", "tfrecord")
+BY_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl", ".json"), "json"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".arrows"), "arrow"),
+    ".csv": "csv",
+}
+# What no reader takes: (what it is and the way out, suffixes, first bytes).
+REFUSED = [
+    (
+        "a picture",
+        ".jpg .jpeg .png .gif .webp .bmp .tif .tiff .heic .avif .ico .svg",
+        rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\x00|MM\x00\*",
+    ),
+    (
+        "sound or video",
+        ".mp4 .webm .mov .mkv .avi .mp3 .wav .flac .ogg",
+        rb"\x00...ftyp|\x1aE\xdf\xa3|OggS\x00",
+    ),
+    ("a PDF; extract its text first", ".pdf", rb"%PDF-"),
+    ("a spreadsheet; save it as CSV", ".xlsx .xls .ods .numbers", None),
+    ("a word processor's file; save it as plain text", ".docx .doc .odt .rtf .epub .pptx", rb"\{\\rtf1"),
+    ("an archive of files; unpack it first", ".zip .tar .tgz .7z .rar", rb"PK\x03\x04|.{257}ustar[\x00 ]"),
+    ("a database or an array", ".sqlite .db .npy .npz .pkl .pt .safetensors", rb"SQLite format 3\x00"),
+]
+REFUSED_SUFFIXES = {suffix: kind for kind, suffixes, _ in REFUSED for suffix in suffixes.split()}
+REFUSED_STARTS = [(kind, re.compile(start, re.DOTALL)) for kind, _, start in REFUSED if start]
+MEDIAWIKI = re.compile(r"(<\?xml[^>]*>\s*)?<mediawiki\b")
+OBJECT_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
+
+
+def detect(name: str, head: bytes, request: Request) -> str:
+    """The format of the file that starts with `head`, once decompressed."""
+    name = COMPRESSED_NAME.sub("", os.path.basename(name)).lower()
+    suffix = os.path.splitext(name)[1]
+    format = request.format
+    if format == "auto":
+        format = _binary_format(name, head) or BY_SUFFIX.get(suffix, "auto")
+    if format in BINARY_FORMATS:
+        return format
+    kind = next((kind for kind, start in REFUSED_STARTS if start.match(head)), None)
+    if kind := kind or (REFUSED_SUFFIXES.get(suffix) if format == "auto" else None):
+        raise Unreadable(f"no reader takes this file, which is {kind}. Or leave it out with a glob in `path`")
+
+    text = "".join(unix_line_ends(decode([head], request.encoding)))
+    _check_encoding(head, text, request.encoding)
+    start = text.lstrip()
+    if MEDIAWIKI.match(start) and format != "text":
+        raise Unreadable(
+            "this is a raw MediaWiki XML dump. Extract its articles with "
+            "`python -m wikiextractor.WikiExtractor DUMP --json -o FOLDER`, and point `path` at FOLDER"
+        )
+    if format in ("auto", "wikiextractor") and start.startswith("<doc id="):
+        return "wikiextractor"
+    if format == "wikiextractor":
+        return "jsonl" if start.startswith("{") else format
+    if format == "auto":
+        format = _by_content(text, suffix, request)
+    return _json_form(start, suffix, request) if format in ("json", "jsonl") else format
+
+
+def _binary_format(name: str, head: bytes) -> str | None:
+    if head.startswith(b"PAR1\x15"):
+        return "parquet"
+    if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        return "arrow"
+    if tfrecord.is_header(head) or re.search(r"\.tfrecords?(-\d+-of-\d+)?$", name):
+        return "tfrecord"
+    return None
+
+
+def _check_encoding(head: bytes, text: str, encoding: str) -> None:
+    """Refuse the two mistakes that decode without an error, and so would garble the text silently."""
+    if text.count("\0") * 10 > len(text) > 3:
+        raise Unreadable(
+            "it is full of NUL bytes, so it is either not text, or UTF-32, or UTF-16 without a byte-order "
+            "mark. For UTF-16, set `encoding` to utf-16le or utf-16be; otherwise save it as UTF-8"
+        )
+    if not encoding.startswith("utf-") and not head.startswith(b"\xef\xbb\xbf"):
+        as_utf8 = head.decode(errors="replace").removesuffix("\ufffd")
+        # A few bytes of a two-byte encoding can be valid UTF-8 by chance.
+        enough = 1 if encoding.startswith(("windows-", "iso-8859")) else 4
+        if "\ufffd" not in as_utf8 and len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= enough:
+            raise Unreadable(f"it is UTF-8, but `encoding` is {encoding}. Give it a source of its own")
+
+
+def _by_content(text: str, suffix: str, request: Request) -> str:
+    """A file whose name says nothing is plain text, unless it plainly holds the records asked for."""
+    if OBJECT_START.match(text.lstrip()):
+        if not suffix[1:].isalpha():
+            return "json"
+        try:
+            first = json.loads(text.lstrip().partition("\n")[0])
+        except (ValueError, RecursionError):
+            first = None
+        if isinstance(first, dict) and any(lookup(first, field) is not MISSING for field in request.fields):
+            return "json"
+    if request.fields and request.separator is None and suffix in ("", ".txt"):
+        # Excel's "Unicode text" is a table named .txt. Prose may start with "Text, ...", so be strict.
+        first_line = text[:1000].partition("\n")[0]
+        if "\t" in first_line or request.fields != ("text",):
+            header = delimited.find_header([first_line], request)
+            if header and len(header.names) > 1:
+                return "csv"
+    return "text"
+
+
+def _json_form(start: str, suffix: str, request: Request) -> str:
+    """Names do not tell one record a line from one array: .json.gz is often JSON Lines."""
+    first, _, rest = start.partition("\n")
+    first, rest = first.rstrip(), rest.lstrip("\n")
+    if first.startswith("["):
+        one_of_many_lines = first.endswith("]") and rest.startswith("{")
+        return "jsonl" if one_of_many_lines else "json"
+    declared_lines = request.format == "jsonl" or suffix in (".jsonl", ".ndjson")
+    spread = first == "{" or (rest[:1] in (" ", "\t", '"') and not first.endswith("}") and not declared_lines)
+    return "json" if spread else "jsonl"

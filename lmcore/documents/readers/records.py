@@ -1,0 +1,64 @@
+"""What a reader is asked for, and what it yields."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+MAX_RECORD_BYTES = 256 << 20
+BATCH_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    fields: tuple[str, ...] = ("text",)
+    format: str = "auto"
+    encoding: str = "utf-8"
+    separator: str | None = None
+    quotes: bool = True
+    # Yield every field as Python values. A table then needs only one of `fields`, if any are named.
+    whole_rows: bool = False
+
+
+class Span(NamedTuple):
+    """A part of a file that can be read alone: bytes of JSON Lines, or row groups of Parquet."""
+
+    format: str
+    start: int
+    end: int
+    first_line: int
+
+
+class Record(NamedTuple):
+    line: int  # counted from 1; the row, in formats without lines
+    value: Any  # a mapping of fields, or the text itself
+
+
+class Texts(NamedTuple):
+    """Many documents at once, already valid UTF-8."""
+
+    lines: np.ndarray
+    text: pa.LargeStringArray
+
+
+class Broken(NamedTuple):
+    """A record that cannot be used, after which reading can go on."""
+
+    line: int
+    reason: str
+
+
+class Unreadable(Exception):
+    """A fault of the whole file, which skipping records cannot get past."""
+
+    def __init__(self, reason: str, line: int | None = None) -> None:
+        super().__init__(reason)
+        self.line = line
+
+
+TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"
+UNDECODABLE = (
+    "its bytes are not valid in the source's encoding. Set `encoding` to the one the file was saved in, "
+    "such as gb18030 (GBK), big5, shift_jis or windows-1252"
+)

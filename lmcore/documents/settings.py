@@ -1,0 +1,65 @@
+"""The recipe's `sources` and `split`."""
+
+from typing import Annotated, Literal
+
+import webencodings
+from pydantic import Field, field_validator
+
+from lmcore.settings import OneOrMany, RecipePath, Settings, one_of
+
+FORMATS = ("auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfrecord", "wikiextractor", "text")
+Split = Literal["train", "validation"]
+SPLITS: tuple[Split, Split] = ("train", "validation")
+
+# Python's names for encodings that the web's standard calls something else.
+ENCODING_ALIASES = {
+    "utf-8-sig": "utf-8",
+    "latin-1": "latin1",
+    "utf-16-le": "utf-16le",
+    "utf-16-be": "utf-16be",
+    "cp932": "shift_jis",
+    "cp936": "gbk",
+    "cp949": "euc-kr",
+    "cp950": "big5",
+    "mac-roman": "macintosh",
+}
+
+
+class FileSettings(Settings):
+    """Where files are and how they were saved."""
+
+    path: Annotated[tuple[RecipePath, ...], OneOrMany]
+    format: Annotated[str, one_of("format", FORMATS)] = "auto"
+    encoding: str = "utf-8"
+    quotes: bool = True
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, label: str) -> str:
+        name = label.lower().replace("_", "-")
+        encoding = webencodings.lookup(label) or webencodings.lookup(ENCODING_ALIASES.get(name, name))
+        if encoding is None or encoding.name == "replacement":
+            raise ValueError(
+                f"unknown encoding {label!r}. Common ones: utf-8, utf-16le, gb18030, big5, shift_jis, "
+                "euc-kr, windows-1251, windows-1252."
+            )
+        return encoding.name
+
+    @field_validator("path")
+    @classmethod
+    def _some_path(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        if not paths:
+            raise ValueError("is an empty list, but should name a file, folder or glob")
+        return paths
+
+
+class Source(FileSettings):
+    text: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)] = ("text",)
+    separator: str | None = Field(None, min_length=1)
+    weight: float | None = Field(None, ge=0)
+    split: Split | None = None
+
+
+class SplitSettings(Settings):
+    validation: float = Field(0.01, ge=0, lt=1)
+    by: Literal["document", "tail"] = "document"

@@ -1,0 +1,116 @@
+"""Whether a document trains or validates."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from lmcore.arrays import offsets_of, single
+from lmcore.dataset.store import Store
+from lmcore.documents.loading import SCHEMA, Part, read_part, text_hashes
+from lmcore.documents.settings import Split, SplitSettings
+
+WHOLE_DOCUMENT_BYTES = 64 << 10  # a tail split moves a shorter document whole, if the tail is no shorter
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    """All that decides the splits of one part, and so a piece of its shard's key."""
+
+    everything: Split | None = None
+    hashed_share: float | None = None
+    tail_share: float | None = None  # of each file in the part
+    tail: tuple[int, int] | None = None  # of a file in several parts: its start in this one, and its size
+
+
+def rules_for(parts: Sequence[Part], settings: SplitSettings, pinned: Split | None) -> list[SplitRule]:
+    """The rules for the parts of one file, or for the one part of a group."""
+    if pinned or not settings.validation:
+        return [SplitRule(everything=pinned or "train")] * len(parts)
+    if settings.by == "document":
+        return [SplitRule(hashed_share=settings.validation)] * len(parts)
+    if len(parts) == 1:
+        return [SplitRule(tail_share=settings.validation)]
+    starts = offsets_of([part.text_bytes for part in parts]).tolist()
+    size = round(starts[-1] * settings.validation)
+    rules = []
+    for part, start in zip(parts, starts, strict=False):
+        cut = starts[-1] - size - start
+        if 0 < cut < part.text_bytes:
+            rules.append(SplitRule(tail=(cut, size)))
+        else:
+            rules.append(SplitRule(everything="train" if cut > 0 else "validation"))
+    return rules
+
+
+def held_out(hashes: np.ndarray, share: float) -> np.ndarray:
+    return hashes < np.uint64(int(share * 2**64))
+
+
+def split_batches(
+    store: Store, part: Part, rule: SplitRule, kept: np.ndarray
+) -> Iterator[tuple[Split, pa.Table]]:
+    """The part's rows for which `kept` is true, in batches of one split each."""
+    tails = _tail_starts(store, part, rule) if rule.tail or rule.tail_share else None
+    rows = slice(0, 0)
+    for batch in read_part(store, part):
+        rows = slice(rows.stop, rows.stop + len(batch))
+        keep = kept[rows].copy()
+        pieces: list[tuple[Split, pa.Table]] = []
+        if tails:
+            sizes = batch["text_bytes"].to_numpy()
+            starts, tail_sizes = tails[0][rows], tails[1][rows]
+            validation = starts * 2 < sizes
+            long = sizes > np.minimum(tail_sizes, WHOLE_DOCUMENT_BYTES)
+            for row in np.flatnonzero(keep & long & (starts > 0) & (starts < sizes)):
+                if halves := _cut_at_line_end(batch.slice(row, 1), starts[row]):
+                    keep[row] = False
+                    pieces += [("train", halves[0]), ("validation", halves[1])]
+        elif rule.hashed_share:
+            validation = held_out(batch["text_hash"].to_numpy(), rule.hashed_share)
+        else:
+            validation = np.full(len(batch), rule.everything == "validation")
+        yield from _in_order("train", batch, keep & ~validation, pieces)
+        yield from _in_order("validation", batch, keep & validation, pieces)
+
+
+def _in_order(
+    split: Split, batch: pa.Table, chosen: np.ndarray, pieces: list[tuple[Split, pa.Table]]
+) -> Iterator[tuple[Split, pa.Table]]:
+    table = batch if chosen.all() else batch.filter(chosen)
+    if cut := [piece for side, piece in pieces if side == split]:
+        # The sort is stable, and the end of a cut document comes before whole ones on the same line.
+        tables = [table, *cut] if split == "train" else [*cut, table]
+        table = pa.concat_tables(tables).sort_by([("path", "ascending"), ("line", "ascending")])
+    if len(table):
+        yield split, table
+
+
+def _tail_starts(store: Store, part: Part, rule: SplitRule) -> tuple[np.ndarray, np.ndarray]:
+    """For each row: where its file's tail starts, counted from the row's own start, and that tail's size."""
+    rows = pa.concat_tables(read_part(store, part, ["path", "text_bytes"]))
+    offsets = offsets_of(rows["text_bytes"].to_numpy())
+    if rule.tail:
+        return rule.tail[0] - offsets[:-1], np.full(len(rows), rule.tail[1])
+    file_rows = offsets_of(np.bincount(single(rows["path"]).dictionary_encode().indices.to_numpy()))
+    sizes = np.rint(np.diff(offsets[file_rows]) * (rule.tail_share or 0)).astype(np.int64)
+    cuts, repeats = offsets[file_rows[1:]] - sizes, np.diff(file_rows)
+    return np.repeat(cuts, repeats) - offsets[:-1], np.repeat(sizes, repeats)
+
+
+def _cut_at_line_end(row: pa.Table, near: int) -> tuple[pa.Table, pa.Table] | None:
+    text: bytes = row["text"][0].as_buffer().to_pybytes()
+    ends = [text.rfind(b"\n", 0, near) + 1, text.find(b"\n", near) + 1]
+    ends = [end for end in ends if text[:end].strip() and text[end:].strip()]
+    if not ends:
+        return None
+    end = min(ends, key=lambda end: abs(end - near))
+
+    def half(piece: bytes) -> pa.Table:
+        array = pa.array([piece], pa.large_binary()).view(pa.large_string())
+        return pa.table(
+            [row["path"], row["line"], text_hashes(array), [len(piece)], [False], array], schema=SCHEMA
+        )
+
+    return half(text[:end]), half(text[end:])

@@ -1,0 +1,69 @@
+"""Cutting a source into units of work, at boundaries that depend only on its files."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+import xxhash
+
+from lmcore.documents.files import InputFile
+from lmcore.documents.fingerprints import Fingerprints, name_files
+from lmcore.documents.readers.records import Request, Span
+from lmcore.documents.settings import Source
+from lmcore.hashing import digest
+
+READER_VERSION = 1  # raise it when the same file would give other documents
+# For files under each size, how many make a group on average. Larger files stand alone.
+GROUP_LENGTHS = ((32 << 10, 1024), (256 << 10, 128), (1 << 20, 32))
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A file, a span of a large file, or a group of small files."""
+
+    key: str
+    source: str
+    files: tuple[InputFile, ...]
+    request: Request
+    span: Span | None
+    size: int
+
+    @property
+    def label(self) -> str:
+        return name_files(self.source, self.files) + (f" from {self.span.first_line:,}" if self.span else "")
+
+
+def request_for(source: Source) -> Request:
+    return Request(source.text, source.format, source.encoding, source.separator, source.quotes)
+
+
+def plan_units(
+    source: str, files: Sequence[InputFile], request: Request, fingerprints: Fingerprints
+) -> list[Unit]:
+    def unit(files: Sequence[InputFile], content: object, span: Span | None, size: int) -> Unit:
+        key = digest(READER_VERSION, source, asdict(request), [file.name for file in files], content, span)
+        return Unit(key, source, tuple(files), request, span, size)
+
+    units = []
+    for group in _groups(files):
+        size, spans = sum(file.size for file in group), fingerprints.of(source, group[0])[1]
+        if spans:
+            units += [unit(group, checksum, span, size // len(spans)) for span, checksum in spans]
+        else:
+            units.append(unit(group, [fingerprints.of(source, file)[0] for file in group], None, size))
+    return sorted(units, key=lambda unit: unit.files[0].name)
+
+
+def _groups(files: Sequence[InputFile]) -> Iterator[list[InputFile]]:
+    """A group ends after a file whose name hashes so, which a new file cannot shift for other groups."""
+    small: list[InputFile] = []
+    for file in files:
+        length = next((length for size, length in GROUP_LENGTHS if file.size < size), None)
+        if length is None:
+            yield [file]
+            continue
+        small.append(file)
+        if xxhash.xxh3_64_intdigest(file.name.encode()) % length == 0:
+            yield small
+            small = []
+    if small:
+        yield small

@@ -1,0 +1,39 @@
+"""The errors that reach users as a message instead of a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LmcoreError(Exception):
+    """A failure that lmcore can explain. The command exits with `exit_status`."""
+
+    exit_status = 1
+
+
+class InputError(LmcoreError, ValueError):
+    """A wrong recipe, argument or input file."""
+
+    exit_status = 2
+
+
+class DamagedError(LmcoreError):
+    """Something that lmcore wrote is missing or no longer what it was."""
+
+
+class FileChangedError(LmcoreError):
+    """An input file was written to while it was being read."""
+
+
+def unknown(kind: str, found: object, known: Iterable[str]) -> str:
+    """Word the refusal of a name: the nearest known one, then all of them."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(found), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"unknown {kind} {found!r}.{hint} Known: {', '.join(names) or 'none'}."
+
+
+def listing(names: Iterable[object], limit: int = 20) -> str:
+    """Quote names from a user's file, few and short enough for a message."""
+    quoted = [repr(str(name)[:60]) for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return (", ".join(quoted[:limit]) or "none") + more

@@ -1,0 +1,158 @@
+"""The recipe: one YAML file, with a profile and overrides laid over it, checked before any work."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PrivateAttr, field_validator, model_validator
+from ruamel.yaml import YAML, YAMLError
+
+from lmcore.documents.settings import Source, SplitSettings
+from lmcore.errors import InputError, unknown
+from lmcore.settings import RecipePath, Settings, parse
+from lmcore.tokenizer.settings import TokenizerSettings
+from lmcore.training.settings import ModelSettings, OptimizerSettings, SchedulerSettings, TrainSettings
+
+# The other keys of these sections depend on their type.
+TYPED_SECTIONS = ("tokenizer", "model")
+
+
+class Recipe(Settings):
+    output: RecipePath
+    sources: dict[str, Source] = Field(default_factory=dict)
+    bad_records: Literal["stop", "skip"] = "stop"
+    split: SplitSettings = Field(default_factory=SplitSettings)
+    tokenizer: TokenizerSettings = Field(default_factory=TokenizerSettings)
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    workers: int | None = Field(None, ge=1)
+    profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
+    _file: Path = PrivateAttr()
+
+    @property
+    def file(self) -> Path:
+        return self._file
+
+    @property
+    def worker_count(self) -> int:
+        if self.workers:
+            return self.workers
+        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _auto_workers(cls, workers: object) -> object:
+        return None if workers == "auto" else workers
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _drop_null_sources(cls, sources: object) -> object:
+        if isinstance(sources, dict):
+            return {name: source for name, source in sources.items() if source is not None}
+        return sources
+
+    @model_validator(mode="after")
+    def _has_input(self) -> Self:
+        if not self.sources:
+            raise ValueError("it names no input. Add, for example, sources: {books: {path: data/books}}")
+        return self
+
+    @model_validator(mode="after")
+    def _weights_are_shares(self) -> Self:
+        weights = [source.weight for source in self.sources.values() if source.split != "validation"]
+        given = sum(weight for weight in weights if weight is not None)
+        if None in weights and given >= 1:
+            raise ValueError(
+                f"the sources' weights add up to {given:g}, which leaves no share for those without one. "
+                "Give every source a weight, or keep the sum under 1."
+            )
+        if weights and None not in weights and given == 0:
+            raise ValueError("every source has weight 0, so there is nothing to train on")
+        return self
+
+
+def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequence[str] = ()) -> Recipe:
+    path = Path(os.path.abspath(os.path.expanduser(file)))
+    given = _read(path)
+    output = given.get("output") or f"out/{path.stem}"
+    given["output"] = output
+    if profile is not None:
+        given["output"] = f"{str(output).rstrip('/')}-{profile}"
+        given = _lay_over(given, _profile(given, profile, path))
+    given = _lay_over(given, _parse_overrides(overrides))
+    model = given.get("model")
+    if given.get("tokenizer") is None and isinstance(model, dict) and model.get("path"):
+        given["tokenizer"] = {"type": "pretrained", "path": model["path"]}
+    recipe = parse(Recipe, given, f"The recipe {file} is wrong", path.parent)
+    recipe._file = path
+    return recipe
+
+
+def _load_yaml(text: str | bytes) -> Any:
+    # YAML 1.2, where 3e-4 is a number, `no` is a word and a repeated key is an error.
+    return YAML(typ="safe", pure=True).load(text)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        given = _load_yaml(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    except (YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}," if mark else ""
+        problem = getattr(error, "problem", None) or error
+        raise InputError(f"The recipe {path}{where} is not valid YAML: {problem}") from None
+    if not isinstance(given, dict):
+        raise InputError(f"The recipe {path} should hold keys, as in sources: {{books: {{path: data}}}}.")
+    return given
+
+
+def _profile(given: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
+    profiles = given.get("profiles")
+    profiles = {str(key): value for key, value in profiles.items()} if isinstance(profiles, dict) else {}
+    if name not in profiles:
+        raise InputError(f"{path}: {unknown('profile', name, profiles)}")
+    if not isinstance(profiles[name], dict | None):
+        raise InputError(f"{path}: profiles.{name} should hold keys and values, but is {profiles[name]!r}.")
+    return profiles[name] or {}
+
+
+def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    layer: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise InputError(f"The override {override!r} should be KEY=VALUE, as in optimizer.lr=1e-3.")
+        try:
+            value = _load_yaml(text)
+        except (YAMLError, ValueError):
+            value = text  # such as a glob, which YAML takes for an alias
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        layer = _merge(layer, value)
+    return layer
+
+
+def _lay_over(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    merged = _merge(base, layer)
+    for section in TYPED_SECTIONS:
+        old, new = base.get(section), layer.get(section)
+        if isinstance(old, dict) and isinstance(new, dict):
+            default = "bpe" if section == "tokenizer" else None if "path" in old else "qwen3"
+            old_type = old.get("type", default)
+            becomes_saved = section == "model" and new.get("path") and "path" not in old
+            if new.get("type", old_type) != old_type or becomes_saved:
+                merged[section] = new
+    return merged
+
+
+def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in layer.items():
+        old = merged.get(key)
+        merged[key] = _merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+    return merged

@@ -1,0 +1,97 @@
+"""The one seam between documents and ids: the fastest engine that gives the reference's ids."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import tokenizers
+
+from lmcore.arrays import Ragged, string_bytes
+from lmcore.errors import LmcoreError
+from lmcore.tokenizer.bpe import byte_alphabet
+from lmcore.tokenizer.chars import BYTE_TOKENS, CharTable
+from lmcore.tokenizer.plain import plain_spec
+from lmcore.tokenizer.reference import ReferenceEngine
+from lmcore.tokenizer.settings import Engine
+from lmcore.tokenizer.tokenizer import Tokenizer
+
+TRIPWIRE_SHARE = 0.0005  # the reference is 40 times slower, so this adds about 2%
+# An engine that gets one of these wrong is not used for that tokenizer.
+PROBES = [
+    "It's 12345.678, isn't it? I'LL see  two   spaces\tand\r\n\r\n  lines\n\n1 ",
+    " 床前明月光，こんにちは 안녕 привет مرحبا नमस्ते ๑๒ ½ e\u0301 \U0001f469\u200d\U0001f4bb \u2581x",
+    "\x00\x01\x7f\x85\xa0\u2028\ufeff def f(x):\n    return x.y['z'] // camelCaseID/path\n",
+]
+
+
+class DocumentEncoder:
+    """Gives each document its begin token, if the model expects one, its ids, and one end-of-text."""
+
+    def __init__(self, tokenizer: Tokenizer, engine: Engine = "auto") -> None:
+        self.dtype = np.dtype(np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32)
+        self._begin = np.array(tokenizer.begin_ids, self.dtype).tobytes()
+        self._end = np.array([tokenizer.end_of_text], self.dtype).tobytes()
+        spec = plain_spec(json.loads(tokenizer.json), tokenizer.end_of_text_token)
+        self._reference = ReferenceEngine(tokenizers.Tokenizer.from_str(json.dumps(spec))).encode
+        self._fast = self._fastest(spec, tokenizer) if engine == "auto" else None
+        self.engine = "fast" if self._fast else "reference"
+
+        # Tokens that hold a lone byte of a character for which the vocabulary has nothing better.
+        lone_bytes = BYTE_TOKENS if spec["model"].get("byte_fallback") else []
+        if "ByteLevel" in json.dumps(spec["pre_tokenizer"]):
+            lone_bytes = byte_alphabet()[0x80:]
+        ids = np.array(sorted(tokenizer.vocab[t] for t in lone_bytes if t in tokenizer.vocab), np.int64)
+        self._fallback_runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1) if len(ids) else []
+
+    def encode(self, text: pa.LargeStringArray) -> Ragged:
+        offsets, ids = (self._fast or self._reference)(text)
+        if self._fast:
+            self._tripwire(text)
+        # Seen as bytes, wrapping every row is a string join.
+        width = self.dtype.itemsize
+        buffers = [None, pa.py_buffer(offsets * width), pa.py_buffer(ids.astype(self.dtype, copy=False))]
+        rows = pa.Array.from_buffers(pa.large_binary(), len(text), buffers)
+        begin, end, nothing = (pa.scalar(part, pa.large_binary()) for part in (self._begin, self._end, b""))
+        offsets, joined = string_bytes(pc.binary_join_element_wise(begin, rows, end, nothing))
+        return Ragged(offsets // width, joined.view(self.dtype))
+
+    def count_fallback(self, ids: np.ndarray) -> int:
+        runs = self._fallback_runs
+        if len(runs) > 4:
+            return int(np.isin(ids, np.concatenate(runs), kind="table").sum())
+        return sum(int(np.count_nonzero((ids >= int(run[0])) & (ids <= int(run[-1])))) for run in runs)
+
+    def _fastest(self, spec: dict, tokenizer: Tokenizer) -> Callable[[pa.LargeStringArray], Ragged] | None:
+        if CharTable.suits(spec):
+            return CharTable(spec["model"]["vocab"]).encode
+        from lmcore.tokenizer.fast import FastEngine
+
+        with suppress(ValueError):
+            fast = FastEngine(spec)
+
+            def encode(text: pa.LargeStringArray) -> Ragged:
+                return fast.encode(text, self._reference)
+
+            added = [
+                f"a {t.content} b{t.content}c" for t in tokenizer.backend.get_added_tokens_decoder().values()
+            ]
+            if self._agrees(encode, PROBES + added[:300]):
+                return encode
+        return None
+
+    def _agrees(self, engine: Callable[[pa.LargeStringArray], Ragged], texts: list[str]) -> bool:
+        array = pa.array(texts, pa.large_string())
+        return all(map(np.array_equal, engine(array), self._reference(array)))
+
+    def _tripwire(self, text: pa.LargeStringArray) -> None:
+        utf8 = string_bytes(text).values
+        middle = utf8[len(utf8) // 2 :][: 64 + int(len(utf8) * TRIPWIRE_SHARE)]
+        sample = middle.tobytes().decode(errors="ignore")
+        if self._fast and not self._agrees(self._fast, [sample]):
+            raise LmcoreError(
+                f"The fast engine and tokenizers disagree on text that starts {sample[:60]!r}. Nothing was "
+                "published. Set `tokenizer.engine: reference` to use tokenizers alone, which is slower."
+            )

@@ -1,0 +1,110 @@
+"""Bulk encoding with gigatoken, kept to the tokenizers and documents on which it equals the reference."""
+
+import json
+import unicodedata
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import awkward as ak
+import gigatoken
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import tokenizers
+
+from lmcore.arrays import Ragged, string_bytes
+
+# Letters and digits that are new in Unicode 17. gigatoken knows them and tokenizers does not, so the two
+# split text around them differently.
+NEWER_LETTERS = (
+    r"[\x{88f}\x{c5c}\x{cdc}\x{a7ce}\x{a7cf}\x{a7d2}\x{a7d4}\x{a7f1}\x{10940}-\x{10959}\x{10ec5}-\x{10ec7}"
+    r"\x{11db0}-\x{11de9}\x{16ea0}-\x{16ed3}\x{16ff2}-\x{16ff6}\x{187f8}-\x{187ff}\x{18d09}-\x{18d1e}"
+    r"\x{18d80}-\x{18df2}\x{1e6c0}-\x{1e6ff}\x{2b73a}-\x{2b73f}\x{2cea2}-\x{2cead}\x{323b0}-\x{33479}]"
+)
+
+
+class FastEngine:
+    """Raises ValueError for a tokenizer that it cannot run."""
+
+    def __init__(self, spec: dict[str, Any]) -> None:
+        """`spec` is a tokenizer.json whose special tokens no text can spell."""
+        normalizer = spec["normalizer"]
+        self.nfc = normalizer == {"type": "NFC"}
+        steps = normalizer.get("normalizers", [normalizer]) if normalizer and not self.nfc else []
+        if spec["model"]["type"] != "BPE" or any(
+            step["type"] not in ("Prepend", "Replace") for step in steps
+        ):
+            raise ValueError("only BPE, with no normalizer that depends on Unicode tables but NFC")
+        added = [token for token in spec["added_tokens"] if not token["special"]]
+        self.added = [token["content"] for token in added]
+        # The engines' NFC tables differ, so only the reference's is ever applied.
+        changes = {
+            "added_tokens": added,
+            "post_processor": None,
+            "normalizer": None if self.nfc else normalizer,
+        }
+        self._json = json.dumps(spec | changes)
+        # One engine shared by threads is slower than a single thread.
+        self._idle: SimpleQueue[gigatoken.Tokenizer] = SimpleQueue()
+        try:
+            self._idle.put(gigatoken.Tokenizer.from_json(self._json))
+        except Exception as error:
+            raise ValueError(str(error)) from None
+
+    def encode(self, text: pa.LargeStringArray, reference: Callable[[pa.LargeStringArray], Ragged]) -> Ragged:
+        original = text
+        text, doubtful = self._prepare(text)
+        if not doubtful.any():
+            return self._encode(text)
+        parts = [self._encode(text.filter(~doubtful)), reference(original.filter(doubtful))]
+        lists = [pa.LargeListArray.from_arrays(*part) for part in parts]
+        order = np.argsort(np.argsort(doubtful, kind="stable"))
+        merged = pa.concat_arrays(lists).take(order)
+        return Ragged(merged.offsets.to_numpy(), merged.values.to_numpy())
+
+    def _prepare(self, text: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
+        """The text as gigatoken should see it, and which documents it should not see at all."""
+        offsets, utf8 = string_bytes(text)
+        doubtful = np.zeros(len(text), bool)
+        filled = np.flatnonzero(np.diff(offsets))
+        rows = filled[np.maximum.reduceat(utf8, offsets[filled]) >= 0x80] if len(filled) else filled
+        if not len(rows):
+            return text, doubtful
+        beyond_ascii = text if len(rows) == len(text) else text.take(rows)
+        doubtful[rows] = pc.match_substring_regex(beyond_ascii, NEWER_LETTERS).to_numpy(zero_copy_only=False)
+        changed, replacements = np.zeros(len(text), bool), []
+        for row, document in zip(rows, beyond_ascii.to_pylist(), strict=True) if self.nfc else ():
+            # Python's tables are newer than the reference's, so what is normal here is normal there.
+            if not unicodedata.is_normalized("NFC", document):
+                normal = _normalize(document)
+                # Added tokens are found before text is normalized.
+                doubtful[row] |= any(token in document or token in normal for token in self.added)
+                changed[row] = True
+                replacements.append(normal)
+        if replacements:
+            text = pc.replace_with_mask(text, changed, pa.array(replacements, pa.large_string()))
+        return text, doubtful
+
+    def _encode(self, text: pa.LargeStringArray) -> Ragged:
+        offsets, utf8 = string_bytes(text)
+        characters = ak.contents.NumpyArray(utf8, parameters={"__array__": "char"})
+        strings = ak.contents.ListOffsetArray(
+            ak.index.Index64(offsets), characters, parameters={"__array__": "string"}
+        )
+        try:
+            engine = self._idle.get_nowait()
+        except Empty:
+            engine = gigatoken.Tokenizer.from_json(self._json)
+        ids = engine.encode_batch(ak.Array(strings), parallel=False).layout
+        self._idle.put(engine)
+        return Ragged(np.asarray(ids.offsets.data), np.asarray(ids.content.data))
+
+
+def _normalize(document: str) -> str:
+    """Line by line, since few lines need it and the reference is slow. Nothing composes with a line feed."""
+    nfc = tokenizers.normalizers.NFC()
+    lines = document.split("\n")
+    return "\n".join(
+        line if unicodedata.is_normalized("NFC", line) else nfc.normalize_str(line) for line in lines
+    )

@@ -1,0 +1,118 @@
+"""A tokenizer as users hold it, and the files it is saved as."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tokenizers
+
+from lmcore.errors import InputError
+from lmcore.hashing import digest
+from lmcore.tokenizer.plain import plain_spec
+from lmcore.tokenizer.vocab_txt import format_vocab_txt
+
+if TYPE_CHECKING:
+    import torch
+
+END_OF_TEXT_KEY = "lmcore_end_of_text"  # eos_token may instead be what ends a chat turn
+
+
+class Tokenizer:
+    """A `tokenizers` tokenizer that never truncates or pads, and knows what ends a document.
+
+    `config` holds the keys of tokenizer_config.json that a saved copy should keep.
+    """
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, end_of_text: str | None, config: Mapping[str, Any] | None = None
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None  # ids must not be random
+        self.backend = backend
+        self.config = dict(config or {})
+        self.end_of_text_token = end_of_text
+        self.end_of_text: int | None = None if end_of_text is None else self.token_id(end_of_text)
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        return self.backend.get_vocab(with_added_tokens=True)
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """One more than the largest id."""
+        return max(self.vocab.values()) + 1
+
+    @cached_property
+    def begin_ids(self) -> list[int]:
+        """What the tokenizer puts before every text, as its model expects."""
+        encoding = self.backend.encode("a")
+        sequences = encoding.sequence_ids
+        return encoding.ids[: sequences.index(0)] if 0 in sequences else []
+
+    @cached_property
+    def json(self) -> str:
+        return self.backend.to_str()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that decides a document's ids."""
+        return digest(self.json, self.end_of_text)
+
+    @cached_property
+    def plain(self) -> tokenizers.Tokenizer:
+        """The backend with no way to spell a special token."""
+        spec = plain_spec(json.loads(self.json), self.end_of_text_token)
+        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+    def token_id(self, token: str) -> int:
+        found = self.backend.token_to_id(token)
+        if found is None:
+            raise InputError(f"The tokenizer has no token {token}.")
+        return found
+
+    def encode(self, text: str, add_special_tokens: bool = True, parse_special: bool = True) -> list[int]:
+        """With `parse_special=False`, text that spells a special token gets ordinary ids."""
+        backend = self.backend if parse_special else self.plain
+        return backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_tensor(
+        self,
+        text: str,
+        device: "torch.device | str | None" = None,
+        add_special_tokens: bool = True,
+        parse_special: bool = True,
+    ) -> "torch.Tensor":
+        import torch
+
+        ids = self.encode(text, add_special_tokens, parse_special)
+        return torch.tensor([ids], dtype=torch.long, device=device)  # (1, n)
+
+    def decode(
+        self, ids: "Sequence[int] | np.ndarray | torch.Tensor", skip_special_tokens: bool = True
+    ) -> str:
+        """Takes a list, an array or a tensor, shaped (n,) or (1, n)."""
+        flat: Any = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        if len(flat) == 1 and isinstance(flat[0], list):
+            flat = flat[0]
+        return self.backend.decode(flat, skip_special_tokens=skip_special_tokens)
+
+    def files(self) -> dict[str, bytes]:
+        """A folder's worth of files that `load_tokenizer`, tokenizers and AutoTokenizer all load."""
+        config = {
+            "eos_token": self.end_of_text_token,
+            "pad_token": self.end_of_text_token,
+            **self.config,
+            # A model's own class would replace the rules for splitting text with its own.
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "clean_up_tokenization_spaces": False,
+            END_OF_TEXT_KEY: self.end_of_text_token,
+        }
+        return {
+            "tokenizer.json": self.json.encode(),
+            "tokenizer_config.json": json.dumps(config, indent=2, sort_keys=True).encode(),
+            "vocab.txt": format_vocab_txt(self.vocab, self.vocab_size).encode(),
+        }

@@ -1,0 +1,42 @@
+"""vocab.txt: line N holds the token with id N, counted from 0."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import webencodings
+
+from lmcore.errors import InputError
+
+# Whatever some reader takes for a line break or a byte-order mark.
+NEEDS_ESCAPE = re.compile("[\\\\\x00-\x1f\x7f\x85\u2028\u2029\ufeff]")
+ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|[nrt\\])")
+SHORT = {"\\": "\\", "\n": "n", "\r": "r", "\t": "t"}
+LONG = {short: character for character, short in SHORT.items()}
+
+
+def format_vocab_txt(vocab: Mapping[str, int], size: int) -> str:
+    lines = [""] * size
+    for token, index in vocab.items():
+        lines[index] = NEEDS_ESCAPE.sub(
+            lambda match: "\\" + SHORT.get(match[0], f"u{ord(match[0]):04x}"), token
+        )
+    return "\n".join(lines) + "\n"
+
+
+def read_vocab_txt(path: Path) -> list[str]:
+    try:
+        text = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")[0]
+    except OSError as error:
+        raise InputError(f"tokenizer.path: cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"tokenizer.path: {path} is not UTF-8. Save it as UTF-8.") from None
+    lines: dict[str, int] = {}
+    for number, line in enumerate(re.split(r"\r\n?|\n", text.rstrip("\r\n")), 1):
+        token = ESCAPE.sub(lambda match: LONG.get(match[1]) or chr(int(match[1][1:], 16)), line)
+        if not token:
+            raise InputError(f"{path}, line {number}: the line is empty. Write a line break's token as \\n.")
+        if token in lines:
+            raise InputError(f"{path}, line {number}: the token {token!r} is already on line {lines[token]}.")
+        lines[token] = number
+    return list(lines)

@@ -1,0 +1,157 @@
+"""An output's vocabulary: built or fetched once, and then kept, since models depend on its ids."""
+
+import io
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from lmcore.arrays import single
+from lmcore.dataset.manifest import Vocabulary
+from lmcore.dataset.store import Store
+from lmcore.documents.selection import Selection
+from lmcore.errors import DamagedError, InputError
+from lmcore.hashing import checksum, digest
+from lmcore.tokenizer.bpe import train_bpe
+from lmcore.tokenizer.chars import build_char_tokenizer, char_tokenizer
+from lmcore.tokenizer.loading import FILES, load_tokenizer
+from lmcore.tokenizer.sampling import sample_text
+from lmcore.tokenizer.settings import DEFAULT_BPE_SIZE, TokenizerSettings
+from lmcore.tokenizer.tokenizer import Tokenizer
+from lmcore.tokenizer.vocab_txt import read_vocab_txt
+
+LATEST = "cache/vocabulary.json"
+OUTGROWN = 10
+
+
+def origin_of(settings: TokenizerSettings) -> str:
+    """A hash of what a vocabulary is made from, text aside. Local files count by content, not by place."""
+    given: object = settings.path
+    if settings.path and os.path.exists(settings.path):
+        path = Path(settings.path)
+        folder = path if path.is_dir() else path.parent
+        files = [_vocab_txt(path)] if settings.type == "char" else [path, *(folder / name for name in FILES)]
+        given = [_checksum(file) for file in files if file.is_file()]
+    size = settings.vocab_size or (DEFAULT_BPE_SIZE if settings.type == "bpe" else None)
+    sample = (settings.sample_bytes, settings.seed) if settings.type == "bpe" else None
+    return digest(settings.type, given, size, sample, settings.end_of_text)
+
+
+def find_kept(store: Store, settings: TokenizerSettings, published: Vocabulary | None) -> Vocabulary | None:
+    """The vocabulary that these settings last gave, if any."""
+    origin = origin_of(settings)
+    candidates = (store.load_record(LATEST, Vocabulary), published)
+    return next((kept for kept in candidates if kept and kept.origin == origin), None)
+
+
+def restore(store: Store, vocabulary: Vocabulary) -> bool:
+    """Mend the cached copy of a vocabulary from any published one. False if a file is lost for good."""
+    places = [
+        vocabulary.folder,
+        "dataset/vocab",
+        *(f"versions/{name}/vocab" for name in store.names("versions")),
+    ]
+    for name, expected in vocabulary.files.items():
+        for place in places:
+            with suppress(FileNotFoundError):
+                if store.describe(f"{place}/{name}").checksum == expected:
+                    if place != vocabulary.folder:
+                        store.write(
+                            f"{vocabulary.folder}/{name}", store.read(f"{place}/{name}"), durable=True
+                        )
+                    break
+        else:
+            return False
+    return True
+
+
+def lost(store: Store) -> DamagedError:
+    return DamagedError(
+        f"Every copy of the vocabulary in {store.root} is damaged or missing. Restore dataset/vocab, or pass "
+        "--rebuild-vocab for a new one, whose ids may not suit the models trained so far."
+    )
+
+
+def fetch(store: Store, settings: TokenizerSettings) -> Vocabulary:
+    """Take in the vocabulary that `settings.path` names."""
+    assert settings.path
+    if settings.type == "char":
+        tokenizer = char_tokenizer(read_vocab_txt(_vocab_txt(Path(settings.path))))
+    else:
+        tokenizer = load_tokenizer(settings.path, settings.end_of_text)
+    if tokenizer.end_of_text is None:
+        example = tokenizer.config.get("sep_token")
+        raise InputError(
+            f"The tokenizer {settings.path} has no end-of-text token to put after each document. Name one of "
+            f"its tokens in tokenizer.end_of_text{f', such as {example!r}' if example else ''}."
+        )
+    return _keep(store, settings, tokenizer, None)
+
+
+def build(store: Store, settings: TokenizerSettings, selections: Sequence[Selection]) -> Vocabulary:
+    """Make a vocabulary from the training documents."""
+    training = _training(selections)
+    if not any(True for selection in training for _ in selection.training_batches(store)):
+        raise InputError(
+            "There is no training text to build a vocabulary from: every document is empty, dropped or held "
+            "out. Add text, or lower split.validation."
+        )
+    if settings.type == "char":
+        texts = (single(batch["text"]) for part in training for batch in part.training_batches(store))
+        tokenizer = build_char_tokenizer(texts, settings.vocab_size)
+    else:
+        sources: dict[str, list[Selection]] = {}
+        for selection in training:
+            sources.setdefault(selection.source, []).append(selection)
+        sample = sample_text(store, sources, settings.sample_bytes, settings.seed)
+        tokenizer = train_bpe(sample, settings.vocab_size or DEFAULT_BPE_SIZE)
+    return _keep(store, settings, tokenizer, _text_bytes(selections))
+
+
+def check_not_outgrown(
+    kept: Vocabulary, settings: TokenizerSettings, selections: Sequence[Selection]
+) -> None:
+    then, now = kept.built_from_bytes, _text_bytes(selections)
+    if then and then < settings.sample_bytes and now >= OUTGROWN * then and not settings.keep:
+        raise InputError(
+            f"The kept vocabulary was built from {then:,} bytes of text, and there are now {now:,}. Pass "
+            "--rebuild-vocab for one that suits the text (models trained so far will not fit it), or set "
+            "`tokenizer.keep: true` to carry on with this one."
+        )
+
+
+def _training(selections: Sequence[Selection]) -> list[Selection]:
+    return [selection for selection in selections if selection.rule.everything != "validation"]
+
+
+def _text_bytes(selections: Sequence[Selection]) -> int:
+    return sum(selection.part.text_bytes for selection in _training(selections))
+
+
+def _vocab_txt(path: Path) -> Path:
+    return path / "vocab.txt" if path.is_dir() else path
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return checksum(file)
+
+
+def _keep(
+    store: Store, settings: TokenizerSettings, tokenizer: Tokenizer, built_from: int | None
+) -> Vocabulary:
+    assert tokenizer.end_of_text is not None
+    files = tokenizer.files()
+    vocabulary = Vocabulary(
+        type=settings.type,
+        fingerprint=tokenizer.fingerprint,
+        size=tokenizer.vocab_size,
+        end_of_text=tokenizer.end_of_text,
+        origin=origin_of(settings),
+        built_from_bytes=built_from,
+        files={name: checksum(io.BytesIO(content)) for name, content in files.items()},
+    )
+    for name, content in files.items():
+        store.write(f"{vocabulary.folder}/{name}", content, durable=True)
+    store.save_record(LATEST, vocabulary)
+    return vocabulary

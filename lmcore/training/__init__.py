@@ -1,0 +1,1 @@
+"""Models, optimizers, schedules and the loop that trains them."""

@@ -1,0 +1,80 @@
+"""Next-token loss that never holds the logits of a whole batch, which dwarf a small model."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from lmcore.training.data import IGNORED, Batch
+
+LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches
+
+
+class SummedLoss(nn.Module):
+    """The sum over a batch's targets, so that batches of any size can be weighted by their real tokens."""
+
+    def __init__(self, model: Any, example: Batch) -> None:
+        super().__init__()
+        self.model = model
+        self.plain_head = self._has_plain_head(example)
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        targets = batch.targets.flatten()
+        if not self.plain_head:
+            logits = self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)
+            return F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+        hidden = self.hidden_states(batch).flatten(0, 1)
+        if "attention_mask" in batch.inputs:  # padded samples, of which only the answers are targets
+            hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
+        weight = self.model.get_output_embeddings().weight
+        return _HeadLoss.apply(hidden, weight, targets, torch.is_grad_enabled())
+
+    def hidden_states(self, batch: Batch) -> torch.Tensor:
+        return self.model.base_model(**batch.inputs, use_cache=False)[0]
+
+    @torch.no_grad()
+    def _has_plain_head(self, example: Batch) -> bool:
+        """Some models scale or cap their logits, or do more in their head than one product."""
+        head = self.model.get_output_embeddings()
+        training = self.model.training
+        logits = self.model.eval()(**example.inputs, use_cache=False, logits_to_keep=1).logits[:, -1]
+        plain = type(head) is nn.Linear and head.bias is None and self.model.base_model is not self.model
+        plain = plain and not any(
+            "softcap" in key and value for key, value in vars(self.model.config).items() if "attn" not in key
+        )
+        if plain:
+            hidden = self.hidden_states(example)[:, -1]
+            plain = hidden.shape[-1] == head.in_features and torch.allclose(head(hidden), logits, 1e-4, 1e-5)
+        self.model.train(training)
+        return plain
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Works through the rows in chunks, and takes each chunk's gradients while its logits exist."""
+
+    @staticmethod
+    def forward(
+        context: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, learning: bool
+    ) -> torch.Tensor:
+        rows = max(64, LOGITS_AT_ONCE.get(hidden.device.type, 1 << 26) // len(weight))
+        hidden_grad = torch.empty_like(hidden) if learning else None
+        weight_grad = torch.zeros_like(weight) if learning and context.needs_input_grad[1] else None
+        total = hidden.new_zeros((), dtype=torch.float32)
+        for start in range(0, len(hidden), rows):
+            chunk, wanted = hidden[start : start + rows], targets[start : start + rows, None]
+            real = wanted != IGNORED
+            wanted = wanted * real
+            log_probabilities = F.linear(chunk, weight).log_softmax(-1, dtype=torch.float32)
+            total -= (log_probabilities.gather(1, wanted) * real).sum()
+            if hidden_grad is not None:
+                grad = log_probabilities.exp_().scatter_add_(1, wanted, -real.float())
+                hidden_grad[start : start + rows] = (grad @ weight) * real
+                if weight_grad is not None:
+                    weight_grad += grad.T @ (chunk * real)
+        context.grads = hidden_grad, weight_grad
+        return total
+
+    @staticmethod
+    def backward(context: Any, *scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return *(None if grad is None else grad * scale[0] for grad in context.grads), None, None

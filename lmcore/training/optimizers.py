@@ -1,0 +1,80 @@
+"""Optimizers, with each parameter's decay and rate decided by its role."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lmcore.settings import parse_section
+from lmcore.training.settings import (
+    DEFAULT_PEAK_LR,
+    FINE_TUNING_PEAK_LR,
+    OptimizerSettings,
+    SchedulerSettings,
+    lr_that_peaks_at,
+)
+
+NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)  # the only ones whose weights can be matrices
+
+
+def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -> torch.optim.Optimizer:
+    """`config` is a recipe, or any mapping with its `optimizer` section."""
+    config = config or {}
+    settings = parse_section(OptimizerSettings, config, "optimizer")
+    default_peak = FINE_TUNING_PEAK_LR if (config.get("model") or {}).get("path") else DEFAULT_PEAK_LR
+    schedule = parse_section(SchedulerSettings, config, "scheduler")
+    lr = settings.lr or lr_that_peaks_at(default_peak, schedule, (config.get("train") or {}).get("steps"))
+
+    groups: list[dict[str, Any]] = []
+    for role, parameters in _by_role(model, own_embeddings=settings.embedding_lr is not None).items():
+        given = settings.embedding_lr if role == "embedding" else settings.lr
+        groups.append(
+            {
+                "params": parameters,
+                "role": role,
+                "lr": given or lr,
+                "weight_decay": 0.0 if role == "no_decay" else settings.weight_decay,
+                "default_peak": None if given else default_peak,  # for a schedule that is chosen later
+            }
+        )
+    if not groups:
+        raise ValueError("The model has no parameter that requires a gradient.")
+    if settings.type == "adafactor":
+        # torch's Adafactor scales lr by each parameter's size, so the same lr would learn 50 times slower.
+        from transformers.optimization import Adafactor
+
+        return Adafactor(groups, lr=lr, scale_parameter=False, relative_step=False)
+    fused = all(
+        p.device.type in ("cpu", "cuda") and p.is_floating_point() for g in groups for p in g["params"]
+    )
+    kind = torch.optim.AdamW if settings.type == "adamw" else torch.optim.Adam
+    return kind(groups, lr, settings.betas, settings.eps, settings.weight_decay, fused=fused)
+
+
+def _by_role(model: nn.Module, own_embeddings: bool) -> dict[str, list[nn.Parameter]]:
+    embeddings: set[nn.Parameter] = set()
+    undecayed: set[nn.Parameter] = set()
+    for module in model.modules():
+        own = set(module.parameters(recurse=False))
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            embeddings |= own
+        elif isinstance(module, NORMS):
+            undecayed |= own
+        elif not isinstance(module, nn.Linear):
+            # A gain or a bias may be stored as (1, 1, width), to broadcast.
+            undecayed |= {
+                p for p in own if p.ndim == 3 and p.shape[:2] == (1, 1) and not isinstance(module, nn.Conv1d)
+            }
+        if isinstance(bias := getattr(module, "bias", None), nn.Parameter):
+            undecayed.add(bias)
+
+    roles: dict[str, list[nn.Parameter]] = {"decay": [], "no_decay": [], "embedding": []}
+    for parameter in model.parameters():  # gives a tied parameter once
+        if not parameter.requires_grad:
+            continue
+        if parameter.ndim < 2 or parameter in undecayed:
+            roles["no_decay"].append(parameter)
+        else:
+            roles["embedding" if own_embeddings and parameter in embeddings else "decay"].append(parameter)
+    return {role: parameters for role, parameters in roles.items() if parameters}
