@@ -1,0 +1,1 @@
+"""The ways in: Prefect flows, the command line and the server."""

@@ -1,0 +1,134 @@
+"""The `lmcore` command. Each subcommand imports what it needs when it runs, so that the others start fast."""
+
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from flows.summary import describe_result
+from lmcore.errors import LmcoreError
+from lmcore.terminal import printable
+
+app = typer.Typer(
+    help="Raw files in, trained model out, redoing only what changed.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe, a YAML file.")]
+Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The recipe's output folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.lr=1e-3.")
+]
+Profile = Annotated[str | None, typer.Option(metavar="NAME", help="Lay this profile over the recipe.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+RebuildVocab = Annotated[bool, typer.Option("--rebuild-vocab", help="Replace the kept vocabulary.")]
+
+
+class Until(StrEnum):
+    vocab = "vocab"
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path("out/demo"),
+    as_json: AsJson = False,
+) -> None:
+    """Run the whole pipeline offline, on data that Python has."""
+    from flows.demo import run_demo
+
+    result, text = run_demo(folder)
+    show(result, text, as_json)
+
+
+@app.command()
+def run(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    profile: Profile = None,
+    rebuild_vocab: RebuildVocab = False,
+    as_json: AsJson = False,
+) -> None:
+    """Prepare the dataset, then train on it."""
+    _run_flow("pipeline", recipe, profile, overrides, as_json, rebuild_vocab=rebuild_vocab)
+
+
+@app.command()
+def prepare(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    profile: Profile = None,
+    until: Annotated[Until | None, typer.Option(help="Stop after this stage and publish nothing.")] = None,
+    rebuild_vocab: RebuildVocab = False,
+    as_json: AsJson = False,
+) -> None:
+    """Turn the recipe's files into a dataset."""
+    _run_flow(
+        "prepare",
+        recipe,
+        profile,
+        overrides,
+        as_json,
+        rebuild_vocab=rebuild_vocab,
+        until=until and until.value,
+    )
+
+
+@app.command()
+def train(
+    recipe: RecipeFile, overrides: Overrides = None, profile: Profile = None, as_json: AsJson = False
+) -> None:
+    """Train on the published dataset."""
+    _run_flow("train", recipe, profile, overrides, as_json)
+
+
+@app.command()
+def generate(
+    output: Output,
+    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 200,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int, typer.Option(min=0, help="Choose among this many tokens; 0 for all.")] = 50,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes the sample repeatable.")] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")] = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Sample text from the latest finished model."""
+    from lmcore.training import generate as sampling
+
+    written = sampling.generate(output, prompt, max_tokens, temperature, top_k, seed, device)
+    show({"prompt": prompt, "completion": written, "text": prompt + written}, prompt + written, as_json)
+
+
+def _run_flow(
+    name: str, recipe: Path, profile: str | None, overrides: list[str] | None, as_json: bool, **options: Any
+) -> None:
+    from flows.running import connected
+    from lmcore.recipe import load_recipe
+
+    settings = load_recipe(recipe, profile, overrides or [])  # a wrong recipe needs no server
+    with connected() as flows:
+        result = getattr(flows, name)(str(settings.file), profile, overrides, **options)
+    show(result, describe_result(result), as_json)
+
+
+def show(result: Any, text: str, as_json: bool) -> None:
+    print(json.dumps(result, indent=2) if as_json else printable(text))
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="lmcore")
+    except LmcoreError as error:
+        print(f"lmcore: {printable(error)}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OSError as error:
+        print(f"lmcore: {printable(error)}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,69 @@
+"""The flows. Each reads its recipe afresh, so a scheduled run sees every edit."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from prefect import flow
+from prefect.runtime import flow_run
+from prefect.utilities.annotations import opaque
+
+from lmcore.build.build import Build
+from lmcore.dataset.dataset import Dataset
+from lmcore.recipe import Recipe, load_recipe
+from lmcore.training.launch import check_settings
+from tasks.dataset import build_vocabulary, check_files, load_documents, publish_dataset, tokenize_shard
+from tasks.stage import run_all
+from tasks.training import train_model
+
+
+def _run_name() -> str:
+    given = flow_run.parameters
+    return " ".join(filter(None, [flow_run.flow_name, Path(given["recipe"]).stem, given.get("profile")]))
+
+
+@flow(flow_run_name=_run_name, persist_result=False)
+def pipeline(
+    recipe: str, profile: str | None = None, overrides: list[str] | None = None, rebuild_vocab: bool = False
+) -> dict[str, Any]:
+    """Prepare the dataset, then train on it."""
+    settings = load_recipe(recipe, profile, overrides or [])
+    check_settings(settings)
+    return _prepare(settings, rebuild_vocab) | {"training": train_model(opaque(settings))}
+
+
+@flow(flow_run_name=_run_name, persist_result=False)
+def prepare(
+    recipe: str,
+    profile: str | None = None,
+    overrides: list[str] | None = None,
+    rebuild_vocab: bool = False,
+    until: Literal["vocab"] | None = None,
+) -> dict[str, Any]:
+    """Turn the recipe's files into a published dataset, redoing only what changed."""
+    return _prepare(load_recipe(recipe, profile, overrides or []), rebuild_vocab, until)
+
+
+@flow(flow_run_name=_run_name, persist_result=False)
+def train(recipe: str, profile: str | None = None, overrides: list[str] | None = None) -> dict[str, Any]:
+    """Train on the published dataset."""
+    settings = load_recipe(recipe, profile, overrides or [])
+    training = train_model(opaque(settings))
+    manifest = Dataset.open(settings.output, training["dataset"]).manifest
+    files = {"processed": 0, "reused": sum(source.files for source in manifest.sources.values())}
+    return {"dataset": manifest.summary() | {"files": files}, "training": training}
+
+
+def _prepare(recipe: Recipe, rebuild_vocab: bool, until: str | None = None) -> dict[str, Any]:
+    workers = recipe.worker_count
+    with Build.start(recipe, rebuild_vocab) as build:
+        for files, found in run_all(check_files, build.fingerprint_jobs(), workers):
+            build.fingerprints.add(files, found)
+        build.fingerprints.save()
+        for unit, loaded in run_all(load_documents, build.text.load_jobs(), workers):
+            build.text.add_loaded(unit, loaded)
+        vocabulary = build_vocabulary(build)
+        if until == "vocab":
+            return {"dataset": None, "vocabulary": build.vocabulary_summary(), "training": None}
+        for part, shard in run_all(tokenize_shard, build.text.shard_jobs(vocabulary), workers):
+            build.text.add_shard(part, shard)
+        return {"dataset": publish_dataset(build), "training": None}

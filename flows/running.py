@@ -1,0 +1,46 @@
+"""Running a flow from the command line."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from flows.server import prefect_api
+from lmcore.errors import LmcoreError
+
+
+@contextmanager
+def connected() -> Iterator[Any]:
+    """The module of flows, with a server to record their runs."""
+    # A failure is reported once, by the command. The dashboard still gets the log.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    with prefect_api() as wait_until_ready:
+        gc.disable()  # importing makes many objects and no garbage
+        from flows import pipeline
+
+        gc.freeze()
+        gc.enable()
+        from tasks.progress import progress_bar
+
+        with progress_bar("Start the server"):
+            wait_until_ready()
+        try:
+            yield pipeline
+        except RuntimeError as error:
+            if not str(error).startswith("Failed to reach API"):
+                raise
+            raise LmcoreError(
+                "Cannot reach the Prefect server that PREFECT_API_URL names. Start it, or unset the variable."
+            ) from None
+        finally:
+            _flush()
+
+
+def _flush() -> None:
+    """Prefect sends task states and logs in the background, and they need the server."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=3)
+    EventsWorker.drain_all(timeout=3)

@@ -1,0 +1,74 @@
+"""Finding a Prefect server for a command, or starting one that ends with it. Does not import Prefect."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from flows.home import LOOPBACK, NO_TELEMETRY, client_environment, home, server_environment
+from lmcore.errors import LmcoreError
+
+START_SECONDS = 300  # the first start sets up the database, and a machine may be busy
+STOP_SECONDS = 4
+
+
+class Server:
+    """A server process that stops when its standard input closes, and so also when we are killed."""
+
+    def __init__(self, port: int = 0) -> None:
+        self.log = home() / "server.log"
+        # Binding here settles the port at once, so the client can start up while the server does.
+        with socket.create_server((LOOPBACK, port), backlog=512) as listener, self.log.open("ab") as log:
+            self.port: int = listener.getsockname()[1]
+            self._log_start = log.tell()
+            self.process = subprocess.Popen(
+                # -P, because the current folder may have a flows/ of its own.
+                [sys.executable, "-P", "-m", "flows.server_process", str(listener.fileno())],
+                pass_fds=[listener.fileno()],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=home(),
+                env=os.environ | server_environment(self.port),
+                start_new_session=True,  # Ctrl-C is for us; the server must outlive it to record the run's end
+            )
+        self.ready = False
+
+    def wait_until_ready(self) -> None:
+        assert self.process.stdout
+        answered = self.ready or select.select([self.process.stdout], [], [], START_SECONDS)[0]
+        if not self.ready and not (answered and self.process.stdout.readline()):
+            said = self.log.read_bytes()[self._log_start :].decode(errors="replace").strip().splitlines()
+            raise LmcoreError(
+                f"The Prefect server did not start: {' '.join(said[-2:])[:400]} See {self.log}."
+            )
+        self.ready = True
+
+    def stop(self) -> None:
+        assert self.process.stdin and self.process.stdout
+        self.process.stdin.close()
+        try:
+            self.process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self.process.stdout.close()
+
+
+@contextmanager
+def prefect_api() -> Iterator[Callable[[], None]]:
+    """Point this process at a server. Enter before importing Prefect, and call the result before using it."""
+    if os.environ.get("PREFECT_API_URL"):
+        os.environ.update(NO_TELEMETRY | os.environ)
+        yield lambda: None
+        return
+    server = Server()
+    os.environ.update(client_environment(server.port))
+    try:
+        yield server.wait_until_ready
+    finally:
+        server.stop()
+        del os.environ["PREFECT_API_URL"]

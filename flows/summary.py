@@ -1,0 +1,75 @@
+"""The few lines that end a run."""
+
+import os
+from typing import Any
+
+from lmcore.terminal import one_line
+
+
+def short_path(path: str) -> str:
+    relative = os.path.relpath(path) if "://" not in path else path
+    return one_line(path if relative.startswith("..") else relative)
+
+
+def describe_result(result: dict[str, Any]) -> str:
+    lines = []
+    if vocabulary := result.get("vocabulary"):
+        lines.append(f"Vocabulary of {vocabulary['vocab_size']:,} tokens in {short_path(vocabulary['path'])}")
+    if (dataset := result.get("dataset")) and "path" in dataset:
+        lines += _dataset(dataset)
+    if training := result.get("training"):
+        lines += _training(training)
+    return "\n".join(lines)
+
+
+def describe_documents(documents: dict[str, Any]) -> str:
+    dropped = ", ".join(f"{count:,} {reason}" for reason, count in documents["dropped"].items() if count)
+    return f"{documents['read']:,} read, {documents['kept']:,} kept" + (
+        f"; dropped {dropped}" if dropped else ""
+    )
+
+
+def _row(name: str, text: str) -> str:
+    return f"  {name:<12}{text}"
+
+
+def _dataset(dataset: dict[str, Any]) -> list[str]:
+    tokens, files = dataset["tokens"], dataset["files"]
+    lines = [
+        f"Dataset {dataset['id']} in {short_path(dataset['path'])}{'' if dataset['changed'] else ' (unchanged)'}",
+        _row("documents", describe_documents(dataset["documents"])),
+        _row("tokens", f"{tokens['train']:,} train, {tokens['validation']:,} validation"),
+        _row("vocabulary", _vocabulary(dataset["vocab_size"], dataset["vocabulary"])),
+        _row("files", f"{files['processed']:,} processed, {files['reused']:,} reused"),
+    ]
+    if passed := dataset["passed_over"]:
+        more = f" and {len(passed) - 8:,} more (see --json)" if len(passed) > 8 else ""
+        lines.append(_row("passed over", ", ".join(one_line(os.path.basename(p)) for p in passed[:8]) + more))
+    if dataset["documents"]["dropped"].get("bad_record"):
+        lines.append(_row("set aside", f"see {short_path(dataset['path'])}/bad_records.jsonl"))
+    return lines
+
+
+def _vocabulary(size: int, vocabulary: dict[str, Any]) -> str:
+    def health(figures: dict[str, float]) -> str:
+        return f"{figures['bytes_per_token']:.2f} bytes a token, {figures['byte_fallback_share']:.2%} byte fallback"
+
+    now, at_first = vocabulary["now"], vocabulary["at_first"]
+    text = f"{size:,} ({vocabulary['type']})" + (f", {health(now)}" if now else "")
+    return text + (
+        f" (at first {health(at_first)})" if now and at_first and health(at_first) != health(now) else ""
+    )
+
+
+def _training(training: dict[str, Any]) -> list[str]:
+    validation = training["validation_loss"]
+    state = " (already finished)" if training["already_finished"] else ""
+    return [
+        f"Run {training['id']} in {short_path(training['path'])}{state}",
+        _row("model", f"{training['parameters']:,} parameters in {short_path(training['model'])}"),
+        _row("steps", f"{training['steps']:,}, peak learning rate {training['peak_lr']:.3g}"),
+        _row(
+            "loss",
+            f"{training['loss']:.4f} train, {'no' if validation is None else f'{validation:.4f}'} validation",
+        ),
+    ]

@@ -1,0 +1,36 @@
+"""The tasks that make a dataset."""
+
+from typing import Any
+
+from lmcore.build.build import Build
+from lmcore.dataset import shards
+from lmcore.dataset.manifest import Vocabulary
+from lmcore.documents import fingerprints, loading
+from tasks.progress import progress_bar
+from tasks.stage import stage
+
+
+@stage("check files")
+def check_files(job: fingerprints.FingerprintJob) -> list[fingerprints.Fingerprint]:
+    return fingerprints.fingerprint_files(job)
+
+
+@stage("load documents")
+def load_documents(job: loading.LoadJob) -> loading.LoadedUnit:
+    return loading.load_unit(job)
+
+
+@stage("build vocabulary")
+def build_vocabulary(build: Build) -> Vocabulary:
+    with progress_bar("Build vocabulary"):
+        return build.settle_vocabulary()
+
+
+@stage("tokenize")
+def tokenize_shard(job: shards.ShardJob) -> shards.Shard:
+    return shards.write_shard(job)
+
+
+@stage("publish")
+def publish_dataset(build: Build) -> dict[str, Any]:
+    return build.publish()
