@@ -16,7 +16,7 @@ sources:
 split: {validation: 0.05}
 tokenizer: {type: bpe, vocab_size: 2048}
 optimizer: {lr: 3e-3}
-train: {steps: 300, seq_length: 96, batch_size: 16, eval_every: 100}
+train: {steps: 300, seq_length: 64, batch_size: 16, eval_every: 100}
 """
 
 

@@ -1,0 +1,65 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from flows.home import client_environment
+from flows.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+LMCORE = str(Path(sys.executable).with_name("lmcore"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Real data and tokenizers, which are not part of the project."""
+    if not os.environ.get("LMCORE_TEST_DATA"):
+        pytest.skip("LMCORE_TEST_DATA is not set")
+    folder = Path(os.environ["LMCORE_TEST_DATA"]).resolve()
+    assert (folder / "data").is_dir(), f"LMCORE_TEST_DATA: {folder} has no data/"
+    return folder
+
+
+@pytest.fixture(scope="session")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("PREFECT")]:
+            patch.delenv(name)
+        patch.setenv("LMCORE_HOME", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def server(home):
+    """The environment of a client of the one Prefect server that tests share."""
+    running = Server()
+    running.wait_until_ready()
+    yield os.environ | client_environment(running.port)
+    running.stop()
+
+
+@pytest.fixture
+def lmcore(server, tmp_path):
+    """Runs the real command and checks its exit status. With --json, returns what it printed, parsed."""
+
+    def run(*arguments, status=0, env=server, command=LMCORE):
+        done = subprocess.run(
+            [command, *map(str, arguments)],
+            capture_output=True,
+            text=True,
+            env=env,
+            cwd=tmp_path,
+            timeout=600,
+        )
+        assert done.returncode == status, done.stderr
+        assert "Traceback" not in done.stderr
+        return json.loads(done.stdout) if "--json" in arguments else done
+
+    return run

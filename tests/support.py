@@ -1,0 +1,72 @@
+"""Helpers that tests share."""
+
+import base64
+import json
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from lmcore.build.build import Build
+from lmcore.dataset.shards import write_shard
+from lmcore.documents.fingerprints import fingerprint_files
+from lmcore.documents.loading import load_unit
+from lmcore.recipe import load_recipe
+
+TINY_MODEL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+def write_jsonl(path, texts, field="text"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in texts))
+    return path
+
+
+def write_recipe(folder, name="recipe", **keys):
+    """By default it reads folder/data into folder/out, with a character vocabulary."""
+    recipe = {"output": "out", "sources": {"docs": {"path": "data"}}, "tokenizer": {"type": "char"}} | keys
+    path = Path(folder) / f"{name}.yaml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(recipe, default=str, ensure_ascii=False))
+    return path
+
+
+def prepare(recipe_file, *overrides, rebuild_vocab=False):
+    """The prepare flow's steps, without Prefect."""
+    recipe = load_recipe(recipe_file, overrides=overrides)
+    with Build.start(recipe, rebuild_vocab) as build, ThreadPoolExecutor(recipe.worker_count) as pool:
+
+        def run(work, jobs, take):
+            for job, result in zip(jobs, pool.map(work, jobs), strict=True):
+                take(job, result)
+
+        run(fingerprint_files, build.fingerprint_jobs(), build.fingerprints.add)
+        build.fingerprints.save()
+        run(load_unit, build.text.load_jobs(), build.text.add_loaded)
+        run(write_shard, build.text.shard_jobs(build.settle_vocabulary()), build.text.add_shard)
+        return build.publish()
+
+
+def sentences(count, start=0):
+    return [f"Document {n} says that {n} and {n + 1} make {2 * n + 1}." for n in range(start, start + count)]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+def api(environment, route, body=None):
+    """Ask the Prefect server that `environment` points to."""
+    headers = {
+        "Authorization": "Basic "
+        + base64.b64encode(environment["PREFECT_API_AUTH_STRING"].encode()).decode(),
+        "Content-Type": "application/json",
+    }
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(f"{environment['PREFECT_API_URL']}/{route}", data, headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
+        return json.loads(response.read() or "null")

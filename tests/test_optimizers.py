@@ -1,0 +1,111 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from lmcore import InverseSqrtScheduler, build_optimizer, build_scheduler
+
+
+class Misnamed(nn.Module):
+    """Every name suggests another role than the parameter has."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(10, 4)
+        self.norm_bias_projection = nn.Linear(4, 4)
+        self.dense = nn.LayerNorm([2, 4])
+        self.gain = nn.Parameter(torch.ones(1, 1, 4))
+        self.frozen = nn.Linear(4, 4).requires_grad_(False)
+        self.head = nn.Linear(4, 10, bias=False)
+        self.head.weight = self.table.weight
+
+
+def settings_by_name(model, optimizer):
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    found = [(names[p], (g["lr"], g["weight_decay"])) for g in optimizer.param_groups for p in g["params"]]
+    assert len(found) == len(dict(found))
+    return dict(found)
+
+
+def rates(config, steps, count):
+    optimizer = build_optimizer(nn.Linear(2, 2), config)
+    scheduler = build_scheduler(optimizer, config, steps)
+    found = []
+    for _ in range(count):
+        found.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return found
+
+
+@pytest.mark.parametrize("kind", ["adam", "adamw", "adafactor"])
+def test_decay_and_rates_follow_roles(kind):
+    model = Misnamed()
+    config = {"optimizer": {"type": kind, "lr": "3e-4", "embedding_lr": 0.01, "weight_decay": 0.1}}
+    optimizer = build_optimizer(model, config)
+    assert type(optimizer).__name__.lower() == kind
+    assert settings_by_name(model, optimizer) == {
+        "table.weight": (0.01, 0.1),
+        "norm_bias_projection.weight": (3e-4, 0.1),
+        "norm_bias_projection.bias": (3e-4, 0),
+        "dense.weight": (3e-4, 0),
+        "dense.bias": (3e-4, 0),
+        "gain": (3e-4, 0),
+    }
+
+
+@pytest.mark.parametrize("kind", ["adam", "adamw", "adafactor"])
+def test_lr_is_the_size_of_a_step_for_every_optimizer(kind):
+    model = nn.Linear(4, 4, bias=False)
+    nn.init.constant_(model.weight, 0.02)
+    optimizer = build_optimizer(model, {"optimizer": {"type": kind, "lr": 1e-3, "weight_decay": 0}})
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    assert torch.allclose(model.weight, torch.full((4, 4), 0.019), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "quarter"), [("linear", 0.75), ("cosine_with_warmup", (1 + math.sqrt(0.5)) / 2)]
+)
+def test_warm_up_then_decay_to_min_lr_and_stay(kind, quarter):
+    found = rates(
+        {"optimizer": {"lr": 1}, "scheduler": {"type": kind, "warmup_steps": 4, "min_lr": 0.1}}, 12, 20
+    )
+    assert found[:4] == [0.25, 0.5, 0.75, 1]
+    assert found[5] == pytest.approx(0.1 + 0.9 * quarter)
+    assert found[10] > 0.1
+    assert found[11:] == [0.1] * 9
+
+
+def test_default_warmup_is_a_tenth_of_a_short_run():
+    found = rates({}, 100, 100)
+    assert (found.index(max(found)), max(found), found[-1]) == (9, pytest.approx(3e-4), 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["linear", "cosine_with_warmup"])
+def test_decaying_schedules_do_not_guess_the_steps(kind):
+    with pytest.raises(ValueError, match="num_training_steps"):
+        rates({"scheduler": {"type": kind}}, None, 1)
+
+
+def test_inverse_sqrt_follows_its_formula():
+    optimizer = torch.optim.SGD(nn.Linear(2, 2).parameters(), lr=2.0)
+    scheduler = InverseSqrtScheduler(optimizer, warmup_steps=9)
+    for step in range(1, 30):
+        assert scheduler.get_last_lr() == [pytest.approx(2 * min(step**-0.5, step * 9**-1.5))]
+        optimizer.step()
+        scheduler.step()
+    assert scheduler.peak_lr(100) == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize("warmup", [{}, {"warmup_steps": 25}])
+def test_inverse_sqrt_with_no_lr_peaks_at_the_default(warmup):
+    assert max(rates({"scheduler": {"type": "inverse_sqrt", **warmup}}, 100, 100)) == pytest.approx(3e-4)
+
+
+def test_unknown_types_list_the_known_ones():
+    with pytest.raises(ValueError, match="adam, adamw, adafactor"):
+        build_optimizer(nn.Linear(2, 2), {"optimizer": {"type": "lion"}})
+    with pytest.raises(ValueError, match="cosine_with_warmup, linear, inverse_sqrt"):
+        rates({"scheduler": {"type": "step"}}, 10, 1)
