@@ -2,14 +2,14 @@
 
 import json
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
+from flows import views
 from flows.summary import describe_result
-from lmcore.errors import LmcoreError
+from lmcore.errors import InputError, LmcoreError
 from lmcore.terminal import printable
 
 app = typer.Typer(
@@ -31,8 +31,21 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JS
 RebuildVocab = Annotated[bool, typer.Option("--rebuild-vocab", help="Replace the kept vocabulary.")]
 
 
-class Until(StrEnum):
-    vocab = "vocab"
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"lmcore {version('lmcore')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -45,6 +58,20 @@ def demo(
 
     result, text = run_demo(folder)
     show(result, text, as_json)
+
+
+@app.command()
+def init(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, a file or a glob.")],
+    recipe: Annotated[Path, typer.Option(metavar="FILE", help="The recipe to write.")] = Path("recipe.yaml"),
+    force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it exists.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Look at some files and write a recipe for them."""
+    from lmcore.starter.drafting import write_starter
+
+    chosen = write_starter(path, recipe, force)
+    show(chosen, views.describe_starter(chosen), as_json)
 
 
 @app.command()
@@ -64,7 +91,9 @@ def prepare(
     recipe: RecipeFile,
     overrides: Overrides = None,
     profile: Profile = None,
-    until: Annotated[Until | None, typer.Option(help="Stop after this stage and publish nothing.")] = None,
+    until: Annotated[
+        Literal["vocab"] | None, typer.Option(help="Stop after this stage and publish nothing.")
+    ] = None,
     rebuild_vocab: RebuildVocab = False,
     as_json: AsJson = False,
 ) -> None:
@@ -76,7 +105,7 @@ def prepare(
         overrides,
         as_json,
         rebuild_vocab=rebuild_vocab,
-        until=until and until.value,
+        until=until,
     )
 
 
@@ -86,6 +115,54 @@ def train(
 ) -> None:
     """Train on the published dataset."""
     _run_flow("train", recipe, profile, overrides, as_json)
+
+
+@app.command()
+def inspect(
+    target: Annotated[str, typer.Argument(metavar="OUTPUT", help="An output folder, or a recipe.")],
+    overrides: Overrides = None,
+    profile: Profile = None,
+    documents: Annotated[int, typer.Option(min=0, help="Documents to show.")] = 5,
+    chars: Annotated[int, typer.Option(min=0, help="Characters of each document.")] = 200,
+    windows: Annotated[int, typer.Option(min=0, help="Input and target windows to show.")] = 3,
+    ids: Annotated[int, typer.Option(min=0, help="Ids of each window.")] = 20,
+    window_chars: Annotated[int, typer.Option(min=0, help="Characters of each window.")] = 80,
+    seq_length: Annotated[int, typer.Option(min=1, help="Tokens in a window.")] = 256,
+    split: Annotated[Literal["train", "validation"] | None, typer.Option(help="Only this split.")] = None,
+    source: Annotated[str | None, typer.Option(metavar="NAME", help="Only this source's documents.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show sample documents, windows and counts."""
+    from lmcore import Dataset, inspection
+    from lmcore.recipe import load_recipe
+
+    amounts = inspection.Amounts(documents, chars, windows, ids, window_chars, seq_length)
+    is_recipe = Path(target).is_file() or target.endswith((".yaml", ".yml"))
+    if not is_recipe and (overrides or profile):
+        raise InputError(f"Profiles and overrides are for a recipe, but {target} is not one.")
+    recipe = load_recipe(target, profile, overrides or []) if is_recipe else None
+    if recipe and not Dataset.exists(recipe.output):
+        found = inspection.inspect_recipe(recipe, amounts, source)
+    else:
+        found = inspection.inspect_dataset(
+            Dataset.open(recipe.output if recipe else target), amounts, split, source
+        )
+    show(found, views.describe_inspection(found), as_json)
+
+
+@app.command()
+def export(
+    output: Output,
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder, or an earlier export.")],
+    format: Annotated[str, typer.Option(help="bin (nanoGPT), megatron or tfrecord.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write the dataset in another trainer's format."""
+    from lmcore import Dataset
+    from lmcore.export.writing import export_once
+
+    result = {"export": export_once(Dataset.open(_folder(output)), destination, format)}
+    show(result, describe_result(result), as_json)
 
 
 @app.command()
@@ -102,8 +179,15 @@ def generate(
     """Sample text from the latest finished model."""
     from lmcore.training import generate as sampling
 
-    written = sampling.generate(output, prompt, max_tokens, temperature, top_k, seed, device)
+    written = sampling.generate(_folder(output), prompt, max_tokens, temperature, top_k, seed, device)
     show({"prompt": prompt, "completion": written, "text": prompt + written}, prompt + written, as_json)
+
+
+def _folder(output: str) -> str:
+    """A recipe stands for its output."""
+    from lmcore.recipe import load_recipe
+
+    return load_recipe(output).output if Path(output).is_file() else output
 
 
 def _run_flow(
@@ -113,6 +197,8 @@ def _run_flow(
     from lmcore.recipe import load_recipe
 
     settings = load_recipe(recipe, profile, overrides or [])  # a wrong recipe needs no server
+    if name != "train":
+        settings.check_paths_exist()
     with connected() as flows:
         result = getattr(flows, name)(str(settings.file), profile, overrides, **options)
     show(result, describe_result(result), as_json)

@@ -17,6 +17,9 @@ def describe_result(result: dict[str, Any]) -> str:
         lines.append(f"Vocabulary of {vocabulary['vocab_size']:,} tokens in {short_path(vocabulary['path'])}")
     if (dataset := result.get("dataset")) and "path" in dataset:
         lines += _dataset(dataset)
+    if export := result.get("export"):
+        counts = f"{export['written']:,} of {len(export['files']):,} files written"
+        lines.append(f"Export as {export['format']} in {short_path(export['path'])} ({counts})")
     if training := result.get("training"):
         lines += _training(training)
     return "\n".join(lines)
@@ -39,7 +42,7 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
         f"Dataset {dataset['id']} in {short_path(dataset['path'])}{'' if dataset['changed'] else ' (unchanged)'}",
         _row("documents", describe_documents(dataset["documents"])),
         _row("tokens", f"{tokens['train']:,} train, {tokens['validation']:,} validation"),
-        _row("vocabulary", _vocabulary(dataset["vocab_size"], dataset["vocabulary"])),
+        _row("vocabulary", describe_vocabulary(dataset)),
         _row("files", f"{files['processed']:,} processed, {files['reused']:,} reused"),
     ]
     if passed := dataset["passed_over"]:
@@ -50,7 +53,9 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
     return lines
 
 
-def _vocabulary(size: int, vocabulary: dict[str, Any]) -> str:
+def describe_vocabulary(dataset: dict[str, Any]) -> str:
+    size, vocabulary = dataset["vocab_size"], dataset["vocabulary"]
+
     def health(figures: dict[str, float]) -> str:
         return f"{figures['bytes_per_token']:.2f} bytes a token, {figures['byte_fallback_share']:.2%} byte fallback"
 

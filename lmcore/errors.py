@@ -37,3 +37,7 @@ def listing(names: Iterable[object], limit: int = 20) -> str:
     quoted = [repr(str(name)[:60]) for name in names]
     more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
     return (", ".join(quoted[:limit]) or "none") + more
+
+
+def matches_nothing(path: str) -> str:
+    return f"The path {path} matches no file. Relative paths start at the recipe's folder."

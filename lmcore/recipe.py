@@ -1,5 +1,6 @@
 """The recipe: one YAML file, with a profile and overrides laid over it, checked before any work."""
 
+import glob
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
 from lmcore.documents.settings import Source, SplitSettings
-from lmcore.errors import InputError, unknown
+from lmcore.errors import InputError, matches_nothing, unknown
 from lmcore.settings import RecipePath, Settings, parse
 from lmcore.tokenizer.settings import TokenizerSettings
 from lmcore.training.settings import ModelSettings, OptimizerSettings, SchedulerSettings, TrainSettings
@@ -41,6 +42,13 @@ class Recipe(Settings):
         if self.workers:
             return self.workers
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+    def check_paths_exist(self) -> None:
+        """The commonest mistake, found without listing anything."""
+        for name, source in self.sources.items():
+            for path in source.path:
+                if "://" not in path and not glob.has_magic(path) and not os.path.lexists(path):
+                    raise InputError(f"sources.{name}.path: {matches_nothing(path)}")
 
     @field_validator("workers", mode="before")
     @classmethod
@@ -83,9 +91,10 @@ def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequenc
         given["output"] = f"{str(output).rstrip('/')}-{profile}"
         given = _lay_over(given, _profile(given, profile, path))
     given = _lay_over(given, _parse_overrides(overrides))
-    model = given.get("model")
-    if given.get("tokenizer") is None and isinstance(model, dict) and model.get("path"):
-        given["tokenizer"] = {"type": "pretrained", "path": model["path"]}
+    model, tokenizer = given.get("model"), given.get("tokenizer") or {}
+    saved_model = model.get("path") if isinstance(model, dict) else None
+    if saved_model and isinstance(tokenizer, dict) and tokenizer.get("type", "pretrained") == "pretrained":
+        given["tokenizer"] = {"type": "pretrained", "path": saved_model, **tokenizer}
     recipe = parse(Recipe, given, f"The recipe {file} is wrong", path.parent)
     recipe._file = path
     return recipe

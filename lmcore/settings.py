@@ -1,5 +1,6 @@
 """What every section of a recipe shares: strict keys, path rules and readable errors."""
 
+import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -35,6 +36,9 @@ class Settings(BaseModel):
             for key in given:
                 if key not in cls.model_fields:
                     raise ValueError(unknown("key", key, cls.model_fields))
+        for key, field in cls.model_fields.items():
+            if isinstance(given.get(key), bool) and "bool" not in str(field.annotation):
+                raise ValueError(f"{key} cannot be {str(given[key]).lower()}")
         # null asks for a key's default.
         return {
             key: value for key, value in given.items() if value is not None or key not in cls.model_fields
@@ -54,6 +58,11 @@ def parse(kind: type[S], given: object, where: str, folder: Path | None = None) 
 
 
 def parse_section(kind: type[S], config: Mapping[str, Any], name: str) -> S:
+    """One section of a recipe-shaped mapping, whose other sections are none of our business."""
+    if name not in config and (near := difflib.get_close_matches(name, list(config), n=1, cutoff=0.8)):
+        raise InputError(unknown("section", near[0], [name]))
+    if name not in config and (loose := [key for key in config if key in kind.model_fields]):
+        raise InputError(f"The settings should be nested, as in {{{name!r}: {{{loose[0]!r}: ...}}}}.")
     return parse(kind, config.get(name) or {}, f"The {name} settings are wrong")
 
 

@@ -109,3 +109,17 @@ def test_unknown_types_list_the_known_ones():
         build_optimizer(nn.Linear(2, 2), {"optimizer": {"type": "lion"}})
     with pytest.raises(ValueError, match="cosine_with_warmup, linear, inverse_sqrt"):
         rates({"scheduler": {"type": "step"}}, 10, 1)
+
+
+@pytest.mark.parametrize(
+    "config", [{"type": "adam", "lr": 0.1}, {"optimiser": {}}, {"optimizer": {"lr": True}}]
+)
+def test_misplaced_settings_are_not_ignored(config):
+    with pytest.raises(ValueError):
+        build_optimizer(nn.Linear(2, 2), config)
+
+
+def test_a_rate_set_by_hand_is_kept():
+    optimizer = build_optimizer(nn.Linear(2, 2))
+    optimizer.param_groups[0]["lr"] = 0.01
+    assert build_scheduler(optimizer, {}, 100).peak_lr(100) == pytest.approx(0.01)

@@ -58,7 +58,7 @@ def test_another_type_replaces_the_section(load):
 
 
 def test_a_saved_model_brings_its_tokenizer(load):
-    tokenizer = load(SOURCES + "model: {path: org/name}").tokenizer
+    tokenizer = load(SOURCES + "model: {path: org/name}\ntokenizer: {engine: reference}").tokenizer
     assert (tokenizer.type, tokenizer.path) == ("pretrained", "org/name")
 
 
@@ -106,3 +106,10 @@ def test_a_wrong_profile_or_override_is_named(load):
 def test_shipped_recipes_and_their_profiles_load(file):
     outputs = [load_recipe(file, profile).output for profile in [None, *load_recipe(file).profiles]]
     assert len(set(outputs)) == len(outputs)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [(r"'\n\n'", "\n\n"), (r'"\n\n"', "\n\n"), (r"\newpage", r"\newpage")]
+)
+def test_a_separator_means_line_breaks_however_it_is_quoted(load, typed, meant):
+    assert load(f"sources: {{docs: {{path: data, separator: {typed}}}}}").sources["docs"].separator == meant

@@ -77,7 +77,7 @@ def test_validation_is_every_held_out_token_or_a_fixed_capped_sample(recipe, tmp
 def test_an_empty_validation_split_is_reported_first_and_its_loss_is_null(recipe):
     prepare(recipe().file, "split.validation=0")
     events = []
-    assert train_recipe(recipe(), events.append)["validation_loss"] is None
+    assert train_recipe(recipe("split.validation=0"), events.append)["validation_loss"] is None
     assert "split.by: tail" in events[0]["text"]
 
 
@@ -122,3 +122,26 @@ def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(recipe, tmp_pat
 def test_wrong_model_settings_are_input_errors(recipe, override, expected):
     with pytest.raises(InputError, match=expected):
         train_recipe(recipe(override))
+
+
+def test_a_saved_model_must_have_the_datasets_vocabulary_and_all_its_weights(recipe, tmp_path):
+    saved = [f"model.path={train_recipe(recipe())['model']}"]
+    assert train_recipe(recipe(*saved))["steps"] == 3
+    with pytest.raises(InputError, match="no weights for 'lm_head"):
+        train_recipe(recipe(*saved, "model.tie_word_embeddings=false"))
+    write_jsonl(tmp_path / "data/b.jsonl", ["z" * 9000])
+    prepare(recipe().file, "split.validation=0", rebuild_vocab=True)
+    with pytest.raises(InputError, match="another vocabulary than the dataset"):
+        train_recipe(recipe(*saved))
+
+
+def test_train_says_when_the_recipe_has_moved_on(recipe):
+    events = []
+    train_recipe(recipe("tokenizer.type=bpe"), events.append)
+    assert "tokenizer settings differ" in events[0]["text"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "llama4", "qwen3_moe", "gpt_neo", "gpt_neox", "opt"])
+def test_with_no_sizes_any_type_is_small(recipe, tmp_path, kind):
+    model = build_model(recipe(f"model.type={kind}").model, 32, Dataset.open(tmp_path / "out").tokenizer)
+    assert sum(parameter.numel() for parameter in model.parameters()) < 10_000_000

@@ -11,6 +11,7 @@ import pyarrow as pa
 from lmcore.arrays import list_values
 from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
 from lmcore.dataset.mixture import Mixture
+from lmcore.dataset.passes import Passes
 from lmcore.dataset.store import Store
 from lmcore.dataset.versions import CURRENT
 from lmcore.dataset.windows import read_group
@@ -21,6 +22,9 @@ from lmcore.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import pandas as pd
+    import tensorflow as tf
+
+    from lmcore.dataset.torch_batches import TorchBatches
 
 
 class Dataset:
@@ -44,6 +48,10 @@ class Dataset:
             raise InputError(
                 f"There is no dataset in {output}. Make one with `lmcore prepare RECIPE`."
             ) from None
+
+    @staticmethod
+    def exists(output: str) -> bool:
+        return Store(output).exists(f"{CURRENT}/manifest.json")
 
     def __repr__(self) -> str:
         return f"<Dataset {self.id}: {self.manifest.token_count():,} tokens>"
@@ -99,6 +107,39 @@ class Dataset:
             for files in [self.manifest.token_files(split, source)]
         ]
         return pd.DataFrame(rows)
+
+    def batches(
+        self,
+        seq_length: int = 100,
+        batch_size: int = 32,
+        split: Split = "train",
+        seed: int | None = 0,
+        epochs: int = 1,
+    ) -> "TorchBatches":
+        """Dicts of `input_ids`, `labels` and `position_ids`. A seed of None keeps the stored order."""
+        from lmcore.dataset.torch_batches import TorchBatches
+
+        return TorchBatches(Passes(self.windows(split, seq_length, seed), batch_size, epochs))
+
+    def doc_ds(self, split: Split | None = None, source: str | None = None) -> "tf.data.Dataset":
+        """`documents()` as scalar strings."""
+        from lmcore.dataset.tf_datasets import text_dataset
+
+        count = sum(file.rows for file in self.token_files(split, source))
+        return text_dataset(lambda: self.documents(split, source), count)
+
+    def tokens_ds(
+        self,
+        seq_length: int = 100,
+        batch_size: int = 32,
+        split: Split = "train",
+        seed: int | None = 0,
+        epochs: int = 1,
+    ) -> "tf.data.Dataset":
+        """Pairs of inputs and targets, where the targets are the inputs shifted by one."""
+        from lmcore.dataset.tf_datasets import window_dataset
+
+        return window_dataset(Passes(self.windows(split, seq_length, seed), batch_size, epochs), seq_length)
 
     def windows(self, split: Split, seq_length: int, seed: int | None) -> Mixture:
         _check_choice("split", split, SPLITS)

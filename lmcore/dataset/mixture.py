@@ -40,7 +40,7 @@ class Mixture:
             groups = [(manifest.token_files(split, name), share) for name, share in self.shares.items()]
         self.streams = [WindowStream(store, files, seq_length, seed) for files, _ in groups]
         self.tokens = sum(stream.tokens for stream in self.streams)
-        self.per_epoch = -(-self.tokens // seq_length)
+        self.per_epoch = max(1, self.tokens // seq_length)
         # Each stream takes its part of the windows that those before it left.
         shares = [Fraction(share) for _, share in groups]
         self._parts = [share / sum(shares[index:]) for index, share in enumerate(shares)]

@@ -55,7 +55,8 @@ def explaining_full_disk(place: str) -> Iterator[None]:
 class Store:
     """Files under one root, named by their paths relative to it."""
 
-    def __init__(self, root: str | os.PathLike[str]) -> None:
+    def __init__(self, root: str | os.PathLike[str], kind: str = "output") -> None:
+        self.kind = kind
         if "://" in str(root):
             raise InputError(f"The output {root} is a URL, but outputs must be local folders.")
         self.fs, self.root = fsspec.url_to_fs(os.path.abspath(os.path.expanduser(root)))
@@ -88,12 +89,17 @@ class Store:
     def check_ours(self) -> None:
         """Refuse a folder that holds someone else's files, since lmcore replaces and removes things in it."""
         if os.path.lexists(self.root) and not os.path.isdir(self.root):
-            raise InputError(f"The output {self.root} is a file, but should be a folder.")
-        foreign = set(self.names("")) - NOT_ANYONES_WORK
-        if foreign and OUTPUT_MARKER not in foreign:
+            raise InputError(f"The {self.kind} {self.root} is a file, but should be a folder.")
+        names = set(self.names("")) - NOT_ANYONES_WORK
+        if OUTPUT_MARKER in names:
+            if (kind := self.read(OUTPUT_MARKER).decode(errors="replace").strip()) not in ("", self.kind):
+                raise InputError(
+                    f"{self.root} is an lmcore {kind}. Choose a new or empty folder for the {self.kind}."
+                )
+        elif names:
             raise InputError(
-                f"The output {self.root} holds files that lmcore did not write: {listing(sorted(foreign), 5)}. "
-                "Set `output` to a new or empty folder."
+                f"{self.root} holds files that lmcore did not write: {listing(sorted(names), 5)}. "
+                f"Choose a new or empty folder for the {self.kind}."
             )
 
     def claim(self) -> None:
@@ -101,9 +107,10 @@ class Store:
             self.check_ours()
             with explaining_full_disk(self.root):
                 self.fs.makedirs(self.root, exist_ok=True)
-                open(self.path(OUTPUT_MARKER), "a").close()
+                if not self.exists(OUTPUT_MARKER):
+                    self.fs.pipe_file(self.path(OUTPUT_MARKER), f"{self.kind}\n".encode())
         except OSError as error:
-            raise InputError(f"Cannot write to the output {self.root}: {error.strerror}.") from None
+            raise InputError(f"Cannot write to the {self.kind} {self.root}: {error.strerror}.") from None
 
     @contextmanager
     def staging(self, name: str, scratch: str = SCRATCH) -> Iterator[str]:
@@ -161,9 +168,9 @@ class Store:
     def remove(self, name: str) -> None:
         _remove(self.path(name))
 
-    def save_record(self, name: str, record: Stored) -> None:
+    def save_record(self, name: str, record: Stored, scratch: str = SCRATCH) -> None:
         text = record.model_dump_json()
-        self.write(name, f"{digest(text)}\n{text}".encode())
+        self.write(name, f"{digest(text)}\n{text}".encode(), scratch=scratch)
 
     def load_record(self, name: str, kind: type[R]) -> R | None:
         """A cached record, or None if it is missing or damaged."""

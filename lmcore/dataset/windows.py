@@ -60,7 +60,8 @@ class WindowStream:
         self._first_group = offsets_of(counts)
         self._group_tokens = np.array([size for file in files for size in file.row_groups], np.int64)
         self.tokens = int(self._group_tokens.sum())
-        self.per_epoch = -(-self.tokens // seq_length)  # the last window runs on into the first
+        # In stored order, the last window runs on into the first, so that validation can cover every token.
+        self.per_epoch = -(-self.tokens // seq_length) if seed is None else max(1, self.tokens // seq_length)
         self._per_block = max(1, BLOCK_TOKENS // seq_length)
         self._ring_epoch = -1
         self._block: _Block | None = None

@@ -11,7 +11,7 @@ from typing import IO
 import fsspec
 
 from lmcore.dataset.store import OUTPUT_MARKER, stamp_of
-from lmcore.errors import FileChangedError, InputError
+from lmcore.errors import FileChangedError, InputError, matches_nothing
 
 # Whole names only: __local_c4_builder-train.tfrecord and license_plates.csv are data.
 COMPANION = re.compile(
@@ -64,9 +64,7 @@ def list_files(paths: Sequence[str], exclude: Collection[str] = ()) -> Listing:
             raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
         if not found:
             passed = f" Passed over: {', '.join(finder.passed_over[:5])}." if finder.passed_over else ""
-            raise InputError(
-                f"The path {path} matches no file.{passed} Relative paths start at the recipe's folder."
-            )
+            raise InputError(matches_nothing(path) + passed)
         roots.append(root.rstrip("/") + "/")
         locations += found
     start = os.path.commonprefix(roots).rfind("/") + 1  # noqa: RUF071 (commonpath mangles URLs)

@@ -1,5 +1,6 @@
 """The recipe's `sources` and `split`."""
 
+import re
 from typing import Annotated, Literal
 
 import webencodings
@@ -11,6 +12,7 @@ FORMATS = ("auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfrecord"
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, Split] = ("train", "validation")
 
+ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 # Python's names for encodings that the web's standard calls something else.
 ENCODING_ALIASES = {
     "utf-8-sig": "utf-8",
@@ -58,6 +60,12 @@ class Source(FileSettings):
     separator: str | None = Field(None, min_length=1)
     weight: float | None = Field(None, ge=0)
     split: Split | None = None
+
+    @field_validator("separator")
+    @classmethod
+    def _unescape(cls, separator: str) -> str:
+        """YAML reads \\n as a line break only between double quotes, but it is meant as one anywhere."""
+        return re.sub(r"\\([nrt\\])(?![a-z])", lambda match: ESCAPES[match[1]], separator)
 
 
 class SplitSettings(Settings):

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.torch_batches import IGNORED
 from lmcore.dataset.windows import Windows, WindowStream
 from lmcore.training.settings import TrainSettings
-
-IGNORED = -100
 
 
 class Batch(NamedTuple):

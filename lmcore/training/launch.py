@@ -1,12 +1,14 @@
 """Deciding what `train` has to do, and doing it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from lmcore.dataset import locks
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.manifest import Manifest
 from lmcore.dataset.store import Store
 from lmcore.recipe import Recipe
+from lmcore.tokenizer.vocabulary import origin_of
 from lmcore.training.runs import Run, shaping_settings
 
 
@@ -23,6 +25,11 @@ def train_recipe(
 ) -> dict[str, Any]:
     """Train on the published dataset unless that run is finished, and return the run's summary."""
     store, dataset = Store(recipe.output), Dataset.open(recipe.output)
+    if changed := _changed_since_prepared(recipe, dataset.manifest):
+        text = (
+            f"The recipe's {' and '.join(changed)} differ from the published dataset's, which is what trains."
+        )
+        report({"event": "note", "text": f"{text} Use `lmcore run` to prepare it again first."})
     run = Run.of(store, dataset.id, shaping_settings(recipe))
     with locks.hold(store, f"run-{run.record.id}", f"training run {run.record.id}"):
         run = Run.of(store, dataset.id, run.record.settings)  # it may have finished while we waited
@@ -44,6 +51,18 @@ def train_recipe(
         "resumed_from": None,
         **run.record.outcome.model_dump(),
     }
+
+
+def _changed_since_prepared(recipe: Recipe, manifest: Manifest) -> list[str]:
+    def roles(sources: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: (source.weight, source.split) for name, source in sources.items()}
+
+    same = {
+        "sources": roles(recipe.sources) == roles(manifest.sources),
+        "split settings": recipe.split.model_dump() == manifest.settings["split"],
+        "tokenizer settings": origin_of(recipe.tokenizer) == manifest.vocabulary.origin,
+    }
+    return [name for name, unchanged in same.items() if not unchanged]
 
 
 NO_VALIDATION = (

@@ -10,8 +10,9 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lmcore.errors import InputError, unknown
+from lmcore.errors import InputError, listing, unknown
 from lmcore.hub import hub_folder
+from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.training.settings import ModelSettings
 
@@ -19,7 +20,15 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 DEFAULT_WIDTH, DEFAULT_LAYERS, DEFAULT_CONTEXT = 128, 4, 1024
-FEED_FORWARD_KEYS = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "moe_intermediate_size")
+MOST_PARAMETERS_UNASKED = 100_000_000
+FEED_FORWARD_KEYS = (
+    "intermediate_size",
+    "ffn_dim",
+    "ffn_hidden_size",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "intermediate_size_mlp",
+)
 TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -67,7 +76,9 @@ def build_config(settings: ModelSettings, seq_length: int, tokenizer: Tokenizer 
         problem = unknown("model type", settings.type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
         raise InputError(f"model.type: {problem}")
     with blaming_settings(f"these settings do not make a {settings.type} model"):
-        default = transformers.AutoConfig.for_model(settings.type)
+        default = transformers.AutoConfig.for_model(
+            settings.type
+        ).get_text_config()  # of a multimodal type too
         return type(default)(**small_text_config(default, keys, seq_length, tokenizer))
 
 
@@ -102,6 +113,9 @@ def small_text_config(
         "is_decoder": True,
         "vocab_size": vocab_size,
         **dict.fromkeys(FEED_FORWARD_KEYS, 3 * width),
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
+        "num_experts_per_tok": 2,
+        "attention_types": [[["global"], given.get(own_name("num_hidden_layers"), DEFAULT_LAYERS)]],
         **dict.fromkeys(TOKEN_KEYS),  # a pad id would freeze that token's embedding
     }
     if tokenizer:
@@ -125,11 +139,39 @@ def build_model(settings: ModelSettings, seq_length: int, tokenizer: Tokenizer) 
         raise InputError(f"train.seq_length is {seq_length}, but this model takes at most {limit} tokens.")
     kind = transformers.AutoModelForCausalLM
     if settings.path:
-        with blaming_settings(f"cannot load {settings.path}"):
-            folder = model_folder(settings.path)
-            return kind.from_pretrained(folder, config=config, dtype=torch.float32, trust_remote_code=False)
+        return _load(kind, settings.path, config, tokenizer)
     with blaming_settings(f"these settings do not make a {settings.type} model"):
+        if not settings.config_keys:
+            with torch.device("meta"):
+                size = count_parameters(kind.from_config(config))
+            if size > MOST_PARAMETERS_UNASKED:
+                raise InputError(
+                    f"model: with no sizes given, {settings.type} has {size:,} parameters. Set its sizes, "
+                    "or choose a plainer type such as qwen3, llama or gpt2."
+                )
         return kind.from_config(config, dtype=torch.float32)
+
+
+def _load(kind: Any, path: str, config: Any, tokenizer: Tokenizer) -> Any:
+    folder = model_folder(path)
+    own = load_tokenizer(folder).vocab
+    if own != tokenizer.vocab:
+        token = min(set(own.items()) ^ set(tokenizer.vocab.items()), key=lambda pair: pair[1])[0]
+        raise InputError(
+            f"The model {path} has another vocabulary than the dataset: {token!r} is id {own.get(token)} for the "
+            f"model and {tokenizer.vocab.get(token)} in the dataset. Remove `tokenizer:` from the recipe, so that "
+            "the model's own is used, and prepare again."
+        )
+    with blaming_settings(f"cannot load {path} with these settings"):
+        model, report = kind.from_pretrained(
+            folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"model: {path} has no weights for {listing(missing, 3)}, which would start out random. "
+            "Remove the keys that change its shape, or choose a causal language model."
+        )
+    return model
 
 
 def count_parameters(model: torch.nn.Module) -> int:

@@ -35,7 +35,8 @@ def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -
                 "role": role,
                 "lr": given or lr,
                 "weight_decay": 0.0 if role == "no_decay" else settings.weight_decay,
-                "default_peak": None if given else default_peak,  # for a schedule that is chosen later
+                # With no rate given, a schedule that is chosen later may rescale this one.
+                "default": None if given else (lr, default_peak),
             }
         )
     if not groups:

@@ -70,10 +70,9 @@ def build_scheduler(
             f"more, but got {num_training_steps}."
         )
     for group in optimizer.param_groups:
-        if group.get("default_peak"):
-            group["lr"] = group["initial_lr"] = lr_that_peaks_at(
-                group["default_peak"], settings, num_training_steps
-            )
+        default_lr, peak = group.get("default") or (None, 0)
+        if group["lr"] == default_lr:
+            group["lr"] = lr_that_peaks_at(peak, settings, num_training_steps)
     if settings.type == "inverse_sqrt":
         return InverseSqrtScheduler(optimizer, settings.warmup(num_training_steps))
     assert num_training_steps

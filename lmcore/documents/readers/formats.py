@@ -51,9 +51,9 @@ def detect(name: str, head: bytes, request: Request) -> str:
         format = _binary_format(name, head) or BY_SUFFIX.get(suffix, "auto")
     if format in BINARY_FORMATS:
         return format
-    kind = next((kind for kind, start in REFUSED_STARTS if start.match(head)), None)
-    if kind := kind or (REFUSED_SUFFIXES.get(suffix) if format == "auto" else None):
-        raise Unreadable(f"no reader takes this file, which is {kind}. Or leave it out with a glob in `path`")
+    kind = REFUSED_SUFFIXES.get(suffix) if format == "auto" else None
+    if kind := kind or next((kind for kind, start in REFUSED_STARTS if start.match(head)), None):
+        raise Unreadable(f"no reader takes this file, which is {kind}. A glob in `path` can leave it out")
 
     text = "".join(unix_line_ends(decode([head], request.encoding)))
     _check_encoding(head, text, request.encoding)

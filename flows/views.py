@@ -1,0 +1,57 @@
+"""What the commands that look at things print."""
+
+from typing import Any
+
+from flows.summary import describe_documents, describe_vocabulary, short_path
+from lmcore.terminal import one_line
+
+
+def describe_starter(chosen: dict[str, Any]) -> str:
+    recipe = short_path(chosen["recipe"])
+    lines = [f"Wrote {recipe}:", *(f"  {one_line(note)}" for note in chosen["notes"])]
+    for title, items in (
+        ("Left out", chosen["left_out"]),
+        ("Passed over", list(map(short_path, chosen["passed_over"]))),
+    ):
+        if items:
+            lines += [f"{title}:", *(f"  {one_line(item)}" for item in items[:10])]
+            lines += [f"  and {len(items) - 10:,} more (see --json)"] * (len(items) > 10)
+    return "\n".join(
+        [*lines, f"Next: `lmcore inspect {recipe}` to see documents, then `lmcore run {recipe}`."]
+    )
+
+
+def place(row: dict[str, Any]) -> str:
+    return one_line(f"{row['source']}: {row['path']}, line {row['line']}")
+
+
+def describe_inspection(found: dict[str, Any]) -> str:
+    if dataset := found["dataset"]:
+        lines = [
+            f"Dataset {dataset['id']}",
+            f"  vocabulary size {describe_vocabulary(dataset)}",
+            f"  end-of-text id {dataset['end_of_text']}, {one_line(dataset['end_of_text_token'])}",
+            "\nSources",
+        ]
+        for name, source in dataset["sources"].items():
+            tokens = source["tokens"]
+            lines.append(
+                f"  {one_line(name)}: {describe_documents(source)}; "
+                f"{tokens['train']:,} train and {tokens['validation']:,} validation tokens"
+            )
+    else:
+        lines = ["Not prepared yet, so this comes straight from the files.", "\nSources"]
+        for name, source in found["sources"].items():
+            passed = f", {len(source['passed_over']):,} passed over" if source["passed_over"] else ""
+            lines.append(
+                f"  {one_line(name)}: {source['bytes']:,} bytes in {source['files']:,} file(s){passed}"
+            )
+    lines += ["\nDocuments"] * bool(found["documents"])
+    for document in found["documents"]:
+        size = f" ({document['tokens']:,} tokens)" if "tokens" in document else ""
+        lines += [f"  {place(document)}{size}", f"    {one_line(document['text'])}"]
+    for number, window in enumerate(found["windows"], 1):
+        lines.append(f"\nWindow {number}")
+        for side, part in window.items():
+            lines += [f"  {side:<7}{part['ids']}", f"  {'':<7}{one_line(part['text'])}"]
+    return "\n".join(lines)

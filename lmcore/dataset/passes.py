@@ -1,0 +1,30 @@
+"""A number of passes over a split, in batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from lmcore.dataset.mixture import Mixture
+from lmcore.dataset.windows import Windows
+from lmcore.errors import InputError
+
+
+@dataclass(frozen=True)
+class Passes:
+    mixture: Mixture
+    batch_size: int
+    epochs: int
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or self.epochs < 1:
+            raise InputError(
+                f"batch_size and epochs should be 1 or more, but are {self.batch_size} and {self.epochs}."
+            )
+
+    def __len__(self) -> int:
+        return -(-self.mixture.per_epoch * self.epochs // self.batch_size)
+
+    def batches(self, start: int = 0, stride: int = 1) -> Iterator[Windows]:
+        """The last one may be smaller."""
+        total = self.mixture.per_epoch * self.epochs
+        for first in range(start * self.batch_size, total, stride * self.batch_size):
+            yield self.mixture.take(first, min(self.batch_size, total - first))

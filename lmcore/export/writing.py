@@ -1,0 +1,113 @@
+"""Putting an export in place: once into a folder, or as a stage that keeps a link current."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from lmcore.dataset import locks
+from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.integrity import Integrity
+from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.errors import InputError, unknown
+from lmcore.export.formats import Piece, pieces
+from lmcore.export.settings import EXPORT_FORMATS, ExportSettings
+from lmcore.hashing import digest
+
+RECORD, SCRATCH = ".export", ".scratch"
+
+
+class _Written(Stored):
+    pieces: dict[str, list[StoredFile]]  # by key
+    older: list[str] = []  # noqa: RUF012 (pydantic copies it)
+
+
+def export_once(dataset: Dataset, destination: str | Path, format: str) -> dict[str, Any]:
+    """Write into a new folder, or over an earlier export."""
+    if format not in EXPORT_FORMATS:
+        raise InputError(unknown("export format", format, EXPORT_FORMATS))
+    store = Store(destination, "export")
+    planned = pieces(dataset, format, store.root)
+    names = [name for piece in planned for name in piece.names]
+    store.claim()
+    with locks.hold(store, "export", "exporting"):
+        earlier = store.load_record(RECORD, _Written)
+        ours = earlier.older if earlier else []
+        if taken := [name for name in names if store.exists(name) and name not in ours]:
+            raise InputError(
+                f"{store.path(taken[0])} exists, and lmcore did not write it. Choose another folder."
+            )
+        # Old files go first, so that a kill cannot leave a mixture that looks whole.
+        for name in [SCRATCH, *ours]:
+            store.remove(name)
+        store.save_record(RECORD, _Written(pieces={}, older=names), SCRATCH)
+        for piece in planned:
+            _write(store, piece.names, piece)
+        store.remove(SCRATCH)
+    return {"format": format, "path": store.root, "files": names, "written": len(names)}
+
+
+def _holder(settings: ExportSettings) -> Store:
+    """The hidden folder, beside the link, that holds the exported versions."""
+    parent, name = os.path.split(settings.path)
+    return Store(f"{parent}/.{name}.versions", "export")
+
+
+def check_destination(settings: ExportSettings) -> None:
+    path, holder = settings.path, _holder(settings)
+    holder.check_ours()
+    ours = os.path.islink(path) and os.readlink(path).startswith(os.path.basename(holder.root) + "/")
+    empty = os.path.isdir(path) and not os.path.islink(path) and not os.listdir(path)
+    if os.path.lexists(path) and not (ours or empty):
+        raise InputError(
+            f"export.path: {path} exists, and a recipe's export did not make it. Choose a new path."
+        )
+
+
+def keep_current(dataset: Dataset, settings: ExportSettings, keep: int) -> dict[str, Any]:
+    """Switch the link at `settings.path` to an export of `dataset`, sharing the files that have not changed."""
+    check_destination(settings)
+    store = _holder(settings)
+    version = digest(dataset.id, settings.format, settings.path)[:16]
+    planned = pieces(dataset, settings.format, store.path(version))
+    store.claim()
+    with locks.hold(store, "export", "exporting"):
+        store.remove(SCRATCH)
+        integrity = Integrity(store)
+        earlier = store.load_record(RECORD, _Written) or _Written(pieces={})
+        # Noted first, so that a version that a kill leaves unfinished is removed in its turn.
+        history = [version, *(name for name in earlier.older if name != version)]
+        store.save_record(RECORD, _Written(pieces=earlier.pieces, older=history))
+        now, written = {}, 0
+        for piece in planned:
+            names = [f"{version}/{name}" for name in piece.names]
+            old = earlier.pieces.get(piece.key)
+            if old and all(map(integrity.intact, old)):
+                for file, name in zip(old, names, strict=True):
+                    store.link(file.path, name)
+                files = [
+                    file.model_copy(update={"path": name}) for file, name in zip(old, names, strict=True)
+                ]
+            else:
+                _write(store, names, piece)
+                files = [store.describe(name) for name in names]
+                written += len(names)
+            integrity.trust(files)
+            now[piece.key] = files
+
+        if os.path.isdir(settings.path) and not os.path.islink(settings.path):
+            os.rmdir(settings.path)
+        store.point(f"../{os.path.basename(settings.path)}", f"{os.path.basename(store.root)}/{version}")
+        for name in history[keep:]:
+            store.remove(name)
+        store.save_record(RECORD, _Written(pieces=now, older=history[:keep]))
+        integrity.save()
+    names = [name for piece in planned for name in piece.names]
+    return {"format": settings.format, "path": settings.path, "files": names, "written": written}
+
+
+def _write(store: Store, names: list[str], piece: Piece) -> None:
+    with ExitStack() as stack:
+        piece.write(
+            *(stack.enter_context(store.create(name, durable=True, scratch=SCRATCH)) for name in names)
+        )

@@ -1,0 +1,99 @@
+"""What `lmcore inspect` shows of a dataset, or of a recipe that has none yet."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+from typing import Any
+
+from lmcore.build.build import list_sources
+from lmcore.dataset.dataset import Dataset
+from lmcore.documents.files import Listing
+from lmcore.documents.readers import fault, read_records
+from lmcore.documents.readers.fields import document_text
+from lmcore.documents.readers.records import Broken, Record
+from lmcore.documents.settings import Source, Split
+from lmcore.documents.units import request_for
+from lmcore.errors import InputError, unknown
+from lmcore.recipe import Recipe
+
+MOST_IDS_A_CHARACTER = 4
+
+
+@dataclass(frozen=True)
+class Amounts:
+    documents: int = 5
+    chars: int = 200
+    windows: int = 3
+    ids: int = 20
+    window_chars: int = 80
+    seq_length: int = 256
+
+
+def inspect_dataset(
+    dataset: Dataset, amounts: Amounts, split: Split | None = None, source: str | None = None
+) -> dict[str, Any]:
+    decode, begin = dataset.tokenizer.decode, len(dataset.tokenizer.begin_ids)
+    sources = [source] if source else list(dataset.manifest.sources)
+    documents = []
+    for row in _in_turn([dataset.rows(split, name) for name in sources], amounts.documents):
+        ids = row.pop("input_ids")
+        start = ids[begin:-1][: (amounts.chars + 1) * MOST_IDS_A_CHARACTER]
+        documents.append(row | {"tokens": len(ids), "text": decode(start, False)[: amounts.chars]})
+
+    windows = []
+    split = split or ("train" if dataset.manifest.token_count("train") else "validation")
+    if amounts.windows and dataset.manifest.token_count(split):
+        for ids in dataset.windows(split, amounts.seq_length, seed=0).take(0, amounts.windows).ids:
+            windows.append(
+                {
+                    side: {
+                        "ids": part[: amounts.ids].tolist(),
+                        "text": decode(part, False)[: amounts.window_chars],
+                    }
+                    for side, part in (("input", ids[:-1]), ("target", ids[1:]))
+                }
+            )
+    summary = dataset.manifest.summary() | {"end_of_text_token": dataset.tokenizer.end_of_text_token}
+    return {"dataset": summary, "documents": documents, "windows": windows}
+
+
+def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) -> dict[str, Any]:
+    """The first documents of each source, straight from its files."""
+    if source and source not in recipe.sources:
+        raise InputError(unknown("source", source, recipe.sources))
+    listings = {name: listing for name, listing in list_sources(recipe).items() if source in (None, name)}
+    streams = [_read(name, recipe.sources[name], listing, recipe) for name, listing in listings.items()]
+    documents = [row | {"text": row["text"][: amounts.chars]} for row in _in_turn(streams, amounts.documents)]
+    sources = {
+        name: {
+            "files": len(listing.files),
+            "bytes": sum(file.size for file in listing.files),
+            "passed_over": listing.passed_over,
+        }
+        for name, listing in listings.items()
+    }
+    return {"dataset": None, "sources": sources, "documents": documents, "windows": []}
+
+
+def _in_turn(streams: list[Iterator[dict[str, Any]]], count: int) -> Iterator[dict[str, Any]]:
+    return islice((row for rows in zip_longest(*streams) for row in rows if row), count)
+
+
+def _read(name: str, source: Source, listing: Listing, recipe: Recipe) -> Iterator[dict[str, Any]]:
+    for file in listing.files:
+        for item in read_records(file, request_for(source)):
+            if isinstance(item, Record):
+                text = document_text(item, source.text)
+                item = text if isinstance(text, Broken) else Record(item.line, text.decode())
+            if isinstance(item, Broken):
+                if recipe.bad_records == "stop":
+                    raise fault(file, *item)
+                continue
+            rows = (
+                [item]
+                if isinstance(item, Record)
+                else zip(item.lines.tolist(), item.text.to_pylist(), strict=True)
+            )
+            for line, document in rows:
+                if document.strip():
+                    yield {"source": name, "path": file.name, "line": line, "text": document}

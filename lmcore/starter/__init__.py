@@ -1,0 +1,1 @@
+"""`lmcore init`: from a folder of files to a recipe that runs."""

@@ -1,0 +1,154 @@
+"""Writing the recipe that a survey suggests, with the reason for each choice."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from lmcore.documents.files import Listing, list_files
+from lmcore.errors import InputError
+from lmcore.recipe import load_recipe
+from lmcore.starter.survey import Group, Survey, cover, survey
+from lmcore.terminal import one_line
+
+HAN = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
+TEXT_BYTES_A_TOKEN_TYPE = 500
+TRAINING = """
+# A few million parameters, which train in minutes on a CPU. For more, try hidden_size: 512.
+model: {type: qwen3}
+optimizer: {type: adamw, lr: 2e-3}
+train: {steps: 1000, seq_length: 256, batch_size: 16}
+"""
+
+
+def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict[str, Any]:
+    """Look at the files under `path`, write a recipe for them, and return what was chosen."""
+    if recipe_file.exists() and not overwrite:
+        raise InputError(
+            f"{recipe_file} exists. Pass --force to replace it, or --recipe NAME.yaml for another."
+        )
+    recipe_file = Path(os.path.abspath(recipe_file))
+    path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+    listing = list_files([path], exclude=[str(recipe_file)])
+    found = survey(listing)
+    if not found.groups:
+        raise InputError(f"No file in {path} can be read. The first: {next(iter(found.left_out.values()))}")
+
+    sources: dict[str, dict[str, Any]] = {}
+    notes: list[str] = []
+    text = "# Written by `lmcore init`. Paths are relative to this file.\nsources:\n"
+    for group in found.groups:
+        paths = _paths(group, found, listing, path)
+        name = _name(paths, sources, group)
+        sources[name], note = _source(group, [_relative(one, recipe_file.parent) for one in paths])
+        notes.append(f"{name}: {note}")
+        text += f"  # {one_line(note)}\n  {_yaml(name)}:\n"
+        text += "".join(
+            f"    {key}: {_yaml(value)}\n".replace(" \n", "\n") for key, value in sources[name].items()
+        )
+    sections = {"split": _split(found), "tokenizer": _tokenizer(found)}
+    for key, (settings, note) in sections.items():
+        notes.append(f"{key}: {note}")
+        text += f"\n# {note[0].upper()}{note[1:]}.\n{key}: {_yaml(settings)}\n"
+    recipe_file.parent.mkdir(parents=True, exist_ok=True)
+    recipe_file.write_text(text + TRAINING, encoding="utf-8")
+    load_recipe(recipe_file)
+    return {
+        "recipe": str(recipe_file),
+        "sources": sources,
+        **{key: settings for key, (settings, _) in sections.items()},
+        "notes": notes,
+        "left_out": list(found.left_out.values()),
+        "passed_over": listing.passed_over,
+    }
+
+
+def _yaml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_yaml(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return "".join(f"\n      - {_yaml(item)}" for item in value)
+    word = isinstance(value, str) and re.fullmatch(
+        r"(?!(true|false|null)$)([^\W\d]|/|\.\./)[\w./*-]*", value, re.I
+    )
+    return value if word else json.dumps(value, ensure_ascii=not str(value).isprintable())
+
+
+def _paths(group: Group, found: Survey, listing: Listing, path: str) -> list[str]:
+    if len(found.groups) == 1 and not found.left_out:
+        return [path]
+    first = listing.files[0]
+    return cover(set(group.files), listing.files, first.location[: -len(first.name) - 1])
+
+
+def _relative(path: str, folder: Path) -> str:
+    if "://" in path:
+        return path
+    relative = os.path.relpath(path, folder)
+    return path if os.path.commonpath([path, folder]) == "/" or relative.startswith("../../../") else relative
+
+
+def _name(paths: list[str], taken: dict[str, Any], group: Group) -> str:
+    place = re.split(r"/?[^/]*[*?\[]", os.path.commonpath(paths))[0]
+    stem = re.sub(r"\W+", "_", os.path.basename(place).partition(".")[0]).strip("_") or "text"
+    if group.reading.held_out and stem in taken:
+        stem += "_validation"
+    return next(
+        name for n in range(1, len(taken) + 2) if (name := stem if n == 1 else f"{stem}_{n}") not in taken
+    )
+
+
+def _source(group: Group, paths: list[str]) -> tuple[dict[str, Any], str]:
+    reading, probes = group.reading, list(group.files.values())
+    settings: dict[str, Any] = {"path": paths if len(paths) > 1 else paths[0]}
+    formats = ", ".join(sorted({probe.format for probe in probes}))
+    notes = [f"{len(probes):,} file{'s' * (len(probes) > 1)} ({formats})"]
+    if reading.field:
+        settings["text"] = reading.field
+        notes.append(f"the text is in {reading.field!r}")
+    if reading.encoding not in (None, "utf-8"):
+        settings["encoding"] = reading.encoding
+        sample = next(probe.sample for probe in probes if probe.encoding)
+        start = max(0, next((n for n, character in enumerate(sample) if not character.isascii()), 0) - 10)
+        notes.append(
+            f"the encoding looks like {reading.encoding}, so check that this reads well: {sample[start : start + 40]!r}"
+        )
+    if reading.separator:
+        settings["separator"] = reading.separator
+        notes.append(f"{reading.separator} separates documents")
+    if reading.held_out:
+        settings["split"] = "validation"
+        notes.append("held out because of its name")
+    return settings, "; ".join(notes)
+
+
+def _split(found: Survey) -> tuple[dict[str, Any], str]:
+    if any(group.reading.held_out for group in found.groups):
+        return {"validation": 0}, "the files come with their own validation split"
+    documents = sum(probe.documents for group in found.groups for probe in group.files.values())
+    if documents < 100:
+        return {
+            "validation": 0.1,
+            "by": "tail",
+        }, "there are few documents, so the last tenth of each file is held out"
+    share = 0.1 if documents < 1000 else 0.05 if documents < 5000 else 0.01 if documents < 10**7 else 0.001
+    return {
+        "validation": share,
+        "by": "document",
+    }, f"{share * 100:g}% of documents are held out, by a hash of their text"
+
+
+def _tokenizer(found: Survey) -> tuple[dict[str, Any], str]:
+    probes = [probe for group in found.groups for probe in group.files.values()]
+    size = sum(probe.text_bytes for probe in probes)
+    shares = {
+        id(p): len(HAN.findall(p.sample)) / max(1, len(p.sample)) for p in {id(p): p for p in probes}.values()
+    }
+    if sum(shares[id(probe)] * probe.text_bytes for probe in probes) * 2 > size:
+        return {
+            "type": "char"
+        }, "the text is mostly Chinese, Japanese or Korean, so each character is a token"
+    vocab_size = min(32768, max(512, 1 << int(size // TEXT_BYTES_A_TOKEN_TYPE).bit_length() >> 1))
+    note = f"a byte-level BPE of {vocab_size:,} tokens suits about {max(0.1, size / 1e6):,.1f} MB of text"
+    return {"type": "bpe", "vocab_size": vocab_size}, note
