@@ -331,3 +331,7 @@ def test_a_large_file_is_read_in_spans_that_keep_their_line_numbers(run, tmp_pat
     assert len(dataset.manifest.tokens) > 4
     assert [row["line"] for row in dataset.rows()] == list(range(1, 101))
     assert list(dataset.documents()) == [row["text"] for row in rows]
+
+
+def test_spaces_after_every_delimiter_are_not_text(read):
+    assert read("a.csv", 'id, text\n1, "a, b"\n2, c\n') == ["a, b", "c"]

@@ -4,7 +4,7 @@ import csv
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lmcore.documents.readers.fields import matching
 from lmcore.documents.readers.records import (
@@ -47,7 +47,11 @@ def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
         if len(matching(field, names)) > 1:
             raise Unreadable(f"several columns are called {field!r}. Rename all but one", header.line)
     delimiter = header.delimiter
-    for row in _rows(itertools.chain(top[header.line :], lines), header.line + 1, delimiter, request.quotes):
+    # Typed by hand as "a, b", the spaces belong to the delimiter.
+    typed = [line for line in top[header.line - 1 :] if line.strip()][:2]
+    spaced = len(names) > 1 and all(line.count(delimiter + " ") >= len(names) - 1 for line in typed)
+    body = itertools.chain(top[header.line :], lines)
+    for row in _rows(body, header.line + 1, delimiter, request.quotes, spaced):
         if isinstance(row, Broken):
             yield row
             continue
@@ -128,7 +132,7 @@ def _no_header(top: Sequence[str], request: Request) -> str:
     )
 
 
-def _rows(lines: Iterable[str], line: int, delimiter: str, quotes: bool) -> Iterator[Record | Broken]:
+def _rows(lines: Iterable[str], line: int, delimiter: str, quotes: bool, spaced: bool = False) -> Iterator[Record | Broken]:
     source = iter(lines)
     taken: list[str] = []  # the lines of the row being parsed
     again: list[str] = []  # last first
@@ -143,9 +147,9 @@ def _rows(lines: Iterable[str], line: int, delimiter: str, quotes: bool) -> Iter
             yield text
 
     while True:
-        quoting = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, quoting=quoting, strict=True):  # type: ignore[arg-type]
+            for cells in csv.reader(feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True):
                 yield Record(line, cells)
                 line += len(taken)
                 taken.clear()
