@@ -130,6 +130,10 @@ def inspect(
     seq_length: Annotated[int, typer.Option(min=1, help="Tokens in a window.")] = 256,
     split: Annotated[Literal["train", "validation"] | None, typer.Option(help="Only this split.")] = None,
     source: Annotated[str | None, typer.Option(metavar="NAME", help="Only this source's documents.")] = None,
+    samples: Annotated[int, typer.Option(min=0, help="Vision samples to show.")] = 6,
+    sheet: Annotated[
+        Path | None, typer.Option(metavar="PNG", help="Where to write their contact sheet.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show sample documents, windows and counts."""
@@ -144,9 +148,13 @@ def inspect(
     if recipe and not Dataset.exists(recipe.output):
         found = inspection.inspect_recipe(recipe, amounts, source)
     else:
-        found = inspection.inspect_dataset(
-            Dataset.open(recipe.output if recipe else target), amounts, split, source
-        )
+        output = recipe.output if recipe else target
+        dataset = Dataset.open(output)
+        found = inspection.inspect_dataset(dataset, amounts, split, source)
+        if dataset.manifest.vision:
+            found |= inspection.inspect_samples(
+                dataset, samples, sheet or Path(output, "contact_sheet.png"), split
+            )
     show(found, views.describe_inspection(found), as_json)
 
 
@@ -168,19 +176,27 @@ def export(
 @app.command()
 def generate(
     output: Output,
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    prompt: Annotated[str, typer.Option(help="The text to continue, or the question to answer.")] = "",
+    image: Annotated[Path | None, typer.Option(help="A picture for a vision model.")] = None,
+    video: Annotated[Path | None, typer.Option(help="A clip for a vision model.")] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 200,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, help="0 takes the likeliest token. [default: 0.8, or 0 for an answer]"),
+    ] = None,
     top_k: Annotated[int, typer.Option(min=0, help="Choose among this many tokens; 0 for all.")] = 50,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes the sample repeatable.")] = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")] = "auto",
     as_json: AsJson = False,
 ) -> None:
     """Sample text from the latest finished model."""
-    from lmcore.training import generate as sampling
+    from lmcore.training.generate import Sampler
 
-    written = sampling.generate(_folder(output), prompt, max_tokens, temperature, top_k, seed, device)
-    show({"prompt": prompt, "completion": written, "text": prompt + written}, prompt + written, as_json)
+    sampler = Sampler(_folder(output), max_tokens, temperature, top_k, seed, device)
+    answering = bool(image or video or sampler.sees)
+    written = sampler.answer(prompt, image, video) if answering else sampler.complete(prompt)
+    text = written if answering else prompt + written
+    show({"prompt": prompt, "completion": written, "text": text}, text, as_json)
 
 
 def _folder(output: str) -> str:

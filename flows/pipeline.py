@@ -1,5 +1,6 @@
 """The flows. Each reads its recipe afresh, so a scheduled run sees every edit."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,16 @@ from lmcore.build.build import Build
 from lmcore.dataset.dataset import Dataset
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.training.launch import check_settings
-from tasks.dataset import build_vocabulary, check_files, load_documents, publish_dataset, tokenize_shard
+from tasks.dataset import (
+    build_vocabulary,
+    check_files,
+    decode_media,
+    load_documents,
+    load_samples,
+    make_vision_inputs,
+    publish_dataset,
+    tokenize_shard,
+)
 from tasks.stage import run_all
 from tasks.training import train_model
 
@@ -49,21 +59,23 @@ def train(recipe: str, profile: str | None = None, overrides: list[str] | None =
     settings = load_recipe(recipe, profile, overrides or [])
     training = train_model(opaque(settings))
     manifest = Dataset.open(settings.output, training["dataset"]).manifest
-    files = {"processed": 0, "reused": sum(source.files for source in manifest.sources.values())}
+    files = {"processed": 0, "reused": manifest.input_files}
     return {"dataset": manifest.summary() | {"files": files}, "training": training}
 
 
 def _prepare(recipe: Recipe, rebuild_vocab: bool, until: str | None = None) -> dict[str, Any]:
-    workers = recipe.worker_count
+    each = partial(run_all, workers=recipe.worker_count)
     with Build.start(recipe, rebuild_vocab) as build:
-        for files, found in run_all(check_files, build.fingerprint_jobs(), workers):
-            build.fingerprints.add(files, found)
+        text, vision = build.text, build.vision
+        each(check_files, build.fingerprint_jobs(), build.fingerprints.add)
+        each(load_samples, vision.table_jobs(), vision.add_table)
+        each(check_files, vision.media_fingerprint_jobs(), build.fingerprints.add)
         build.fingerprints.save()
-        for unit, loaded in run_all(load_documents, build.text.load_jobs(), workers):
-            build.text.add_loaded(unit, loaded)
+        each(load_documents, text.load_jobs(), text.add_loaded)
+        each(decode_media, vision.media_jobs(), vision.add_media)
         vocabulary = build_vocabulary(build)
         if until == "vocab":
             return {"dataset": None, "vocabulary": build.vocabulary_summary(), "training": None}
-        for part, shard in run_all(tokenize_shard, build.text.shard_jobs(vocabulary), workers):
-            build.text.add_shard(part, shard)
+        each(tokenize_shard, text.shard_jobs(vocabulary), text.add_shard)
+        each(make_vision_inputs, vision.sample_jobs(vocabulary), vision.add_samples)
         return {"dataset": publish_dataset(build), "training": None}

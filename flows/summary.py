@@ -32,6 +32,10 @@ def describe_documents(documents: dict[str, Any]) -> str:
     )
 
 
+def describe_vision(vision: dict[str, Any]) -> str:
+    return f"{describe_documents(vision)}; {vision['train']:,} train and {vision['validation']:,} validation samples"
+
+
 def _row(name: str, text: str) -> str:
     return f"  {name:<12}{text}"
 
@@ -40,15 +44,17 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
     tokens, files = dataset["tokens"], dataset["files"]
     lines = [
         f"Dataset {dataset['id']} in {short_path(dataset['path'])}{'' if dataset['changed'] else ' (unchanged)'}",
-        _row("documents", describe_documents(dataset["documents"])),
-        _row("tokens", f"{tokens['train']:,} train, {tokens['validation']:,} validation"),
+        *[_row("documents", describe_documents(dataset["documents"]))] * bool(dataset["sources"]),
+        *[_row("tokens", f"{tokens['train']:,} train, {tokens['validation']:,} validation")]
+        * bool(dataset["sources"]),
+        *([_row("vision", describe_vision(dataset["vision"]))] if dataset["vision"]["samples"] else []),
         _row("vocabulary", describe_vocabulary(dataset)),
         _row("files", f"{files['processed']:,} processed, {files['reused']:,} reused"),
     ]
     if passed := dataset["passed_over"]:
         more = f" and {len(passed) - 8:,} more (see --json)" if len(passed) > 8 else ""
         lines.append(_row("passed over", ", ".join(one_line(os.path.basename(p)) for p in passed[:8]) + more))
-    if dataset["documents"]["dropped"].get("bad_record"):
+    if any(dataset[part].get("dropped", {}).get("bad_record") for part in ("documents", "vision")):
         lines.append(_row("set aside", f"see {short_path(dataset['path'])}/bad_records.jsonl"))
     return lines
 

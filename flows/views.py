@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flows.summary import describe_documents, describe_vocabulary, short_path
+from flows.summary import describe_documents, describe_vision, describe_vocabulary, short_path
 from lmcore.terminal import one_line
 
 
@@ -39,6 +39,8 @@ def describe_inspection(found: dict[str, Any]) -> str:
                 f"  {one_line(name)}: {describe_documents(source)}; "
                 f"{tokens['train']:,} train and {tokens['validation']:,} validation tokens"
             )
+        if dataset["vision"]["samples"]:
+            lines.append(f"  vision: {describe_vision(dataset['vision'])}")
     else:
         lines = ["Not prepared yet, so this comes straight from the files.", "\nSources"]
         for name, source in found["sources"].items():
@@ -54,4 +56,12 @@ def describe_inspection(found: dict[str, Any]) -> str:
         lines.append(f"\nWindow {number}")
         for side, part in window.items():
             lines += [f"  {side:<7}{part['ids']}", f"  {'':<7}{one_line(part['text'])}"]
+    for number, sample in enumerate(found.get("samples", []), 1):
+        lines.append(f"\nVision sample {number}, {place(sample)} ({sample['tokens']:,} tokens)")
+        lines += [
+            f"  input  {one_line(sample['text'])}",
+            f"  answer {one_line(sample['answer']) or '(none)'}",
+        ]
+    if found.get("contact_sheet"):
+        lines.append(f"\nWhat the model sees: {short_path(found['contact_sheet'])}")
     return "\n".join(lines)

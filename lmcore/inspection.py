@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
+from pathlib import Path
 from typing import Any
 
-from lmcore.build.build import list_sources
+from lmcore.build.build import list_input, list_sources
 from lmcore.dataset.dataset import Dataset
 from lmcore.documents.files import Listing
 from lmcore.documents.readers import fault, read_records
@@ -57,6 +58,19 @@ def inspect_dataset(
     return {"dataset": summary, "documents": documents, "windows": windows}
 
 
+def inspect_samples(dataset: Dataset, count: int, sheet: Path, split: Split | None = None) -> dict[str, Any]:
+    """A fixed random choice of vision samples, whose pixels are written to `sheet`."""
+    from lmcore.vision.reading import SampleReader
+    from lmcore.vision.showing import contact_sheet, describe_sample
+
+    reader = SampleReader(dataset.store, dataset.manifest, split, seed=0)
+    samples = [reader.sample(number) for number in range(min(count, len(reader)))]
+    if samples:
+        sheet.write_bytes(contact_sheet(samples))
+    described = [describe_sample(sample, dataset.tokenizer) for sample in samples]
+    return {"samples": described, "contact_sheet": str(sheet.absolute()) if samples else None}
+
+
 def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) -> dict[str, Any]:
     """The first documents of each source, straight from its files."""
     if source and source not in recipe.sources:
@@ -64,6 +78,8 @@ def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) 
     listings = {name: listing for name, listing in list_sources(recipe).items() if source in (None, name)}
     streams = [_read(name, recipe.sources[name], listing, recipe) for name, listing in listings.items()]
     documents = [row | {"text": row["text"][: amounts.chars]} for row in _in_turn(streams, amounts.documents)]
+    if recipe.vision and not source:
+        listings["vision"] = list_input(recipe, "vision")
     sources = {
         name: {
             "files": len(listing.files),

@@ -9,11 +9,12 @@ from typing import Any, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
-from lmcore.documents.settings import Source, SplitSettings
+from lmcore.documents.settings import FileSettings, Source, SplitSettings
 from lmcore.errors import InputError, matches_nothing, unknown
 from lmcore.settings import RecipePath, Settings, parse
 from lmcore.tokenizer.settings import TokenizerSettings
 from lmcore.training.settings import ModelSettings, OptimizerSettings, SchedulerSettings, TrainSettings
+from lmcore.vision.settings import VisionSettings
 
 # The other keys of these sections depend on their type.
 TYPED_SECTIONS = ("tokenizer", "model")
@@ -25,6 +26,7 @@ class Recipe(Settings):
     bad_records: Literal["stop", "skip"] = "stop"
     split: SplitSettings = Field(default_factory=SplitSettings)
     tokenizer: TokenizerSettings = Field(default_factory=TokenizerSettings)
+    vision: VisionSettings | None = None
     model: ModelSettings = Field(default_factory=ModelSettings)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
@@ -43,12 +45,18 @@ class Recipe(Settings):
             return self.workers
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
+    @property
+    def inputs(self) -> dict[str, FileSettings]:
+        """By their keys in the recipe."""
+        sources = {f"sources.{name}": source for name, source in self.sources.items()}
+        return {**sources, "vision": self.vision} if self.vision else {**sources}
+
     def check_paths_exist(self) -> None:
         """The commonest mistake, found without listing anything."""
-        for name, source in self.sources.items():
+        for key, source in self.inputs.items():
             for path in source.path:
                 if "://" not in path and not glob.has_magic(path) and not os.path.lexists(path):
-                    raise InputError(f"sources.{name}.path: {matches_nothing(path)}")
+                    raise InputError(f"{key}.path: {matches_nothing(path)}")
 
     @field_validator("workers", mode="before")
     @classmethod
@@ -64,7 +72,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _has_input(self) -> Self:
-        if not self.sources:
+        if not self.sources and not self.vision:
             raise ValueError("it names no input. Add, for example, sources: {books: {path: data/books}}")
         return self
 
@@ -92,6 +100,8 @@ def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequenc
         given = _lay_over(given, _profile(given, profile, path))
     given = _lay_over(given, _parse_overrides(overrides))
     model, tokenizer = given.get("model"), given.get("tokenizer") or {}
+    if given.get("vision") and isinstance(model or {}, dict) and not {"type", "path"} & set(model or {}):
+        given["model"] = {"type": "qwen3_vl", **(model or {})}
     saved_model = model.get("path") if isinstance(model, dict) else None
     if saved_model and isinstance(tokenizer, dict) and tokenizer.get("type", "pretrained") == "pretrained":
         given["tokenizer"] = {"type": "pretrained", "path": saved_model, **tokenizer}

@@ -6,6 +6,7 @@ from lmcore.build.build import Build
 from lmcore.dataset import shards
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.documents import fingerprints, loading
+from lmcore.vision import media, samples, tables
 from tasks.progress import progress_bar
 from tasks.stage import stage
 
@@ -29,6 +30,21 @@ def build_vocabulary(build: Build) -> Vocabulary:
 @stage("tokenize")
 def tokenize_shard(job: shards.ShardJob) -> shards.Shard:
     return shards.write_shard(job)
+
+
+@stage("load samples")
+def load_samples(job: tables.TableJob) -> tables.LoadedTable:
+    return tables.load_table(job)
+
+
+@stage("decode media")
+def decode_media(job: media.MediaJob) -> media.MediaShard:
+    return media.write_media(job)
+
+
+@stage("make vision inputs")
+def make_vision_inputs(job: samples.SampleJob) -> samples.SampleShard:
+    return samples.write_samples(job)
 
 
 @stage("publish")

@@ -1,7 +1,7 @@
 """What every task shares, and running many of them side by side."""
 
 import errno
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
@@ -60,8 +60,8 @@ def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
     )
 
 
-def run_all(stage: Task, jobs: Sequence[J], workers: int) -> Iterator[tuple[J, Any]]:
-    """Run `stage` on each job, `workers` at a time, and yield results as they come. A failure stops the rest."""
+def run_all(stage: Task, jobs: Sequence[J], take: Callable[[J, Any], None], workers: int) -> None:
+    """Run `stage` on each job, `workers` at a time, and hand each result to `take`. A failure stops the rest."""
     waiting = sorted(jobs, key=lambda job: job.size)  # the largest first, so that none finishes alone
     running: dict[Any, tuple[J, PrefectFuture]] = {}
     finished: SimpleQueue[Any] = SimpleQueue()
@@ -74,7 +74,7 @@ def run_all(stage: Task, jobs: Sequence[J], workers: int) -> Iterator[tuple[J, A
                     running[future.task_run_id] = (job, future)
                     future.add_done_callback(lambda done: finished.put(done.task_run_id))
                 job, future = running.pop(finished.get())
-                yield job, future.result()
+                take(job, future.result())
                 bar.advance(job.size)
         finally:
             if running:

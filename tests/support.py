@@ -7,11 +7,17 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import av
+from PIL import Image
+
 from lmcore.build.build import Build
 from lmcore.dataset.shards import write_shard
 from lmcore.documents.fingerprints import fingerprint_files
 from lmcore.documents.loading import load_unit
 from lmcore.recipe import load_recipe
+from lmcore.vision.media import write_media
+from lmcore.vision.samples import write_samples
+from lmcore.vision.tables import load_table
 
 TINY_MODEL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -40,10 +46,16 @@ def prepare(recipe_file, *overrides, rebuild_vocab=False):
             for job, result in zip(jobs, pool.map(work, jobs), strict=True):
                 take(job, result)
 
+        text, vision = build.text, build.vision
         run(fingerprint_files, build.fingerprint_jobs(), build.fingerprints.add)
+        run(load_table, vision.table_jobs(), vision.add_table)
+        run(fingerprint_files, vision.media_fingerprint_jobs(), build.fingerprints.add)
         build.fingerprints.save()
-        run(load_unit, build.text.load_jobs(), build.text.add_loaded)
-        run(write_shard, build.text.shard_jobs(build.settle_vocabulary()), build.text.add_shard)
+        run(load_unit, text.load_jobs(), text.add_loaded)
+        run(write_media, vision.media_jobs(), vision.add_media)
+        vocabulary = build.settle_vocabulary()
+        run(write_shard, text.shard_jobs(vocabulary), text.add_shard)
+        run(write_samples, vision.sample_jobs(vocabulary), vision.add_samples)
         return build.publish()
 
 
@@ -70,3 +82,28 @@ def api(environment, route, body=None):
     request = urllib.request.Request(f"{environment['PREFECT_API_URL']}/{route}", data, headers)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
         return json.loads(response.read() or "null")
+
+
+def write_clip(path, frames, rate=10, codec="h264", turn=None):
+    with av.open(str(path), "w") as container:
+        stream = None
+        for frame in frames:
+            if stream is None:
+                stream = container.add_stream(codec, rate=rate, options={"g": "25", "preset": "veryfast"})
+                stream.height, stream.width = frame.shape[:2]
+                if turn:
+                    stream.set_display_rotation(turn[0], hflip=turn[1])
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame)))
+        container.mux(stream.encode())
+
+
+def write_picture(path, number):
+    """Each number gives another picture."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (40, 40), (number % 256, number // 256, 0)).save(path, "PNG")
+    return path
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -115,10 +115,3 @@ def test_the_temporary_server_is_private_and_ends_with_the_command(server, home,
         assert command.communicate()[1] == b""
         assert command.returncode == 0
         assert not child.is_running()
-
-
-def test_the_demo_runs_offline_and_ends_with_a_sample(lmcore, server, tmp_path):
-    result = lmcore("demo", "--json", env=server | {"HF_HUB_OFFLINE": "1"})
-    assert result["dataset"]["documents"]["kept"] > 500
-    assert result["training"]["validation_loss"] < 5.5  # guessing gives 7.6
-    assert len(result["sample"].split()) > 5

@@ -11,7 +11,7 @@ from lmcore.errors import InputError
 from lmcore.recipe import load_recipe
 from lmcore.training import loss
 from lmcore.training.data import IGNORED, TextData
-from lmcore.training.generate import generate
+from lmcore.training.generate import Sampler
 from lmcore.training.launch import train_recipe
 from lmcore.training.models import build_model
 
@@ -48,8 +48,9 @@ def test_a_run_learns_and_leaves_a_model_that_transformers_loads(recipe, tmp_pat
     )
     written = model.generate(**tokenizer("Docu", return_tensors="pt"), max_new_tokens=5)
     assert tokenizer.decode(written[0]) == "Document "
-    assert generate(tmp_path / "out", "Docu", max_tokens=5, temperature=0) == "ment "
-    assert generate(tmp_path / "out", seed=1) == generate(tmp_path / "out", seed=1) != ""
+    assert Sampler(tmp_path / "out", max_tokens=5, temperature=0).complete("Docu") == "ment "
+    seeded = Sampler(tmp_path / "out", seed=1)
+    assert seeded.complete() == seeded.complete() != ""
 
 
 def test_a_finished_run_is_not_repeated_and_another_does_not_overwrite_it(recipe, tmp_path):
@@ -96,7 +97,7 @@ def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(recipe, tmp_pat
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1)
     settings, dataset = recipe(f"model.type={kind}"), Dataset.open(tmp_path / "out")
     model = build_model(settings.model, 32, dataset.tokenizer).eval()
-    batch = TextData(dataset, settings.train).batch(0, 5)
+    batch = TextData(dataset, settings.train).batches(0, 5, 5)[0]
     batch.targets[0, 3:9] = IGNORED
     summed_loss = loss.SummedLoss(model, batch)
     assert summed_loss.plain_head == plain

@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from lmcore.build.text import TextStages
+from lmcore.build.vision import VisionStages
 from lmcore.dataset import locks, versions
 from lmcore.dataset.integrity import Integrity
-from lmcore.dataset.manifest import Manifest, TokenFile, Vocabulary, health_of
+from lmcore.dataset.manifest import Manifest, Vocabulary, health_of
+from lmcore.dataset.shards import Shard
 from lmcore.dataset.store import SCRATCH, Store, StoredFile
 from lmcore.documents.files import Listing, list_files
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
@@ -20,16 +22,20 @@ from lmcore.errors import InputError
 from lmcore.hashing import digest
 from lmcore.recipe import Recipe
 from lmcore.tokenizer import vocabulary as vocabularies
+from lmcore.tokenizer.sampling import TrainingText
+from lmcore.vision.samples import SampleShard, layout_for
+
+
+def list_input(recipe: Recipe, key: str) -> Listing:
+    """`key` is one of `recipe.inputs`."""
+    try:
+        return list_files(recipe.inputs[key].path, exclude=[recipe.output, str(recipe.file)])
+    except InputError as error:
+        raise InputError(f"{key}.path: {error}") from None
 
 
 def list_sources(recipe: Recipe) -> dict[str, Listing]:
-    listings = {}
-    for name, source in sorted(recipe.sources.items()):
-        try:
-            listings[name] = list_files(source.path, exclude=[recipe.output, str(recipe.file)])
-        except InputError as error:
-            raise InputError(f"sources.{name}.path: {error}") from None
-    return listings
+    return {name: list_input(recipe, f"sources.{name}") for name in sorted(recipe.sources)}
 
 
 class Build:
@@ -43,6 +49,8 @@ class Build:
         self.fingerprints = Fingerprints(self.store)
         self.integrity = Integrity(self.store)
         self.text = TextStages(recipe, self.store, self.listings, self.fingerprints, self.integrity)
+        media = list_input(recipe, "vision") if recipe.vision else Listing([], [])
+        self.vision = VisionStages(recipe, self.store, media, self.fingerprints, self.integrity)
         published = self.previous.vocabulary if self.previous else None
         self.vocabulary = (
             None if rebuild_vocab else vocabularies.find_kept(self.store, recipe.tokenizer, published)
@@ -63,6 +71,8 @@ class Build:
                 build.vocabulary = None
             if recipe.tokenizer.path and not build.vocabulary:
                 build.vocabulary = vocabularies.fetch(store, recipe.tokenizer)
+            if recipe.vision and build.vocabulary and recipe.tokenizer.type == "pretrained":
+                layout_for(store, build.vocabulary, recipe.vision)
             yield build
 
     def fingerprint_jobs(self) -> list[FingerprintJob]:
@@ -70,14 +80,15 @@ class Build:
             job
             for name, source in self.recipe.sources.items()
             for job in self.fingerprints.jobs(name, self.listings[name].files, request_for(source))
-        ]
+        ] + self.vision.fingerprint_jobs()
 
     def settle_vocabulary(self) -> Vocabulary:
         """The kept vocabulary, or a new one from the loaded documents."""
+        texts: list[TrainingText] = [*self.text.selections, *self.vision.selections]
         if self.vocabulary:
-            vocabularies.check_not_outgrown(self.vocabulary, self.recipe.tokenizer, self.text.selections)
+            vocabularies.check_not_outgrown(self.vocabulary, self.recipe.tokenizer, texts)
         else:
-            self.vocabulary = vocabularies.build(self.store, self.recipe.tokenizer, self.text.selections)
+            self.vocabulary = vocabularies.build(self.store, self.recipe.tokenizer, texts)
         return self.vocabulary
 
     def vocabulary_summary(self) -> dict[str, Any]:
@@ -90,13 +101,13 @@ class Build:
         manifest, cached = self._manifest()
         versions.publish(self.store, manifest, cached)
         self.integrity.save()
-        files = sum(len(listing.files) for listing in self.listings.values())
-        processed = self.text.files_redone()
+        processed = self.text.files_redone() + self.vision.files_redone()
+        passed_over = [path for listing in self.listings.values() for path in listing.passed_over]
         return manifest.summary() | {
             "path": self.store.path(versions.CURRENT),
             "changed": not self.previous or self.previous.id != manifest.id,
-            "files": {"processed": processed, "reused": files - processed},
-            "passed_over": [path for listing in self.listings.values() for path in listing.passed_over],
+            "files": {"processed": processed, "reused": manifest.input_files - processed},
+            "passed_over": passed_over + self.vision.passed_over(),
         }
 
     def _manifest(self) -> tuple[Manifest, dict[str, str]]:
@@ -108,14 +119,17 @@ class Build:
             cached[path] = file.path
             return file.model_copy(update={"path": path})
 
-        shards = self.text.ordered_shards()
-        tokens: list[TokenFile] = [
-            place(file, f"tokens/{file.split}/{number:06d}-{shard.key[:12]}.parquet")
-            for number, shard in enumerate(shards)
-            for file in shard.files
-        ]
+        def place_all(shards: Sequence[Shard | SampleShard], folder: str) -> list[Any]:
+            return [
+                place(file, f"{folder}/{file.split}/{number:06d}-{shard.key[:12]}.parquet")
+                for number, shard in enumerate(shards)
+                for file in shard.files
+            ]
+
+        shards, sample_shards = self.text.ordered_shards(), self.vision.ordered_shards()
+        tokens = place_all(shards, "tokens")
         sources = {name: self.text.account(name) for name in sorted(self.recipe.sources)}
-        if not tokens:
+        if sources and not tokens:
             counts = "; ".join(f"{name}: read {s.read:,}, dropped {s.dropped}" for name, s in sources.items())
             raise InputError(f"No document is left to publish ({counts}).")
 
@@ -124,7 +138,7 @@ class Build:
             for name in self.vocabulary.files
         ]
         loaded = [self.text.loaded[unit.key] for unit in self.text.units]
-        if set_aside := [unit.broken_file for unit in loaded if unit.broken_file]:
+        if set_aside := [unit.broken_file for unit in loaded if unit.broken_file] + self.vision.set_aside():
             other.append(place(self._join(set_aside, "cache/bad_records.jsonl"), "bad_records.jsonl"))
 
         weights = {name: source.weight for name, source in sources.items() if source.weight is not None}
@@ -132,7 +146,11 @@ class Build:
             self.previous and self.previous.vocabulary.fingerprint == self.vocabulary.fingerprint
         )
         manifest = Manifest(
-            id=digest(self.vocabulary.fingerprint, [shard.key for shard in shards], weights)[:16],
+            id=digest(
+                self.vocabulary.fingerprint,
+                [shard.key for shard in shards] + [s.key for s in sample_shards],
+                weights,
+            )[:16],
             settings={"split": self.recipe.split.model_dump()},
             vocabulary=self.vocabulary,
             first_health=self.previous.first_health
@@ -140,6 +158,9 @@ class Build:
             else health_of(tokens),
             sources=sources,
             tokens=tokens,
+            vision=self.vision.account(),
+            samples=place_all(sample_shards, "vision"),
+            media=[place(file, path) for path, file in self.vision.media_shards().items()],
             other_files=other,
         )
         return manifest, cached

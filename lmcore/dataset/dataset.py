@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from lmcore.dataset.torch_batches import TorchBatches
+    from lmcore.vision.batches import VisionBatches
 
 
 class Dataset:
@@ -74,7 +75,7 @@ class Dataset:
     ) -> Iterator[pa.Table]:
         for file in self.token_files(split, source):
             for group in range(len(file.row_groups)):
-                yield read_group(self.store, file, group, columns)
+                yield read_group(self.store, file.path, group, columns)
 
     def rows(self, split: Split | None = None, source: str | None = None) -> Iterator[dict[str, Any]]:
         """Each document's `input_ids` as an array, with its `source`, `path` and `line`."""
@@ -106,6 +107,10 @@ class Dataset:
             for split in SPLITS
             for files in [self.manifest.token_files(split, source)]
         ]
+        for split in SPLITS if self.manifest.vision else ():
+            samples = self.manifest.sample_files(split)
+            counts = {"documents": sum(f.rows for f in samples), "tokens": sum(f.tokens for f in samples)}
+            rows.append({"source": "vision", "split": split, **counts, "text_bytes": 0})
         return pd.DataFrame(rows)
 
     def batches(
@@ -119,7 +124,22 @@ class Dataset:
         """Dicts of `input_ids`, `labels` and `position_ids`. A seed of None keeps the stored order."""
         from lmcore.dataset.torch_batches import TorchBatches
 
-        return TorchBatches(Passes(self.windows(split, seq_length, seed), batch_size, epochs))
+        mixture = self.windows(split, seq_length, seed)
+        return TorchBatches(mixture, Passes(mixture.per_epoch, batch_size, epochs))
+
+    def vision_batches(
+        self, batch_size: int = 8, split: Split = "train", seed: int | None = 0, epochs: int = 1
+    ) -> "VisionBatches":
+        """The keyword arguments of Qwen3VLForConditionalGeneration, with labels on the answers only."""
+        from lmcore.vision.batches import VisionBatches
+        from lmcore.vision.encoder import pad_ids
+        from lmcore.vision.reading import SampleReader
+
+        _check_choice("split", split, SPLITS)
+        if not self.manifest.vision:
+            raise InputError("This dataset has no vision samples. Add `vision` to its recipe.")
+        reader = SampleReader(self.store, self.manifest, split, seed)
+        return VisionBatches(reader, pad_ids(self.tokenizer), Passes(len(reader), batch_size, epochs))
 
     def doc_ds(self, split: Split | None = None, source: str | None = None) -> "tf.data.Dataset":
         """`documents()` as scalar strings."""
@@ -139,7 +159,8 @@ class Dataset:
         """Pairs of inputs and targets, where the targets are the inputs shifted by one."""
         from lmcore.dataset.tf_datasets import window_dataset
 
-        return window_dataset(Passes(self.windows(split, seq_length, seed), batch_size, epochs), seq_length)
+        mixture = self.windows(split, seq_length, seed)
+        return window_dataset(mixture, Passes(mixture.per_epoch, batch_size, epochs), seq_length)
 
     def windows(self, split: Split, seq_length: int, seed: int | None) -> Mixture:
         _check_choice("split", split, SPLITS)

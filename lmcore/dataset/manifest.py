@@ -49,11 +49,27 @@ class TokenFile(StoredFile):
         return sum(self.row_groups)
 
 
-class SourceEntry(Stored):
+class SampleFile(StoredFile):
+    split: Split
+    rows: int
+    rows_a_group: int
+    answered: int
+    tokens: int
+
+
+class Counts(Stored):
     read: int
     kept: int
     dropped: dict[str, int]
     files: int
+
+
+class VisionEntry(Counts):
+    columns: list[str]
+    settings: dict[str, Any]
+
+
+class SourceEntry(Counts):
     weight: float | None = None
     split: Split | None = None
 
@@ -66,18 +82,28 @@ class Manifest(Stored):
     first_health: Health | None  # when this vocabulary was first published
     sources: dict[str, SourceEntry]
     tokens: list[TokenFile]
+    vision: VisionEntry | None
+    samples: list[SampleFile]
+    media: list[StoredFile]
     other_files: list[StoredFile]
 
     @property
     def files(self) -> list[StoredFile]:
         """Every file of the version but the manifest."""
-        return [*self.tokens, *self.other_files]
+        return [*self.tokens, *self.samples, *self.media, *self.other_files]
 
     def token_files(self, split: Split | None = None, source: str | None = None) -> list[TokenFile]:
         return [file for file in self.tokens if split in (None, file.split) and source in (None, file.source)]
 
     def token_count(self, split: Split | None = None, source: str | None = None) -> int:
         return sum(file.tokens for file in self.token_files(split, source))
+
+    def sample_files(self, split: Split | None = None) -> list[SampleFile]:
+        return [file for file in self.samples if split in (None, file.split)]
+
+    @property
+    def input_files(self) -> int:
+        return sum(counts.files for counts in (*self.sources.values(), self.vision) if counts)
 
     def summary(self) -> dict[str, Any]:
         dropped = Counter({"empty": 0})
@@ -97,6 +123,11 @@ class Manifest(Stored):
                 name: source.model_dump()
                 | {"tokens": {split: self.token_count(split, name) for split in SPLITS}}
                 for name, source in self.sources.items()
+            },
+            "vision": {
+                "samples": sum(file.rows for file in self.samples),
+                **{split: sum(file.rows for file in self.sample_files(split)) for split in SPLITS},
+                **(self.vision.model_dump(include={"read", "kept", "dropped"}) if self.vision else {}),
             },
             "vocabulary": {
                 "type": self.vocabulary.type,

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lmcore.dataset.mixture import Mixture
-from lmcore.dataset.windows import Windows
 from lmcore.errors import InputError
 
 
 @dataclass(frozen=True)
 class Passes:
-    mixture: Mixture
+    per_epoch: int
     batch_size: int
     epochs: int
 
@@ -21,10 +19,10 @@ class Passes:
             )
 
     def __len__(self) -> int:
-        return -(-self.mixture.per_epoch * self.epochs // self.batch_size)
+        return -(-self.per_epoch * self.epochs // self.batch_size)
 
-    def batches(self, start: int = 0, stride: int = 1) -> Iterator[Windows]:
-        """The last one may be smaller."""
-        total = self.mixture.per_epoch * self.epochs
+    def batches(self, start: int = 0, stride: int = 1) -> Iterator[tuple[int, int]]:
+        """The first sample and the size of each. The last may be smaller."""
+        total = self.per_epoch * self.epochs
         for first in range(start * self.batch_size, total, stride * self.batch_size):
-            yield self.mixture.take(first, min(self.batch_size, total - first))
+            yield first, min(self.batch_size, total - first)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lmcore.dataset.mixture import Mixture
 from lmcore.dataset.passes import Passes
 
 try:
@@ -21,10 +22,10 @@ def text_dataset(documents: Callable[[], Iterator[str]], count: int) -> Any:
     return dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
-def window_dataset(passes: Passes, seq_length: int) -> Any:
+def window_dataset(mixture: Mixture, passes: Passes, seq_length: int) -> Any:
     def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for windows in passes.batches():
-            ids = windows.ids.astype(np.int32)
+        for first, count in passes.batches():
+            ids = mixture.take(first, count).ids.astype(np.int32)
             yield ids[:, :-1], ids[:, 1:]
 
     shape = tf.TensorSpec((None, seq_length), tf.int32)

@@ -6,23 +6,30 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from lmcore.dataset.mixture import Mixture
 from lmcore.dataset.passes import Passes
 
 IGNORED = -100
 
 
+def own_turn() -> tuple[int, int]:
+    """Which batch this DataLoader worker starts with, and how many it then skips ahead."""
+    worker = get_worker_info()
+    return (worker.id, worker.num_workers) if worker else (0, 1)
+
+
 class TorchBatches(IterableDataset):
     """Under `DataLoader(batches, batch_size=None, num_workers=n)`, the workers give the same batches in turn."""
 
-    def __init__(self, passes: Passes) -> None:
-        self.passes = passes
+    def __init__(self, mixture: Mixture, passes: Passes) -> None:
+        self.mixture, self.passes = mixture, passes
 
     def __len__(self) -> int:
         return len(self.passes)
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        worker = get_worker_info()
-        for windows in self.passes.batches(*((worker.id, worker.num_workers) if worker else (0, 1))):
+        for first, count in self.passes.batches(*own_turn()):
+            windows = self.mixture.take(first, count)
             ids = np.ascontiguousarray(windows.ids[:, :-1])
             yield {
                 "input_ids": torch.from_numpy(ids),

@@ -40,14 +40,14 @@ class _Block(NamedTuple):
     order: np.ndarray
 
 
-def read_group(store: Store, file: TokenFile, group: int, columns: list[str]) -> pa.Table:
+def read_group(store: Store, path: str, group: int, columns: list[str] | None = None) -> pa.Table:
     try:
-        with store.open(file.path) as stream:
+        with store.open(path) as stream:
             parquet = pq.ParquetFile(stream, page_checksum_verification=True)
             return parquet.read_row_group(group, columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
         raise DamagedError(
-            f"{store.path(file.path)} is damaged or missing ({error}). `lmcore prepare` rebuilds it."
+            f"{store.path(path)} is damaged or missing ({error}). `lmcore prepare` rebuilds it."
         ) from None
 
 
@@ -135,6 +135,7 @@ class WindowStream:
 
     def _read(self, group: int) -> Ragged:
         if self._last_read is None or self._last_read[0] != group:
-            table = read_group(self.store, *self._locate(group), ["input_ids"])
+            file, within = self._locate(group)
+            table = read_group(self.store, file.path, within, ["input_ids"])
             self._last_read = (group, list_values(table["input_ids"]))
         return self._last_read[1]

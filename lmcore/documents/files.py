@@ -71,10 +71,14 @@ def list_files(paths: Sequence[str], exclude: Collection[str] = ()) -> Listing:
     files = []
     for location in sorted(set(locations)):
         try:
-            files.append(InputFile(location, _printable(location[start:]), *_describe(location)))
+            files.append(describe_file(location, location[start:]))
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error.strerror}. Is it a broken link?") from None
     return Listing(files, sorted({_printable(location) for location in finder.passed_over}))
+
+
+def describe_file(location: str, name: str) -> InputFile:
+    return InputFile(location, _printable(name), *_describe(location))
 
 
 def _printable(name: str) -> str:

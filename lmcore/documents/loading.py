@@ -24,6 +24,7 @@ from lmcore.documents.units import Unit
 
 PART_BYTES = 32 << 20
 BATCH_ROWS = 1 << 16
+SKIP_HINT = ". Mend it, or set `bad_records: skip` to set it aside"
 SCHEMA = pa.schema(
     [
         ("path", pa.string()),
@@ -110,7 +111,7 @@ class BadRecords:
     def add(self, source: str, file: InputFile, broken: Broken) -> None:
         if not self.skip:
             fields_or_encoding = broken.reason == UNDECODABLE or "Fields found" in broken.reason
-            way_out = "" if fields_or_encoding else ". Mend it, or set `bad_records: skip` to set it aside"
+            way_out = "" if fields_or_encoding else SKIP_HINT
             raise fault(file, broken.line, broken.reason + way_out)
         self._file = self._file or self.stack.enter_context(self.store.create(self.name))
         entry = {"source": source, "path": file.name, "line": broken.line, "reason": broken.reason}

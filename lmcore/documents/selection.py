@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import pyarrow as pa
 
+from lmcore.arrays import single
 from lmcore.dataset.store import Store
 from lmcore.documents.loading import Part, read_column
 from lmcore.documents.settings import Split
@@ -32,8 +33,12 @@ class Selection:
     def batches(self, store: Store, kept: np.ndarray) -> Iterator[tuple[Split, pa.Table]]:
         return split_batches(store, self.part, self.rule, kept)
 
-    def training_batches(self, store: Store) -> Iterator[pa.Table]:
-        if self.rule.everything != "validation":
-            yield from (
-                batch for split, batch in self.batches(store, self.kept(store)[0]) if split == "train"
-            )
+    @property
+    def text_bytes(self) -> int:
+        """Roughly, how much training text it has."""
+        return 0 if self.rule.everything == "validation" else self.part.text_bytes
+
+    def training_texts(self, store: Store) -> Iterator[pa.LargeStringArray]:
+        for split, batch in self.batches(store, self.kept(store)[0]) if self.text_bytes else ():
+            if split == "train":
+                yield single(batch["text"])

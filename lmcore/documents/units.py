@@ -1,7 +1,8 @@
 """Cutting a source into units of work, at boundaries that depend only on its files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from typing import TypeVar
 
 import xxhash
 
@@ -14,6 +15,7 @@ from lmcore.hashing import digest
 READER_VERSION = 1  # raise it when the same file would give other documents
 # For files under each size, how many make a group on average. Larger files stand alone.
 GROUP_LENGTHS = ((32 << 10, 1024), (256 << 10, 128), (1 << 20, 32))
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -54,16 +56,24 @@ def plan_units(
 
 
 def _groups(files: Sequence[InputFile]) -> Iterator[list[InputFile]]:
-    """A group ends after a file whose name hashes so, which a new file cannot shift for other groups."""
-    small: list[InputFile] = []
-    for file in files:
-        length = next((length for size, length in GROUP_LENGTHS if file.size < size), None)
-        if length is None:
-            yield [file]
-            continue
-        small.append(file)
-        if xxhash.xxh3_64_intdigest(file.name.encode()) % length == 0:
-            yield small
-            small = []
-    if small:
-        yield small
+    def boundary(file: InputFile) -> tuple[str, int]:
+        return file.name, next((length for size, length in GROUP_LENGTHS if file.size < size), 1)
+
+    yield from ([file] for file in files if boundary(file)[1] == 1)
+    yield from grouped([file for file in files if boundary(file)[1] > 1], boundary)
+
+
+def grouped(items: Iterable[T], boundary: Callable[[T], tuple[str, int]]) -> Iterator[list[T]]:
+    """A group ends after an item whose name hashes so, which a new item cannot shift for other groups.
+
+    `boundary` gives an item's name, and how many such items make a group on average.
+    """
+    group: list[T] = []
+    for item in items:
+        group.append(item)
+        name, length = boundary(item)
+        if xxhash.xxh3_64_intdigest(name.encode()) % length == 0:
+            yield group
+            group = []
+    if group:
+        yield group

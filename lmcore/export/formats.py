@@ -18,6 +18,7 @@ from lmcore.dataset.mixture import source_shares
 from lmcore.dataset.windows import read_group
 from lmcore.documents.readers.tfrecord import example_class, frame
 from lmcore.documents.settings import SPLITS
+from lmcore.documents.units import grouped
 from lmcore.errors import InputError
 from lmcore.hashing import digest
 
@@ -55,7 +56,7 @@ def _groups(dataset: Dataset, files: Sequence[TokenFile]) -> Iterator[Ragged]:
     for file in files:
         for group in range(len(file.row_groups)):
             stopping.check()
-            yield list_values(read_group(dataset.store, file, group, ["input_ids"])["input_ids"])
+            yield list_values(read_group(dataset.store, file.path, group, ["input_ids"])["input_ids"])
 
 
 def _key(format: str, files: Sequence[TokenFile]) -> str:
@@ -126,14 +127,8 @@ def _megatron(dataset: Dataset, folder: str) -> Iterator[Piece]:
 
 def _bundles(files: Sequence[TokenFile]) -> Iterator[list[TokenFile]]:
     """One shard a file keeps exports incremental, but Megatron is slow to blend thousands of files."""
-    bundle: list[TokenFile] = []
-    for file in files:
-        bundle.append(file)
-        if len(files) <= SHARDS_KEPT_APART or int(file.checksum, 16) % SHARDS_IN_A_BUNDLE == 0:
-            yield bundle
-            bundle = []
-    if bundle:
-        yield bundle
+    length = 1 if len(files) <= SHARDS_KEPT_APART else SHARDS_IN_A_BUNDLE
+    return grouped(files, lambda file: (file.checksum, length))
 
 
 def _tfrecord(dataset: Dataset) -> Iterator[Piece]:

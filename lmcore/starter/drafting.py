@@ -9,6 +9,7 @@ from typing import Any
 from lmcore.documents.files import Listing, list_files
 from lmcore.errors import InputError
 from lmcore.recipe import load_recipe
+from lmcore.starter.media import vision_source
 from lmcore.starter.survey import Group, Survey, cover, survey
 from lmcore.terminal import one_line
 
@@ -19,6 +20,16 @@ TRAINING = """
 model: {type: qwen3}
 optimizer: {type: adamw, lr: 2e-3}
 train: {steps: 1000, seq_length: 256, batch_size: 16}
+"""
+VISION_TRAINING = """\
+  max_pixels: 65536  # small, for a first run on a CPU; Qwen3-VL's usual is 589824
+  max_length: 2048
+
+# A small model from scratch. To fine-tune one, replace these three lines by model: {path: FOLDER_OR_HUB_NAME}.
+tokenizer: {type: bpe, vocab_size: 4096}
+model: {type: qwen3_vl}
+optimizer: {type: adamw, lr: 1e-3}
+train: {steps: 1000, batch_size: 8}
 """
 
 
@@ -31,17 +42,42 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict
     recipe_file = Path(os.path.abspath(recipe_file))
     path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
     listing = list_files([path], exclude=[str(recipe_file)])
+    vision = vision_source(listing, path)
+    text, chosen = (
+        _vision_recipe(vision, recipe_file.parent)
+        if vision
+        else _text_recipe(listing, path, recipe_file.parent)
+    )
+    recipe_file.parent.mkdir(parents=True, exist_ok=True)
+    recipe_file.write_text(
+        f"# Written by `lmcore init`. Paths are relative to this file.\n{text}", encoding="utf-8"
+    )
+    load_recipe(recipe_file)
+    return {"recipe": str(recipe_file), **chosen, "passed_over": listing.passed_over}
+
+
+def _vision_recipe(settings: dict[str, Any], folder: Path) -> tuple[str, dict[str, Any]]:
+    settings = settings | {"path": _relative(settings["path"], folder)}
+    text = "vision:\n" + "".join(f"  {key}: {_yaml(value)}\n" for key, value in settings.items())
+    answers = settings.get("columns", {}).get("text")
+    note = "vision: the files are pictures or clips" + (
+        f"; the answers are in {answers!r}" if answers else ""
+    )
+    return text + VISION_TRAINING, {"sources": {}, "vision": settings, "notes": [note], "left_out": []}
+
+
+def _text_recipe(listing: Listing, path: str, folder: Path) -> tuple[str, dict[str, Any]]:
     found = survey(listing)
     if not found.groups:
         raise InputError(f"No file in {path} can be read. The first: {next(iter(found.left_out.values()))}")
 
     sources: dict[str, dict[str, Any]] = {}
     notes: list[str] = []
-    text = "# Written by `lmcore init`. Paths are relative to this file.\nsources:\n"
+    text = "sources:\n"
     for group in found.groups:
         paths = _paths(group, found, listing, path)
         name = _name(paths, sources, group)
-        sources[name], note = _source(group, [_relative(one, recipe_file.parent) for one in paths])
+        sources[name], note = _source(group, [_relative(one, folder) for one in paths])
         notes.append(f"{name}: {note}")
         text += f"  # {one_line(note)}\n  {_yaml(name)}:\n"
         text += "".join(
@@ -51,16 +87,12 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict
     for key, (settings, note) in sections.items():
         notes.append(f"{key}: {note}")
         text += f"\n# {note[0].upper()}{note[1:]}.\n{key}: {_yaml(settings)}\n"
-    recipe_file.parent.mkdir(parents=True, exist_ok=True)
-    recipe_file.write_text(text + TRAINING, encoding="utf-8")
-    load_recipe(recipe_file)
-    return {
-        "recipe": str(recipe_file),
+    chosen = {key: settings for key, (settings, _) in sections.items()}
+    return text + TRAINING, {
         "sources": sources,
-        **{key: settings for key, (settings, _) in sections.items()},
+        **chosen,
         "notes": notes,
         "left_out": list(found.left_out.values()),
-        "passed_over": listing.passed_over,
     }
 
 

@@ -3,6 +3,8 @@
 import secrets
 from typing import Any
 
+from lmcore.tokenizer.settings import RESERVED_TOKENS
+
 UNSPELLABLE = f"\U0010fffd{secrets.token_hex(8)}"
 
 
@@ -14,7 +16,7 @@ def plain_spec(spec: dict[str, Any], end_of_text: str | None) -> dict[str, Any]:
     model = spec["model"]
     names = {}
     for token in spec["added_tokens"]:
-        if token["special"] or token["content"] == end_of_text:
+        if token["special"] or token["content"] in (end_of_text, *RESERVED_TOKENS):
             renamed = f"{UNSPELLABLE}{token['id']};"
             names[token["content"]] = renamed
             token.update(content=renamed, special=True)

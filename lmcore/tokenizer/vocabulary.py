@@ -6,16 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from lmcore.arrays import single
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.dataset.store import Store
-from lmcore.documents.selection import Selection
 from lmcore.errors import DamagedError, InputError
 from lmcore.hashing import checksum, digest
 from lmcore.tokenizer.bpe import train_bpe
 from lmcore.tokenizer.chars import build_char_tokenizer, char_tokenizer
 from lmcore.tokenizer.loading import FILES, load_tokenizer
-from lmcore.tokenizer.sampling import sample_text
+from lmcore.tokenizer.sampling import TrainingText, sample_text
 from lmcore.tokenizer.settings import DEFAULT_BPE_SIZE, TokenizerSettings
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.tokenizer.vocab_txt import read_vocab_txt
@@ -88,19 +86,19 @@ def fetch(store: Store, settings: TokenizerSettings) -> Vocabulary:
     return _keep(store, settings, tokenizer, None)
 
 
-def build(store: Store, settings: TokenizerSettings, selections: Sequence[Selection]) -> Vocabulary:
+def build(store: Store, settings: TokenizerSettings, selections: Sequence[TrainingText]) -> Vocabulary:
     """Make a vocabulary from the training documents."""
-    training = _training(selections)
-    if not any(True for selection in training for _ in selection.training_batches(store)):
+    training = [selection for selection in selections if selection.text_bytes]
+    if not any(True for selection in training for _ in selection.training_texts(store)):
         raise InputError(
             "There is no training text to build a vocabulary from: every document is empty, dropped or held "
             "out. Add text, or lower split.validation."
         )
     if settings.type == "char":
-        texts = (single(batch["text"]) for part in training for batch in part.training_batches(store))
+        texts = (batch for part in training for batch in part.training_texts(store))
         tokenizer = build_char_tokenizer(texts, settings.vocab_size)
     else:
-        sources: dict[str, list[Selection]] = {}
+        sources: dict[str, list[TrainingText]] = {}
         for selection in training:
             sources.setdefault(selection.source, []).append(selection)
         sample = sample_text(store, sources, settings.sample_bytes, settings.seed)
@@ -109,7 +107,7 @@ def build(store: Store, settings: TokenizerSettings, selections: Sequence[Select
 
 
 def check_not_outgrown(
-    kept: Vocabulary, settings: TokenizerSettings, selections: Sequence[Selection]
+    kept: Vocabulary, settings: TokenizerSettings, selections: Sequence[TrainingText]
 ) -> None:
     then, now = kept.built_from_bytes, _text_bytes(selections)
     if then and then < settings.sample_bytes and now >= OUTGROWN * then and not settings.keep:
@@ -120,12 +118,8 @@ def check_not_outgrown(
         )
 
 
-def _training(selections: Sequence[Selection]) -> list[Selection]:
-    return [selection for selection in selections if selection.rule.everything != "validation"]
-
-
-def _text_bytes(selections: Sequence[Selection]) -> int:
-    return sum(selection.part.text_bytes for selection in _training(selections))
+def _text_bytes(selections: Sequence[TrainingText]) -> int:
+    return sum(selection.text_bytes for selection in selections)
 
 
 def _vocab_txt(path: Path) -> Path:

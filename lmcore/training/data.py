@@ -28,10 +28,12 @@ class TextData:
     def __init__(self, dataset: Dataset, settings: TrainSettings) -> None:
         self.dataset, self.settings = dataset, settings
         self.mixture = dataset.windows("train", settings.seq_length, settings.seed)
+        self.per_epoch = self.mixture.per_epoch
 
-    def batch(self, first: int, count: int) -> Batch:
-        """Samples are numbered from the start of the run."""
-        return self._batch(self.mixture.take(first, count))
+    def batches(self, first: int, count: int, rows: int) -> list[Batch]:
+        """`count` samples, at most `rows` at once. Samples are numbered from the start of the run."""
+        starts = range(first, first + count, rows)
+        return [self._batch(self.mixture.take(start, min(rows, first + count - start))) for start in starts]
 
     def validation(self, rows: int) -> Iterator[tuple[str, Batch]]:
         """All of each source's held-out text, or the same sample every time if that is over `eval_tokens`."""

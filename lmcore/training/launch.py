@@ -37,7 +37,9 @@ def train_recipe(
         if not already_finished:
             from lmcore.training.loop import train
 
-            if not dataset.manifest.token_count("validation"):
+            if not dataset.manifest.token_count("validation") and not dataset.manifest.sample_files(
+                "validation"
+            ):
                 report({"event": "note", "text": NO_VALIDATION})
             train(recipe, dataset, run, report)
         run.make_latest()

@@ -15,6 +15,9 @@ from lmcore.hub import hub_folder
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.training.settings import ModelSettings
+from lmcore.training.vision_model import check_fits_inputs, sees, small_vision_config
+from lmcore.vision.processor_files import processor_files
+from lmcore.vision.settings import EncoderSettings
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -72,8 +75,15 @@ def build_config(settings: ModelSettings, seq_length: int, tokenizer: Tokenizer 
             _check_keys(config, keys)
             config.update(keys)
         return config
+    if settings.type == "qwen3_vl":
+        with blaming_settings("these settings do not make a qwen3_vl model"):
+            return small_vision_config(
+                keys, tokenizer, lambda part, given: small_text_config(part, given, seq_length, tokenizer)
+            )
     if settings.type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        problem = unknown("model type", settings.type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+        problem = unknown(
+            "model type", settings.type, sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "qwen3_vl"])
+        )
         raise InputError(f"model.type: {problem}")
     with blaming_settings(f"these settings do not make a {settings.type} model"):
         default = transformers.AutoConfig.for_model(
@@ -132,12 +142,18 @@ def _check_keys(config: Any, keys: dict[str, Any]) -> None:
             raise InputError(f"model: {unknown(f'{config.model_type} key', key, sorted(known))}")
 
 
+def auto_class(config: Any) -> Any:
+    return transformers.AutoModelForImageTextToText if sees(config) else transformers.AutoModelForCausalLM
+
+
 def build_model(settings: ModelSettings, seq_length: int, tokenizer: Tokenizer) -> Any:
     config = build_config(settings, seq_length, tokenizer)
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if limit and 0 < limit < seq_length:
         raise InputError(f"train.seq_length is {seq_length}, but this model takes at most {limit} tokens.")
-    kind = transformers.AutoModelForCausalLM
+    kind = auto_class(config)
+    if sees(config):
+        check_fits_inputs(config, tokenizer)
     if settings.path:
         return _load(kind, settings.path, config, tokenizer)
     with blaming_settings(f"these settings do not make a {settings.type} model"):
@@ -178,7 +194,12 @@ def count_parameters(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def save_model(model: Any, tokenizer: Tokenizer, folder: str) -> None:
+def save_model(model: Any, tokenizer: Tokenizer, vision: EncoderSettings | None, folder: str) -> None:
     model.save_pretrained(folder)
     for name, content in tokenizer.files().items():
         Path(folder, name).write_bytes(content)
+    if sees(model.config):
+        for name, text in processor_files(
+            vision or EncoderSettings(), tokenizer.config.get("chat_template")
+        ).items():
+            Path(folder, name).write_text(text, encoding="utf-8")

@@ -132,7 +132,9 @@ def _no_header(top: Sequence[str], request: Request) -> str:
     )
 
 
-def _rows(lines: Iterable[str], line: int, delimiter: str, quotes: bool, spaced: bool = False) -> Iterator[Record | Broken]:
+def _rows(
+    lines: Iterable[str], line: int, delimiter: str, quotes: bool, spaced: bool = False
+) -> Iterator[Record | Broken]:
     source = iter(lines)
     taken: list[str] = []  # the lines of the row being parsed
     again: list[str] = []  # last first
@@ -149,7 +151,9 @@ def _rows(lines: Iterable[str], line: int, delimiter: str, quotes: bool, spaced:
     while True:
         quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True):
+            for cells in csv.reader(
+                feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+            ):
                 yield Record(line, cells)
                 line += len(taken)
                 taken.clear()

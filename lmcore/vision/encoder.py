@@ -1,0 +1,93 @@
+"""One text, picture or clip as Qwen3-VL inputs."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from PIL import Image
+
+from lmcore.errors import InputError
+from lmcore.settings import parse
+from lmcore.tokenizer.loading import load_tokenizer
+from lmcore.tokenizer.tokenizer import Tokenizer
+from lmcore.vision.geometry import MediaError, Visual
+from lmcore.vision.layout import PADS, TURN_END, Layout, Turn, room_for_clips, simple_turns, with_instruction
+from lmcore.vision.pictures import load_picture
+from lmcore.vision.settings import DEFAULT_INSTRUCTION, EncoderSettings
+from lmcore.vision.tensors import PadIds, Sample
+from lmcore.vision.videos import load_clip
+
+Source = str | os.PathLike[str] | bytes
+
+
+class VisionEncoder:
+    """`settings` are the recipe's: size, max_pixels, fps, groups, timestamps, max_length, and so on."""
+
+    def __init__(self, tokenizer: Tokenizer | str | os.PathLike[str], **settings: Any) -> None:
+        self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
+        self.settings = _checked(settings)
+        self._layout = Layout(self.tokenizer, self.settings)
+        self.pads = pad_ids(self.tokenizer)
+
+    def text(self, text: str, instruction: str | None = None) -> Sample:
+        chosen = next(
+            one for one in (instruction, self.settings.instruction, DEFAULT_INSTRUCTION) if one is not None
+        )
+        return self._sample(simple_turns(0, text, None, chosen), [])
+
+    def image(
+        self,
+        source: Source | Image.Image,
+        prompt: str | None = None,
+        answer: str | None = None,
+        instruction: str | None = None,
+    ) -> Sample:
+        turns = with_instruction(simple_turns(1, prompt, answer, instruction), self.settings)
+        if isinstance(source, Image.Image):
+            return self._sample(turns, [load_picture(source, self.settings)])
+        with _opened(source) as file:
+            return self._sample(turns, [load_picture(file, self.settings)])
+
+    def video(
+        self,
+        source: Source,
+        groups: int | None = None,
+        prompt: str | None = None,
+        answer: str | None = None,
+        instruction: str | None = None,
+    ) -> Sample:
+        """`groups` takes twice that many evenly spaced frames, in place of the settings' choice."""
+        settings = (
+            self.settings if groups is None else _checked(self.settings.for_encoder() | {"groups": groups})
+        )
+        turns = with_instruction(simple_turns(1, prompt, answer, instruction), settings)
+        with _opened(source) as file:
+            return self._sample(
+                turns, [load_clip(file, settings, room_for_clips(turns, ["video"], settings))]
+            )
+
+    def _sample(self, turns: list[Turn], visuals: list[Visual]) -> Sample:
+        return Sample(self._layout.encode(turns, [visual.shape for visual in visuals]), visuals, self.pads)
+
+
+def pad_ids(tokenizer: Tokenizer) -> PadIds:
+    padding = tokenizer.token_id(TURN_END) if tokenizer.end_of_text is None else tokenizer.end_of_text
+    return PadIds(tokenizer.token_id(PADS["image"]), tokenizer.token_id(PADS["video"]), padding)
+
+
+def _checked(settings: dict[str, Any]) -> EncoderSettings:
+    return parse(EncoderSettings, settings, "The vision settings are wrong")
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[IO[bytes]]:
+    name = "The given bytes" if isinstance(source, bytes) else source
+    try:
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:
+            yield file
+    except MediaError as error:
+        raise MediaError(f"{name}: {error}.") from None
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None

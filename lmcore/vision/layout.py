@@ -1,0 +1,136 @@
+"""A conversation as Qwen3-VL's ids. Its text can never become a control token."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lmcore.errors import InputError
+from lmcore.tokenizer.settings import END_OF_TEXT
+from lmcore.tokenizer.tokenizer import Tokenizer
+from lmcore.vision.geometry import Shape, timestamp
+from lmcore.vision.settings import DEFAULT_INSTRUCTION, TOKEN_SIDE, EncoderSettings
+
+PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+TURN_START, TURN_END, VISION_START, VISION_END = (
+    "<|im_start|>",
+    "<|im_end|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+)
+CONTROL_TOKENS = (*PADS.values(), VISION_START, VISION_END, TURN_START, TURN_END)
+TURN_OVERHEAD = 16  # the most tokens that a turn's marks and role take
+ROOM_FOR_TEXT = 512
+
+
+class Turn(NamedTuple):
+    role: str
+    content: list[str | int]  # text, or the number of one of the sample's pictures and clips
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    is_answer: np.ndarray  # true for what the assistant says, through its <|im_end|>
+
+
+class TooLongError(InputError):
+    """A sample is never truncated, since that could cut a picture."""
+
+
+def simple_turns(media: int, prompt: str | None, answer: str | None, instruction: str | None) -> list[Turn]:
+    turns = [Turn("system", [instruction])] if instruction else []
+    turns.append(Turn("user", [*range(media), *([prompt] if prompt else [])]))
+    return [*turns, Turn("assistant", [answer])] if answer else turns
+
+
+def with_instruction(turns: list[Turn], settings: EncoderSettings) -> list[Turn]:
+    """A sample's own instruction wins, then the setting. The default is only for a sample with no prompt."""
+    prompted = any(isinstance(piece, str) for role, content in turns if role == "user" for piece in content)
+    instruction = (
+        settings.instruction if prompted or settings.instruction is not None else DEFAULT_INSTRUCTION
+    )
+    return [Turn("system", [instruction]), *turns] if instruction and turns[0].role != "system" else turns
+
+
+def texts_of(turns: Sequence[Turn]) -> Iterator[str]:
+    return (piece for _, content in turns for piece in content if isinstance(piece, str))
+
+
+def room_for_clips(turns: Sequence[Turn], kinds: Sequence[str], settings: EncoderSettings) -> int:
+    """The tokens that each clip may take. Text counts by its bytes, so the answer suits any vocabulary."""
+    text = sum(len(piece.encode()) for piece in texts_of(turns)) + TURN_OVERHEAD * (len(turns) + 1)
+    # The same allowance for all short texts, so that editing a caption does not change its clip.
+    text = max(text, min(ROOM_FOR_TEXT, settings.max_length // 4))
+    pictures = kinds.count("image") * ((settings.size or 0) ** 2 or settings.max_pixels) // TOKEN_SIDE**2
+    room = max(settings.max_length - text - pictures - 2 * len(kinds), settings.max_length // 16)
+    return room // max(1, kinds.count("video"))
+
+
+class Layout:
+    def __init__(self, tokenizer: Tokenizer, settings: EncoderSettings) -> None:
+        needed = [*CONTROL_TOKENS, *([END_OF_TEXT] if settings.append_end_of_text else [])]
+        if missing := [token for token in needed if tokenizer.backend.token_to_id(token) is None]:
+            raise InputError(
+                f"The tokenizer has no {', '.join(missing)}, which Qwen3-VL inputs need. Use a Qwen3-VL "
+                "tokenizer, or a vocabulary built here (type bpe or char)."
+            )
+        self.tokenizer, self.settings = tokenizer, settings
+        self.id = {token: tokenizer.token_id(token) for token in needed}
+
+    def encode(self, turns: Sequence[Turn], shapes: Sequence[Shape]) -> Encoded:
+        """A conversation that ends on the user's turn gets the start of the assistant's."""
+        ids: list[int] = []
+        answers = []
+        for role, content in turns:
+            start = len(ids) + 1
+            ids += self._ids(
+                [self.id[TURN_START], f"{role}\n", *self._content(content, shapes), self.id[TURN_END]]
+            )
+            if role == "assistant":
+                # The answer's first token may have merged with the line break before it.
+                opening = self._ids([f"{role}\n"])
+                same = next((n for n, id in enumerate(opening) if ids[start + n] != id), len(opening))
+                answers.append(slice(start + same, len(ids)))
+            ids += self._ids(["\n"])
+        if turns[-1].role != "assistant":
+            ids += self._ids([self.id[TURN_START], "assistant\n"])
+        if self.settings.append_end_of_text:
+            ids.append(self.id[END_OF_TEXT])
+        if len(ids) > self.settings.max_length:
+            pads = sum(shape.groups * shape.tokens_a_group for shape in shapes)
+            raise TooLongError(
+                f"the sample has {len(ids)} tokens ({pads} for pictures), but max_length is "
+                f"{self.settings.max_length}. Raise max_length, or lower max_pixels, size or groups"
+            )
+        is_answer = np.zeros(len(ids), bool)
+        for answer in answers:
+            is_answer[answer] = True
+        return Encoded(np.array(ids, np.int64), is_answer)
+
+    def _content(self, content: Sequence[str | int], shapes: Sequence[Shape]) -> Iterator[str | int]:
+        """Text, and the ids of control tokens."""
+        for piece in content:
+            if isinstance(piece, str):
+                yield piece
+                continue
+            shape = shapes[piece]
+            stamped = shape.kind == "video" and self.settings.timestamps
+            for text in map(timestamp, shape.times) if stamped else [""]:
+                pads = [self.id[PADS[shape.kind]]] * shape.tokens_a_group * (1 if stamped else shape.groups)
+                yield text
+                yield from (self.id[VISION_START], *pads, self.id[VISION_END])
+
+    def _ids(self, pieces: Sequence[str | int]) -> list[int]:
+        """Neighbouring texts are encoded as one, as the reference's single string would be."""
+        ids: list[int] = []
+        text = ""
+        for piece in pieces:
+            if isinstance(piece, str):
+                text += piece
+                continue
+            ids += [*self._text(text), piece]
+            text = ""
+        return ids + self._text(text)
+
+    def _text(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False, parse_special=False) if text else []

@@ -1,0 +1,208 @@
+"""Sample shards: a row of ids for each sample, which points to its pixels in the media shards."""
+
+import functools
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from lmcore import stopping
+from lmcore.dataset.manifest import SampleFile, Vocabulary
+from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.documents.files import InputFile
+from lmcore.documents.loading import BadRecords
+from lmcore.documents.readers.records import Broken
+from lmcore.documents.settings import Split
+from lmcore.documents.splits import held_out
+from lmcore.hashing import digest
+from lmcore.tokenizer.loading import load_tokenizer
+from lmcore.vision.geometry import Shape, timestamp
+from lmcore.vision.layout import Layout, TooLongError, texts_of
+from lmcore.vision.settings import EncoderSettings
+from lmcore.vision.tables import SOURCE, CachedSample, SamplePart, read_samples
+
+SAMPLE_VERSION = 1  # raise it when the same samples would give another shard
+ROW_GROUP_SAMPLES = 128
+MEDIA_TYPE = pa.struct([("file", pa.string()), ("row_group", pa.int32()), ("row", pa.int32())])
+_loading_tokenizer = threading.Lock()
+
+
+class Resolved(NamedTuple):
+    checksum: str
+    shape: Shape
+    file: str  # within a version
+    row_group: int
+    row: int
+
+
+@dataclass(frozen=True)
+class SampleSelection:
+    """A cached part, with what became of each picture and clip that it names."""
+
+    label: str
+    table: InputFile | None
+    part: SamplePart
+    media: Sequence[Resolved | str]  # or why it cannot be used
+    validation: float
+    source = SOURCE
+
+    @property
+    def text_bytes(self) -> int:
+        return self.part.text_bytes
+
+    def split_of(self, sample: CachedSample) -> tuple[Split, int]:
+        """By the hash of its first picture or clip, so that all questions about it stay together."""
+        first = self.media[sample.media[0]] if sample.media else None
+        text = json.dumps(sample.turns).encode()
+        hash = int(first.checksum[:16], 16) if isinstance(first, Resolved) else xxhash.xxh3_64_intdigest(text)
+        return "validation" if held_out(np.array(hash, np.uint64), self.validation) else "train", hash
+
+    def training_texts(self, store: Store) -> Iterator[pa.LargeStringArray]:
+        texts = []
+        for sample in read_samples(store, self.part):
+            if self.split_of(sample)[0] == "train":
+                shown = [
+                    found for number in sample.media if isinstance(found := self.media[number], Resolved)
+                ]
+                texts += [f"{role}\n" for role, _ in sample.turns] + list(texts_of(sample.turns))
+                texts += [timestamp(time) for found in shown for time in found.shape.times[:4]]
+        if texts:
+            yield pa.array(texts, pa.large_string())
+
+
+class SampleShard(Stored):
+    key: str
+    files: list[SampleFile]
+    broken: int
+    broken_file: StoredFile | None
+    first_fault: str | None
+
+    @property
+    def all_files(self) -> list[StoredFile]:
+        return [*self.files, *([self.broken_file] if self.broken_file else [])]
+
+
+@dataclass(frozen=True)
+class SampleJob:
+    store: Store
+    selection: SampleSelection
+    vocabulary: Vocabulary
+    settings: EncoderSettings
+    skip_bad_records: bool
+
+    @functools.cached_property
+    def key(self) -> str:
+        chosen = self.selection
+        # Messages name folders, which must not reach a key.
+        media = [found if isinstance(found, Resolved) else None for found in chosen.media]
+        settings = self.settings.model_dump(include={"timestamps", "max_length", "append_end_of_text"})
+        return digest(
+            SAMPLE_VERSION,
+            chosen.part.file.checksum,
+            media,
+            chosen.validation,
+            settings,
+            self.vocabulary.fingerprint,
+        )
+
+    @property
+    def record_name(self) -> str:
+        return f"cache/vision/{self.key}.json"
+
+    @property
+    def size(self) -> int:
+        return self.selection.part.file.bytes
+
+    @property
+    def label(self) -> str:
+        return self.selection.label
+
+
+def layout_for(store: Store, vocabulary: Vocabulary, settings: EncoderSettings) -> Layout:
+    with _loading_tokenizer:
+        return Layout(_tokenizer(store.path(vocabulary.folder)), settings)
+
+
+_tokenizer = functools.lru_cache(maxsize=1)(load_tokenizer)  # the folder is named by its content
+
+
+def write_samples(job: SampleJob) -> SampleShard:
+    layout, selection = layout_for(job.store, job.vocabulary, job.settings), job.selection
+    rows: dict[Split, list[dict[str, Any]]] = {}
+    with ExitStack() as stack:
+        bad = BadRecords(job.store, f"cache/vision/{job.key}-bad.jsonl", job.skip_bad_records, stack)
+        for sample in read_samples(job.store, selection.part):
+            stopping.check()
+            named = [selection.media[number] for number in sample.media]
+            shown = [found for found in named if isinstance(found, Resolved)]
+            reason = next((found for found in named if isinstance(found, str)), None)
+            try:
+                encoded = None if reason else layout.encode(sample.turns, [found.shape for found in shown])
+            except TooLongError as error:
+                encoded, reason = None, str(error)
+            if encoded is None:
+                file = selection.table or InputFile(sample.path, sample.path, 0, "")
+                bad.add(SOURCE, file, Broken(sample.line, reason or ""))
+                continue
+            split, hash = selection.split_of(sample)
+            rows.setdefault(split, []).append(
+                {
+                    "input_ids": encoded.ids.astype(np.uint32),
+                    "is_answer": encoded.is_answer,
+                    "answer_tokens": int(encoded.is_answer.sum()),
+                    "media": [found._asdict() for found in shown],
+                    "path": sample.path,
+                    "line": sample.line,
+                    "media_hash": hash,
+                }
+            )
+    files = [_write(job, split, found) for split, found in sorted(rows.items())]
+    shard = SampleShard(
+        key=job.key, files=files, broken=bad.count, broken_file=bad.describe(), first_fault=bad.first
+    )
+    job.store.save_record(job.record_name, shard)
+    return shard
+
+
+def _write(job: SampleJob, split: Split, rows: list[dict[str, Any]]) -> SampleFile:
+    schema = pa.schema(
+        [
+            ("input_ids", pa.list_(pa.uint16() if job.vocabulary.size <= 1 << 16 else pa.uint32())),
+            ("is_answer", pa.list_(pa.bool_())),
+            ("answer_tokens", pa.int32()),
+            ("media", pa.list_(MEDIA_TYPE)),
+            ("path", pa.string()),
+            ("line", pa.int64()),
+            ("media_hash", pa.uint64()),
+        ]
+    )
+    for row in rows:
+        row["input_ids"] = row["input_ids"].astype(
+            schema.field("input_ids").type.value_type.to_pandas_dtype()
+        )
+    name = f"cache/vision/{job.key}-{split}.parquet"
+    with job.store.create(name, durable=True) as file:
+        table = pa.Table.from_pylist(rows, schema)
+        pq.write_table(
+            table,
+            file,
+            ROW_GROUP_SAMPLES,
+            compression="zstd",
+            write_statistics=False,
+            write_page_checksum=True,
+        )
+    return SampleFile(
+        **job.store.describe(name).model_dump(),
+        split=split,
+        rows=len(rows),
+        rows_a_group=ROW_GROUP_SAMPLES,
+        answered=sum(row["answer_tokens"] > 0 for row in rows),
+        tokens=sum(len(row["input_ids"]) for row in rows),
+    )

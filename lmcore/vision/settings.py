@@ -1,0 +1,37 @@
+"""The recipe's `vision`."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from lmcore.documents.settings import FileSettings
+from lmcore.settings import RecipePath, Settings, one_of
+
+TOKEN_SIDE = 32  # pixels
+DEFAULT_INSTRUCTION = "Represent the user's input."
+COLUMNS = ("image", "video", "prompt", "text", "instruction", "messages")
+
+
+class EncoderSettings(Settings):
+    max_pixels: int = Field(768 * 768, ge=TOKEN_SIDE**2)
+    size: int | None = Field(None, ge=TOKEN_SIDE, multiple_of=TOKEN_SIDE)
+    fps: float = Field(2, gt=0)
+    groups: int | None = None
+    timestamps: bool = True
+    max_length: int = Field(8192, ge=1)
+    instruction: str | None = None
+    append_end_of_text: bool = False
+
+    @model_validator(mode="after")
+    def _at_least_one_group(self) -> Self:
+        if self.groups is not None and self.groups < 1:
+            raise ValueError(f"a video needs at least 1 group of two frames, but groups is {self.groups}")
+        return self
+
+    def for_encoder(self) -> dict[str, object]:
+        return self.model_dump(include=set(EncoderSettings.model_fields))
+
+
+class VisionSettings(FileSettings, EncoderSettings):
+    root: RecipePath | None = None
+    columns: dict[Annotated[str, one_of("column", COLUMNS)], str] = Field(default_factory=dict)

@@ -1,0 +1,207 @@
+"""Reading tables and captioned folders into cached samples, which name their media but do not decode it."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, NamedTuple
+
+import xxhash
+
+from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.documents.files import InputFile
+from lmcore.documents.fingerprints import name_files
+from lmcore.documents.loading import BadRecords
+from lmcore.documents.readers import fault, read_records
+from lmcore.documents.readers.fields import MISSING, lookup
+from lmcore.documents.readers.records import Broken, Record, Request
+from lmcore.errors import listing
+from lmcore.vision.geometry import Kind
+from lmcore.vision.layout import Turn, room_for_clips, texts_of, with_instruction
+from lmcore.vision.rows import USUAL_NAMES, RowError, kind_of, names_for, parse_row
+from lmcore.vision.settings import VisionSettings
+
+SOURCE = "vision"
+PART_SAMPLES = 8192
+
+
+class MediaRef(NamedTuple):
+    kind: Kind
+    name: str  # the path as the table gives it, or the checksum of bytes that it holds
+    room: int  # the tokens that a clip may take; 0 for a picture
+    stored: tuple[int, int] | None  # where those bytes are in the unit's pack: offset, size
+
+
+class CachedSample(NamedTuple):
+    path: str
+    line: int
+    turns: list[Turn]
+    media: list[int]  # places in its part's list
+
+
+class SamplePart(Stored):
+    file: StoredFile
+    samples: int
+    text_bytes: int
+    media: list[tuple[MediaRef, int]]  # each with the line that first names it
+
+
+class LoadedTable(Stored):
+    parts: list[SamplePart]
+    pack: StoredFile | None
+    columns: list[str]
+    empty: int
+    broken: int
+    broken_file: StoredFile | None
+    first_fault: str | None
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [part.file for part in self.parts] + [file for file in (self.pack, self.broken_file) if file]
+
+
+@dataclass(frozen=True)
+class TableJob:
+    """One table, or a group of loose media files with their captions."""
+
+    store: Store
+    key: str
+    settings: VisionSettings
+    skip_bad_records: bool
+    table: InputFile | None
+    loose: Sequence[tuple[InputFile, InputFile | None]] = ()
+
+    @property
+    def files(self) -> list[InputFile]:
+        """Those that it reads."""
+        return [self.table] if self.table else [caption for _, caption in self.loose if caption]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def label(self) -> str:
+        return name_files(SOURCE, [self.table] if self.table else [media for media, _ in self.loose])
+
+    @property
+    def record_name(self) -> str:
+        return f"cache/samples/{self.key}.json"
+
+
+def load_table(job: TableJob) -> LoadedTable:
+    with ExitStack() as stack:
+        reader = _Reader(job, stack)
+        samples = reader.samples()
+        parts: list[SamplePart] = []
+        while batch := list(itertools.islice(samples, PART_SAMPLES)):
+            parts.append(_write_part(job.store, f"cache/samples/{job.key}-{len(parts)}.jsonl", batch))
+    bad = reader.bad
+    loaded = LoadedTable(
+        parts=parts,
+        pack=job.store.describe(reader.pack_name) if reader.packed else None,
+        columns=list(reader.columns),
+        empty=reader.empty,
+        broken=bad.count,
+        broken_file=bad.describe(),
+        first_fault=bad.first,
+    )
+    job.store.save_record(job.record_name, loaded)
+    return loaded
+
+
+def read_samples(store: Store, part: SamplePart) -> Iterator[CachedSample]:
+    for text in store.read(part.file.path).splitlines():
+        path, line, turns, media = json.loads(text)
+        yield CachedSample(path, line, [Turn(*turn) for turn in turns], media)
+
+
+def _write_part(
+    store: Store, name: str, samples: list[tuple[str, int, list[Turn], list[MediaRef]]]
+) -> SamplePart:
+    places: dict[MediaRef, tuple[int, int]] = {}  # place, first line
+    size = 0
+    with store.create(name) as file:
+        for path, line, turns, media in samples:
+            numbers = [places.setdefault(ref, (len(places), line))[0] for ref in media]
+            file.write(json.dumps([path, line, turns, numbers]).encode() + b"\n")
+            size += sum(len(text.encode()) for text in texts_of(turns))
+    first_lines = [(ref, line) for ref, (_, line) in places.items()]
+    return SamplePart(file=store.describe(name), samples=len(samples), text_bytes=size, media=first_lines)
+
+
+class _Reader:
+    def __init__(self, job: TableJob, stack: ExitStack) -> None:
+        self.job, self.stack = job, stack
+        self.bad = BadRecords(job.store, f"cache/samples/{job.key}-bad.jsonl", job.skip_bad_records, stack)
+        self.pack_name = f"cache/samples/{job.key}.pack"
+        self.packed: dict[str, tuple[int, int]] = {}
+        self.columns: dict[str, None] = {}
+        self.empty = 0
+        self._pack: IO[bytes] | None = None
+
+    def samples(self) -> Iterator[tuple[str, int, list[Turn], list[MediaRef]]]:
+        settings = self.job.settings
+        try:
+            for file, item in self._table_rows(self.job.table) if self.job.table else self._loose_rows():
+                try:
+                    if isinstance(item, Broken):
+                        raise RowError(item.reason)
+                    drafts = parse_row(item.value, settings.columns if self.job.table else {})
+                except RowError as error:
+                    self.bad.add(SOURCE, file, Broken(item.line, str(error)))
+                    continue
+                self.empty += not drafts
+                for turns, media in drafts:
+                    turns = with_instruction(turns, settings)
+                    room = room_for_clips(turns, [kind for kind, _ in media], settings)
+                    yield file.name, item.line, turns, [self._ref(kind, value, room) for kind, value in media]
+        finally:
+            for file in self.job.files:
+                file.check_unchanged()
+
+    def _table_rows(self, table: InputFile) -> Iterator[tuple[InputFile, Record | Broken]]:
+        settings = self.job.settings
+        fields = tuple(name for role in USUAL_NAMES for name in names_for(role, settings.columns))
+        request = Request(fields, settings.format, settings.encoding, None, settings.quotes, whole_rows=True)
+        unseen = dict(settings.columns)
+        for item in read_records(table, request):
+            assert isinstance(item, Record | Broken)
+            if isinstance(item, Record):
+                if not isinstance(item.value, dict):
+                    raise fault(
+                        table,
+                        None,
+                        "this is plain text, not a table. Set vision.format, or narrow vision.path",
+                    )
+                self.columns.update(dict.fromkeys(itertools.islice(item.value, 100)))
+                unseen = {role: name for role, name in unseen.items() if lookup(item.value, name) is MISSING}
+            yield table, item
+        if unseen and self.columns:
+            reason = (
+                f"vision.columns names {listing(unseen.values())}. Columns found: {listing(self.columns)}"
+            )
+            raise fault(table, None, reason)
+
+    def _loose_rows(self) -> Iterator[tuple[InputFile, Record | Broken]]:
+        request = Request(format="text", encoding=self.job.settings.encoding)
+        for media, caption in self.job.loose:
+            pieces = (
+                [item.value for item in read_records(caption, request) if isinstance(item, Record)]
+                if caption
+                else []
+            )
+            text = b"".join(pieces).decode(errors="surrogateescape").strip()
+            yield media, Record(1, {kind_of(media.name): media.name, "text": text})
+
+    def _ref(self, kind: Kind, value: str | bytes, room: int) -> MediaRef:
+        room = room if kind == "video" else 0
+        if isinstance(value, str):
+            return MediaRef(kind, value, room, None)
+        checksum = xxhash.xxh3_128_hexdigest(value)
+        if checksum not in self.packed:
+            self._pack = self._pack or self.stack.enter_context(self.job.store.create(self.pack_name))
+            self.packed[checksum] = (self._pack.tell(), len(value))
+            self._pack.write(value)
+        return MediaRef(kind, checksum, room, self.packed[checksum])
