@@ -16,9 +16,9 @@ import tokenizers
 
 from lmcore.documents.files import list_files
 from lmcore.documents.readers import read_records, tfrecord
+from lmcore.documents.readers.archives import zstd
 from lmcore.documents.readers.fields import document_text
 from lmcore.documents.readers.records import Record, Request
-from lmcore.documents.readers.streams import zstd
 
 from harness import Bench, header, row
 

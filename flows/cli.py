@@ -129,7 +129,7 @@ def inspect(
     window_chars: Annotated[int, typer.Option(min=0, help="Characters of each window.")] = 80,
     seq_length: Annotated[int, typer.Option(min=1, help="Tokens in a window.")] = 256,
     split: Annotated[Literal["train", "validation"] | None, typer.Option(help="Only this split.")] = None,
-    source: Annotated[str | None, typer.Option(metavar="NAME", help="Only this source's documents.")] = None,
+    source: Annotated[str | None, typer.Option(metavar="NAME", help="Only this source.")] = None,
     samples: Annotated[int, typer.Option(min=0, help="Vision samples to show.")] = 6,
     sheet: Annotated[
         Path | None, typer.Option(metavar="PNG", help="Where to write their contact sheet.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from lmcore.build.build import list_input, list_sources
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.windows import WindowStream
 from lmcore.documents.files import Listing
 from lmcore.documents.readers import fault, read_records
 from lmcore.documents.readers.fields import document_text
@@ -43,8 +44,10 @@ def inspect_dataset(
 
     windows = []
     split = split or ("train" if dataset.manifest.token_count("train") else "validation")
-    if amounts.windows and dataset.manifest.token_count(split):
-        for ids in dataset.windows(split, amounts.seq_length, seed=0).take(0, amounts.windows).ids:
+    if amounts.windows and (files := dataset.token_files(split, source)):
+        for ids in (
+            WindowStream(dataset.store, files, amounts.seq_length, seed=0).take(0, amounts.windows).ids
+        ):
             windows.append(
                 {
                     side: {

@@ -116,6 +116,8 @@ def _load_yaml(text: str | bytes) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    if path.suffix in (".csv", ".tsv", ".jsonl", ".parquet", ".gz") or path.is_dir():
+        raise InputError(f"{path} is not a recipe. If it is your data, `lmcore init` writes a recipe for it.")
     try:
         given = _load_yaml(path.read_bytes())
     except OSError as error:

@@ -21,7 +21,7 @@ def names(*paths):
 
 
 def test_companions_are_passed_over_and_listed_but_lookalikes_are_read(tmp_path):
-    data = ["__local.tfrecord", "license_plates.csv", "readme.jsonl", "state.json", "x/a.txt"]
+    data = ["__local.tfrecord", "license_plates.csv", "notice/a.txt", "readme.jsonl", "state.json", "x/a.txt"]
     companions = [".DS_Store", "LICENSE", "README.md", "_SUCCESS", "x/a.txt.crc", "~$book.csv"]
     make(tmp_path, *data, *companions, ".git/config")
     listing = list_files([str(tmp_path)])
@@ -67,6 +67,7 @@ def test_a_file_name_that_is_not_utf8(tmp_path):
 
 
 def test_a_saved_hugging_face_dataset_is_read_once(tmp_path):
+    datasets.Dataset.from_dict({"text": ["stale"] * 4}).save_to_disk(tmp_path / "data/train", num_shards=2)
     datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": sentences(9)})).save_to_disk(
         tmp_path / "data"
     )

@@ -52,7 +52,7 @@ def test_a_likely_encoding_is_chosen_and_shown(tmp_path, text, encoding):
     (tmp_path / "data/a.csv").write_bytes(("id;body\r\n" + f"1;{text}\r\n" * 20).encode(encoding))
     chosen, _, dataset = start(tmp_path)
     assert set(dataset.documents()) == {text}
-    assert text[:5] in chosen["notes"][0]
+    assert "check that this reads well" in chosen["notes"][0]
 
 
 def test_a_mixed_folder_becomes_several_sources(tmp_path):
@@ -99,3 +99,42 @@ def test_inspect_before_and_after_preparing(lmcore, tmp_path):
     assert all(w["input"]["ids"][1:] == w["target"]["ids"][:-1] for w in found["windows"])
     fewer = lmcore("inspect", recipe, "--documents", 1, "--chars", 3, "--windows", 0, "--json")
     assert ([document["text"] for document in fewer["documents"]], fewer["windows"]) == (["\x1b]0"], [])
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (
+            {"a.csv": "text\nfirst part; second\nthird part; fourth\n"},
+            ["first part; second", "third part; fourth"],
+        ),
+        (
+            {"a.jsonl": '{"id": "c0", "messages": [{"role": "user", "content": "Hello there"}]}'},
+            ["Hello there"],
+        ),
+        ({"a.txt": '{"body": "one"}\n{"body": "two"}\n'}, ["one", "two"]),
+        ({"a.txt": 'id\tbody\n1\tone\n2\t"t\nwo"\n3\tthree\n'}, ["one", "t\nwo", "three"]),
+        (
+            {
+                "a.json": '{"title": "Title", "body": "a"}',
+                "b.json": '{"title": "T", "body": "much more text"}',
+            },
+            ["a", "much more text"],
+        ),
+        ({"a.json": '{"text": {"0": "one", "1": "two"}}'}, "orient='records'"),
+        ({"a.json": '{"version": "1.1", "data": [{"text": "one"}, {"text": "two"}]}'}, "whole table"),
+        (
+            {"a.csv": "ham,see you at home\nspam,win a big prize\nham,call me back later\n"},
+            "Add a header row",
+        ),
+    ],
+)
+def test_init_finds_the_real_text_or_says_why_not(tmp_path, files, expected):
+    (tmp_path / "data").mkdir()
+    for name, content in files.items():
+        (tmp_path / "data" / name).write_text(content)
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            start(tmp_path)
+    else:
+        assert sorted(start(tmp_path)[2].documents()) == sorted(expected)

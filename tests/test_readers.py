@@ -17,9 +17,9 @@ from lmcore import Dataset
 from lmcore.documents import fingerprints
 from lmcore.documents.files import list_files
 from lmcore.documents.readers import json_lines, json_values, plain_text, read_records, streams, tfrecord
+from lmcore.documents.readers.archives import zstd
 from lmcore.documents.readers.fields import document_text
 from lmcore.documents.readers.records import Broken, Record, Request
-from lmcore.documents.readers.streams import zstd
 from lmcore.errors import InputError
 
 from support import prepare, write_recipe
@@ -225,6 +225,7 @@ def test_skipped_records_are_counted_and_set_aside(run, tmp_path):
         ("a.parquet", FILES["a.parquet"], {"text": "body"}, "Fields found: 'id', 'text'"),
         ("a.json", '{"data": {"body": "x"}}', {}, "Fields found: 'data.body'"),
         ("a.png", b"\x89PNG\r\n", {}, "a picture"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1", {}, "git lfs pull"),
         ("paper", b"%PDF-1.4", {}, "a PDF"),
         ("a.xlsx", b"PK\x03\x04", {}, "a spreadsheet"),
         ("dump.xml.bz2", bz2.compress(b"<mediawiki xmlns="), {}, "wikiextractor.WikiExtractor"),
@@ -335,3 +336,32 @@ def test_a_large_file_is_read_in_spans_that_keep_their_line_numbers(run, tmp_pat
 
 def test_spaces_after_every_delimiter_are_not_text(read):
     assert read("a.csv", 'id, text\n1, "a, b"\n2, c\n') == ["a, b", "c"]
+
+
+@pytest.mark.parametrize("suffix", [".gz", ".zst", ".bz2", ".xz"])
+def test_a_damaged_later_member_is_refused(read, suffix):
+    member = COMPRESSORS[suffix](FILES["a.jsonl"])
+    with pytest.raises(InputError, match="damaged"):
+        read("a.jsonl" + suffix, member + b"?" + member[1:])
+
+
+def test_padding_between_members_hides_nothing(read):
+    member = lzma.compress(FILES["a.jsonl"])
+    assert read("a.jsonl.xz", member + bytes(4) + member + bytes(4)) == TEXTS * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "settings", "expected"),
+    [
+        ("one.csv", 'text\na, b\n"c; d"\n', {}, ["a, b", "c; d"]),
+        ("cat.csv", 'id,text\n1,a\n\ufeff"text","id"\nb,2\n', {}, ["a", "b"]),
+        ("titled.csv", "Sheet:,Text\nid,text\n1,a\n", {}, ["a"]),
+        ("part-00000", "id,text\n1,a\n", {}, ["a"]),
+        ("titled.txt", 'My table\n\nid\ttext\n1\t"a\nb"\n', {}, ["a\nb"]),
+        ("stray.tsv", 'id\ttext\n1\t"open\n2\ta\n3\t12"\n', {}, [2, "a", '12"']),
+        ("spark.csv", 'id,text\n1,"a \\"b\\" c"\n', {"quotes": "backslash"}, ['a "b" c']),
+        ("chat.jsonl", '{"m": [{"content": "a"}, {"content": "b"}]}', {"fields": ("m.content",)}, ["a\nb"]),
+    ],
+)
+def test_tables_as_other_tools_leave_them(read, name, content, settings, expected):
+    assert read(name, content, **settings) == expected

@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
-from transformers.models.qwen3_vl import video_processing_qwen3_vl as reference_video
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
+from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as resize_clip
 from transformers.video_utils import VideoMetadata
 
 from lmcore import load_tokenizer
@@ -34,7 +35,7 @@ class Processor(transformers.Qwen3VLProcessor):
 
 class Reference:
     def __init__(self, folder):
-        self.video = reference_video.Qwen3VLVideoProcessor.from_pretrained(folder)
+        self.video = Qwen3VLVideoProcessor.from_pretrained(folder)
         size = {"shortest_edge": 65536, "longest_edge": MAX_PIXELS}
         self.processor = Processor(
             transformers.AutoImageProcessor.from_pretrained(folder, size=size),
@@ -110,9 +111,7 @@ def test_every_real_clip_equals_the_reference(shared, qwen, reference, name):
     if "rotate" in name:
         chosen = [frame.transpose(Image.Transpose.TRANSPOSE) for frame in chosen]
     budget = MAX_PIXELS * (len(chosen) + len(chosen) % 2)
-    height, width = reference_video.smart_resize(
-        len(chosen), chosen[0].height, chosen[0].width, 2, 32, 4096, budget
-    )
+    height, width = resize_clip(len(chosen), chosen[0].height, chosen[0].width, 2, 32, 4096, budget)
     clip = np.stack([frame.resize((width, height), Image.Resampling.BICUBIC) for frame in chosen])
     off = dict.fromkeys(
         ("do_sample_frames", "do_resize", "do_rescale", "do_normalize", "do_convert_rgb"), False

@@ -1,10 +1,12 @@
 """Finding a source's files, and telling whether one has changed without reading it."""
 
 import glob
+import json
 import os
 import re
 import stat
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -14,11 +16,15 @@ from lmcore.dataset.store import OUTPUT_MARKER, stamp_of
 from lmcore.errors import FileChangedError, InputError, matches_nothing
 
 # Whole names only: __local_c4_builder-train.tfrecord and license_plates.csv are data.
+ABOUT_THE_FOLDER = re.compile(
+    r"(readme([._-][a-z]{2}([_-][a-z]{2})?)?|licen[cs]e(-\w+)?|copying|notice|changelog)(\.(md|txt|rst))?",
+    re.IGNORECASE,
+)
 COMPANION = re.compile(
-    r"""(readme([._-][a-z]{2}([_-][a-z]{2})?)? | licen[cs]e(-\w+)? | copying | notice) (\.(md|txt|rst))?
+    r""".*:zone\.identifier
     | _success | _(common_)?metadata | _(started|committed)_\d+ | _delta_log | _temporary
     | dataset_(info|infos|dict)\.json | citation\.cff | (md5|sha\d+)sums(\.txt)?
-    | .*\.(crc|md5|sha1|sha256|lock|crdownload) | thumbs\.db | desktop\.ini | __macosx | __pycache__
+    | .*\.(crc|md5|sha1|sha256|lock|crdownload|bak|orig|tmp) | thumbs\.db | desktop\.ini | __macosx | __pycache__
     | lost\+found | ~\$.* | .*~""",
     re.IGNORECASE | re.VERBOSE,
 )
@@ -97,12 +103,30 @@ def _describe(location: str) -> tuple[int, str]:
     return status.st_size, stamp_of(status)
 
 
-def _is_companion(name: str, siblings: Collection[str]) -> bool:
+def _is_companion(name: str, siblings: Collection[str], is_file: bool) -> bool:
     return bool(
         name.startswith(".")
         or COMPANION.fullmatch(name)
+        or (is_file and ABOUT_THE_FOLDER.fullmatch(name))
         or ("dataset_info.json" in siblings and DATASET_COMPANION.fullmatch(name))
     )
+
+
+def _within_companion(path: str, in_saved_dataset: bool, is_file: bool) -> bool:
+    *folders, name = path.split("/")
+    siblings = ["dataset_info.json"] if in_saved_dataset else []
+    return any(_is_companion(folder, [], False) for folder in folders) or _is_companion(
+        name, siblings, is_file
+    )
+
+
+def _stale_shards(folder: str, names: Collection[str]) -> set[str]:
+    """Saving a Hugging Face dataset over a larger one leaves shards that are no longer part of it."""
+    if "state.json" in names and "dataset_info.json" in names:
+        with suppress(ValueError, KeyError, TypeError), open(f"{folder}/state.json", "rb") as file:
+            current = {entry["filename"] for entry in json.load(file)["_data_files"]}
+            return {name for name in names if name.endswith(".arrow")} - current
+    return set()
 
 
 class _Finder:
@@ -125,7 +149,7 @@ class _Finder:
             if self._inside_ours(match, root):
                 continue
             beside = os.path.exists(os.path.join(os.path.dirname(match), "dataset_info.json"))
-            if any(_is_companion(part, ["dataset_info.json"] if beside else []) for part in name.split("/")):
+            if _within_companion(name, beside, os.path.isfile(match)):
                 self.passed_over.append(match)
             else:
                 found += self._walk(match) if os.path.isdir(match) else [match]
@@ -143,8 +167,8 @@ class _Finder:
         entries = fs.glob(path, detail=True) if pattern else fs.find(path, detail=True)
         found = []
         for name, info in entries.items():
-            beside = ["dataset_info.json"] if f"{os.path.dirname(name)}/dataset_info.json" in entries else []
-            if any(_is_companion(part, beside) for part in name[len(root) :].split("/")):
+            beside = f"{os.path.dirname(name)}/dataset_info.json" in entries
+            if _within_companion(name[len(root) :], beside, True):
                 self.passed_over.append(fs.unstrip_protocol(name))
             elif info["type"] == "file":
                 found.append(fs.unstrip_protocol(name))
@@ -163,8 +187,13 @@ class _Finder:
             return
         with os.scandir(folder) as scan:
             entries = {entry.name: entry for entry in scan}
+        stale = _stale_shards(folder, entries)
         for name, entry in entries.items():
-            if _is_companion(name, entries) or f"{real}/{name}" in self.exclude:
+            if (
+                _is_companion(name, entries, not entry.is_dir())
+                or name in stale
+                or f"{real}/{name}" in self.exclude
+            ):
                 self.passed_over.append(entry.path)
             elif entry.is_dir():
                 yield from self._walk(entry.path, (*ancestors, real))

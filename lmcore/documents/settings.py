@@ -33,7 +33,7 @@ class FileSettings(Settings):
     path: Annotated[tuple[RecipePath, ...], OneOrMany]
     format: Annotated[str, one_of("format", FORMATS)] = "auto"
     encoding: str = "utf-8"
-    quotes: bool = True
+    quotes: bool | Literal["backslash"] = True
 
     @field_validator("encoding")
     @classmethod

@@ -27,6 +27,10 @@ def export_once(dataset: Dataset, destination: str | Path, format: str) -> dict[
     if format not in EXPORT_FORMATS:
         raise InputError(unknown("export format", format, EXPORT_FORMATS))
     store = Store(destination, "export")
+    if Path(dataset.store.root) in Path(store.root).resolve().parents:
+        raise InputError(
+            f"{destination} is inside the dataset, which must not change. Choose another folder."
+        )
     planned = pieces(dataset, format, store.root)
     names = [name for piece in planned for name in piece.names]
     store.claim()

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lmcore.documents.files import Listing, list_files
+from lmcore.documents.readers.fields import fold
 from lmcore.errors import InputError
+from lmcore.errors import listing as quoted
 from lmcore.recipe import load_recipe
 from lmcore.starter.media import vision_source
 from lmcore.starter.survey import Group, Survey, cover, survey
@@ -138,13 +140,20 @@ def _source(group: Group, paths: list[str]) -> tuple[dict[str, Any], str]:
     notes = [f"{len(probes):,} file{'s' * (len(probes) > 1)} ({formats})"]
     if reading.field:
         settings["text"] = reading.field
-        notes.append(f"the text is in {reading.field!r}")
+        sizes = next(probe.sizes for probe in probes if probe.sizes)
+        others = [
+            name
+            for name, size in sizes.items()
+            if size * 4 >= max(sizes.values()) and fold(name) != fold(reading.field)
+        ]
+        also = f" (list {quoted(others, 4)} under `text` too, if you want them)" if others else ""
+        notes.append(f"the text is in {reading.field!r}{also}")
     if reading.encoding not in (None, "utf-8"):
         settings["encoding"] = reading.encoding
         sample = next(probe.sample for probe in probes if probe.encoding)
-        start = max(0, next((n for n, character in enumerate(sample) if not character.isascii()), 0) - 10)
+        words = " ".join(dict.fromkeys(word[:20] for word in sample.split() if not word.isascii()))
         notes.append(
-            f"the encoding looks like {reading.encoding}, so check that this reads well: {sample[start : start + 40]!r}"
+            f"the encoding looks like {reading.encoding}, so check that this reads well: {words[:100]!r}"
         )
     if reading.separator:
         settings["separator"] = reading.separator
@@ -174,13 +183,16 @@ def _split(found: Survey) -> tuple[dict[str, Any], str]:
 def _tokenizer(found: Survey) -> tuple[dict[str, Any], str]:
     probes = [probe for group in found.groups for probe in group.files.values()]
     size = sum(probe.text_bytes for probe in probes)
+    if not size:
+        raise InputError("The files hold no text.")
     shares = {
-        id(p): len(HAN.findall(p.sample)) / max(1, len(p.sample)) for p in {id(p): p for p in probes}.values()
+        sample: len(HAN.findall(sample)) / max(1, len(sample))
+        for sample in {probe.sample for probe in probes}
     }
-    if sum(shares[id(probe)] * probe.text_bytes for probe in probes) * 2 > size:
+    if sum(shares[probe.sample] * probe.text_bytes for probe in probes) * 2 > size:
         return {
             "type": "char"
         }, "the text is mostly Chinese, Japanese or Korean, so each character is a token"
     vocab_size = min(32768, max(512, 1 << int(size // TEXT_BYTES_A_TOKEN_TYPE).bit_length() >> 1))
-    note = f"a byte-level BPE of {vocab_size:,} tokens suits about {max(0.1, size / 1e6):,.1f} MB of text"
+    note = f"a byte-level BPE of {vocab_size:,} tokens suits about {size / 1e6:,.2f} MB of text"
     return {"type": "bpe", "vocab_size": vocab_size}, note

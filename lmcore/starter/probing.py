@@ -9,15 +9,17 @@ import charset_normalizer
 
 from lmcore.documents.files import InputFile
 from lmcore.documents.readers import delimited, fault, file_format, read_records
+from lmcore.documents.readers.archives import decompressed
 from lmcore.documents.readers.fields import document_text, field_names, fold, lookup
 from lmcore.documents.readers.formats import BINARY_FORMATS, HEAD_BYTES
 from lmcore.documents.readers.records import UNDECODABLE, Broken, Record, Request, Unreadable
-from lmcore.documents.readers.streams import BAD_CHARACTER, decode, decompressed
+from lmcore.documents.readers.streams import BAD_CHARACTER, decode
 from lmcore.errors import listing
 from lmcore.tokenizer.settings import END_OF_TEXT
 
 SAMPLE_RECORDS, SAMPLE_BYTES = 200, 1 << 20
 COMPRESSION_RATIO = 3
+TELLING_BYTES = 4096
 # Python's name for each encoding that is worth guessing, and the recipe's.
 LIKELY_ENCODINGS = {
     "cp1252": "windows-1252",
@@ -29,24 +31,28 @@ LIKELY_ENCODINGS = {
     "cp1251": "windows-1251",
     "koi8_r": "koi8-r",
     "cp1250": "windows-1250",
+    "cp1254": "windows-1254",
     "cp1253": "windows-1253",
     "cp1255": "windows-1255",
     "cp1256": "windows-1256",
     "utf_16_le": "utf-16le",
     "utf_16_be": "utf-16be",
 }
-NOT_A_COLUMN_NAME = re.compile(r".{60,}|[-+\d.,:/ ]+|.*[.!?。！？]", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Probe:
     format: str
     encoding: str | None  # None where any would do
-    field: str | None  # None for plain text
+    sizes: dict[str, int]  # of the text in each field; none for plain text
     separator: str | None
     sample: str
     documents: float  # estimates for the whole file
     text_bytes: float
+
+    @property
+    def field(self) -> str | None:
+        return text_field(self.sizes)
 
 
 def head_of(file: InputFile) -> bytes:
@@ -88,12 +94,21 @@ def guess_encoding(head: bytes) -> str | None:
     return LIKELY_ENCODINGS.get(best or "", "utf-8")
 
 
-def probe(file: InputFile) -> Probe:
-    """Raises InputError for a file that cannot be read."""
+def probe(file: InputFile, likely_encoding: str | None = None) -> Probe:
+    """Raises InputError for a file that cannot be read. `likely_encoding` is that of the files around it."""
     head = head_of(file)
     request = Request(fields=(), whole_rows=True, encoding="utf-8")
     binary = head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or ".tfrecord" in file.name
     encoding = None if binary else guess_encoding(head)
+    too_short_to_tell = (
+        encoding and len(head) < TELLING_BYTES and BAD_CHARACTER in next(decode([head], "utf-8"))
+    )
+    if (
+        likely_encoding
+        and too_short_to_tell
+        and BAD_CHARACTER not in "".join(decode([head], likely_encoding))
+    ):
+        encoding = likely_encoding
     request = replace(request, encoding=encoding or "utf-8")
     format, compressed = file_format(file, request)
     separator = None
@@ -102,11 +117,11 @@ def probe(file: InputFile) -> Probe:
     elif format == "text":
         text = "".join(decode([head], request.encoding))
         separator = END_OF_TEXT if END_OF_TEXT in text else None
-        format = _table_in_disguise(file, text, request) or format
     request = replace(request, separator=separator, format="auto" if format == "text" else format)
 
     records, whole = _first_records(file, request)
-    field = None if format == "text" else _text_field(file, records, format)
+    sizes = _field_sizes(file, records, format)
+    field = text_field(sizes)
     texts = [document_text(record, [field or ""]) for record in records]
     usable = [text for text in texts if isinstance(text, bytes)]
     if texts and not usable and isinstance(texts[0], Broken):
@@ -124,17 +139,7 @@ def probe(file: InputFile) -> Probe:
         )
     )
     sample = b"\n".join(usable)[:20_000].decode(errors="ignore")
-    return Probe(format, encoding, field, separator, sample, len(usable) * scale, size * scale)
-
-
-def _table_in_disguise(file: InputFile, text: str, request: Request) -> str | None:
-    """Excel's "Unicode text" is a table with tabs, named .txt."""
-    lines = text.splitlines(keepends=True)[: delimited.HEADER_LINES]
-    widths = {line.count("\t") for line in lines[:-1] or lines}
-    names = lines[0].strip("\r\n").split("\t") if lines else []
-    regular = len(lines) > 2 and len(widths) == 1 and len(names) > 1 and all(names)
-    named = regular and not any(NOT_A_COLUMN_NAME.fullmatch(name) for name in names)
-    return "tsv" if named and file.name.lower().endswith(".txt") else None
+    return Probe(format, encoding, sizes, separator, sample, len(usable) * scale, size * scale)
 
 
 def _first_records(file: InputFile, request: Request) -> tuple[list[Record], bool]:
@@ -155,32 +160,58 @@ def _first_records(file: InputFile, request: Request) -> tuple[list[Record], boo
     return records, whole
 
 
-def _text_field(file: InputFile, records: list[Record], format: str) -> str | None:
+def text_field(sizes: dict[str, int]) -> str | None:
     """The field with the most text, or `text` if that has a fair part of it."""
+    if any(fold(name) == "text" and size * 5 >= max(sizes.values()) for name, size in sizes.items()):
+        return "text"
+    return max(sizes, key=sizes.__getitem__).strip() if sizes else None
+
+
+def _field_sizes(file: InputFile, records: list[Record], format: str) -> dict[str, int]:
+    rows = [record.value for record in records if isinstance(record.value, dict)]
     sizes: Counter[str] = Counter()
-    names: dict[str, None] = {}
-    for record in records:
-        for name in field_names(record.value) if isinstance(record.value, dict) else ():
-            names[name] = None
-            sizes[name] += _text_size(lookup(record.value, name))
-    if not names:
-        return None
-    if any(BAD_CHARACTER in name for name in names):
+    for row in rows:
+        sizes.update({name: _text_size(lookup(row, name)) for name in field_names(row)})
+    if not sizes:
+        return {}
+    if any(BAD_CHARACTER in name for name in sizes):
         raise fault(file, None, UNDECODABLE)
+    if len(rows) == 1 and format in ("json", "jsonl") and _is_whole_table(rows[0]):
+        raise fault(
+            file,
+            None,
+            f"it is one JSON object that holds a whole table (its keys: {listing(rows[0], 5)}). Save one record "
+            "a line: in pandas, with orient='records', lines=True; or unwrap it, as in jq -c '.data[]'",
+        )
     best, most = sizes.most_common(1)[0]
     if not most:
-        raise fault(file, None, f"no field holds text. Fields found: {listing(names)}")
-    if any(fold(name) == "text" and size * 5 >= most for name, size in sizes.items()):
-        return "text"
-    if format in ("csv", "tsv") and NOT_A_COLUMN_NAME.fullmatch(best):
+        raise fault(file, None, f"no field holds text. Fields found: {listing(sizes)}")
+    as_long_as_its_cells = len(best.split()) > 2 and len(best) * len(rows) * 2 > most
+    if format in ("csv", "tsv") and (delimited.NOT_A_NAME.fullmatch(best) or as_long_as_its_cells):
         raise fault(
-            file, None, f"its first row looks like data, not a header ({listing(names)}). Add a header row"
+            file, None, f"its first row looks like data, not a header ({listing(sizes)}). Add a header row"
         )
-    return best.strip()
+    return dict(sizes)
+
+
+def _is_whole_table(record: dict[str, Any]) -> bool:
+    """Rows or columns under one object, as pandas and web APIs write them."""
+    values = list(record.values())
+    numbered = any(isinstance(one, dict) and "0" in one for one in (record, *values))
+    lists = [value for value in values if isinstance(value, list) and len(value) > 1]
+    of_rows = any(
+        isinstance(value[0], list) or (isinstance(value[0], dict) and "role" not in value[0])
+        for value in lists
+    )
+    mostly_rows = of_rows and len(str(lists)) * 2 > len(str(values))
+    return numbered or mostly_rows or (len(lists) == len(values) > 1 and len(set(map(len, lists))) == 1)
 
 
 def _text_size(value: Any) -> int:
     pieces = value if isinstance(value, list) else [value]
     if isinstance(value, bytes) and "\ufffd" in value[:200].decode(errors="replace")[:-1]:
         return 0
-    return sum(len(piece) for piece in pieces if isinstance(piece, str | bytes))
+    texts = [piece for piece in pieces if isinstance(piece, str | bytes)]
+    return sum(
+        1 if isinstance(text, str) and re.fullmatch(r"https?://\S+", text) else len(text) for text in texts
+    )

@@ -5,12 +5,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lmcore.documents.files import InputFile, Listing
 from lmcore.errors import InputError
-from lmcore.starter.probing import Probe, probe
+from lmcore.starter.probing import TELLING_BYTES, Probe, probe
 
 MOST_PROBES = 1000  # with more files, some of each kind stand for the rest
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(validation|valid|val|dev|test)(?![a-z])")
@@ -43,6 +44,7 @@ def survey(listing: Listing) -> Survey:
             left_out[file] = result
         else:
             probes[file] = result
+    probes = _agree(probes)
     training = {_without(TRAINING_NAME, file) for file in probes} - {None}
 
     groups: list[Group] = []
@@ -58,6 +60,21 @@ def survey(listing: Listing) -> Survey:
             groups.append(group := Group(reading))
         group.files[file] = found
     return Survey(groups, left_out)
+
+
+def _agree(probes: dict[InputFile, Probe]) -> dict[InputFile, Probe]:
+    """A short file says little, so it takes the encoding of most others, and the field of its like."""
+    guesses = Counter(found.encoding for found in probes.values() if found.encoding not in (None, "utf-8"))
+    if len(guesses) > 1:
+        usual = guesses.most_common(1)[0][0]
+        for file, found in probes.items():
+            if found.encoding not in (None, usual) and file.size < TELLING_BYTES:
+                with suppress(InputError):
+                    probes[file] = probe(file, usual)
+    pooled: dict[frozenset[str], Counter[str]] = {}
+    for found in probes.values():
+        pooled.setdefault(frozenset(found.sizes), Counter()).update(found.sizes)
+    return {file: replace(found, sizes=pooled[frozenset(found.sizes)]) for file, found in probes.items()}
 
 
 def _without(word: re.Pattern[str], file: InputFile) -> str | None:

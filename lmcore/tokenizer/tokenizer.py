@@ -98,6 +98,11 @@ class Tokenizer:
         flat: Any = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if len(flat) == 1 and isinstance(flat[0], list):
             flat = flat[0]
+        if flat and (isinstance(flat[0], list) or max(flat) >= self.vocab_size):
+            raise InputError(
+                f"decode takes one row of ids below {self.vocab_size}, but got {str(flat)[:60]}."
+            )
+        flat = flat if min(flat, default=0) >= 0 else [id for id in flat if id >= 0]  # labels hold -100
         return self.backend.decode(flat, skip_special_tokens=skip_special_tokens)
 
     def files(self) -> dict[str, bytes]:

@@ -6,6 +6,7 @@ from typing import IO, Any, NamedTuple
 
 import av
 import numpy as np
+from av.sidedata.sidedata import Type
 from PIL import Image
 
 from lmcore import stopping
@@ -122,7 +123,7 @@ def _frames(container: Any, index: _Index, chosen: list[int]) -> Iterator[Any]:
 
 def _turns(frame: Any) -> list[Image.Transpose]:
     """What the display matrix asks for. It maps (x, y) to (ax + cy, bx + dy), so it can mirror as well."""
-    matrix = next((data for data in frame.side_data if data.type.name == "DISPLAYMATRIX"), None)
+    matrix = frame.side_data.get(Type.DISPLAYMATRIX)
     if matrix is None:
         return []
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()

@@ -14,8 +14,9 @@ from lmcore.documents.readers import (
     tfrecord,
     wikiextractor,
 )
+from lmcore.documents.readers.archives import decompressed
 from lmcore.documents.readers.records import Broken, Record, Request, Span, Texts, Unreadable
-from lmcore.documents.readers.streams import decode, decompressed, read_chunks
+from lmcore.documents.readers.streams import decode, read_chunks
 from lmcore.errors import InputError
 
 TEXT_READERS: dict[str, Callable[[Iterator[str], Request], Iterator[Record | Texts | Broken]]] = {

@@ -2,16 +2,19 @@
 
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lmcore.documents.readers.fields import matching
+from lmcore.documents.readers.fields import fold, matching
 from lmcore.documents.readers.records import (
     MAX_RECORD_BYTES,
     TOO_LARGE,
     UNDECODABLE,
     Broken,
+    Quotes,
     Record,
     Request,
     Unreadable,
@@ -22,6 +25,9 @@ from lmcore.errors import listing
 DELIMITERS = ",\t;|"
 HEADER_LINES = 30  # how far down a header may be
 HEADER_CHARS = 1 << 16
+NO_DELIMITER = "\x1f"
+NOT_A_NAME = re.compile(r".{60,}|[-+\d.,:/ ]+|.*[.!?。！？]", re.DOTALL)
+USUAL_TEXT_NAMES = ("text", "content", "body", "sentence", "message", "review", "comment", "内容")
 
 csv.field_size_limit(MAX_RECORD_BYTES)
 
@@ -46,7 +52,8 @@ def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
     for field in request.fields:
         if len(matching(field, names)) > 1:
             raise Unreadable(f"several columns are called {field!r}. Rename all but one", header.line)
-    delimiter = header.delimiter
+    # With one column, a comma is text: a spreadsheet that delimits by semicolons leaves it unquoted.
+    delimiter = header.delimiter if len(names) > 1 else NO_DELIMITER
     # Typed by hand as "a, b", the spaces belong to the delimiter.
     typed = [line for line in top[header.line - 1 :] if line.strip()][:2]
     spaced = len(names) > 1 and all(line.count(delimiter + " ") >= len(names) - 1 for line in typed)
@@ -60,14 +67,14 @@ def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
             yield Record(line, {names[0]: ""})  # a quoted empty cell, not a blank line
         elif not any(cell.strip(" \t\x1a") for cell in cells):
             continue
-        elif len(names) > 1 and cells[-1] == names[-1] and [c.lstrip("\ufeff") for c in cells] == names:
-            continue  # files joined with cat repeat their header
+        elif len(names) > 1 and cells[-1] in names and sorted(cells) == sorted(names):
+            names = cells  # files joined with cat repeat their header
         elif any(names[len(cells) :]) or any(cells[len(names) :]):
-            yield Broken(
-                line,
-                f"the row has {len(cells)} cells but the header has {len(names)}. "
-                f"A cell that holds {delimiter!r} or a line break needs double quotes around it",
+            unquoted = f". A cell that holds {delimiter!r} or a line break needs double quotes around it"
+            cause = (
+                unquoted if len(cells) > len(names) else ", so it is cut short or a line break is not quoted"
             )
+            yield Broken(line, f"the row has {len(cells)} cells but the header has {len(names)}{cause}")
         else:
             yield Record(line, dict(zip(names, cells, strict=False)))
 
@@ -77,18 +84,42 @@ def find_header(top: Sequence[str], request: Request) -> Header | None:
     if not request.fields:
         return _likely_header(top, request)
     needed = any if request.whole_rows else all
-    for number, line in enumerate(top, 1):
-        splits = [Header(number, delimiter, _cells(line, delimiter)) for delimiter in _delimiters(request)]
-        found = [h for h in splits if needed(matching(field, h.names) for field in request.fields)]
-        if found:
-            header = max(found, key=lambda header: len(header.names))
+    filled = [(number, line) for number, line in enumerate(top, 1) if line.strip(DELIMITERS + " \n")]
+    for place in range(len(filled)):
+        found = [
+            header
+            for number, line in filled[place : place + 2]  # a title may hold the field's name too
+            for header in (Header(number, one, _cells(line, one)) for one in _delimiters(request))
+            if needed(matching(field, header.names) for field in request.fields)
+            and (number == filled[place][0] or _all_names(header.names))
+        ]
+        if found and found[0].line == filled[place][0]:
+            header = max(found, key=lambda one: (len(one.names), request.fields[0] in one.names))
             # Full rows above it mean that this is a row of data which happens to hold the field's name.
-            width = len(header.names)
-            above = [
-                row for row in top[: number - 1] if sum(map(bool, _cells(row, header.delimiter))) >= width
-            ]
-            return None if len(above) > 2 else header
+            above = [sum(map(bool, _cells(line, header.delimiter))) for _, line in filled[:place]]
+            return None if sum(width >= len(header.names) for width in above) > 2 else header
     return None
+
+
+def is_table(start: str, request: Request) -> bool:
+    """Whether a file that may well be prose has a row of names over rows just as wide."""
+    top = start.split("\n", HEADER_LINES)[:-1]
+    if request.fields and not any(fold(field) in fold(start[:2000]) for field in request.fields):
+        return False
+    header = find_header([line + "\n" for line in top], request)
+    if not header or header.line > 5 or len(header.names) < 2 or not _all_names(header.names):
+        return False
+    if header.delimiter != "\t" and header.delimiter + " " in top[header.line - 1]:
+        return False
+    rows = _rows(
+        (line[:HEADER_CHARS] + "\n" for line in top[header.line :]), 1, header.delimiter, request.quotes
+    )
+    widths = [len(row.value) for row in rows if isinstance(row, Record) and any(row.value)]
+    return len(widths) >= (1 if request.fields else 3) and set(widths) == {len(header.names)}
+
+
+def _all_names(cells: Sequence[str]) -> bool:
+    return all(cells[1:]) and not any(NOT_A_NAME.fullmatch(cell) for cell in cells)
 
 
 def _delimiters(request: Request) -> str:
@@ -103,6 +134,9 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _likely_header(top: Sequence[str], request: Request) -> Header | None:
     """With no name to look for: the first row as wide as most rows, under the delimiter they agree on."""
+    first = _cells(next((line for line in top if line.strip()), ""), NO_DELIMITER)
+    if first and fold(first[0]) in USUAL_TEXT_NAMES:
+        return find_header(top, replace(request, fields=(first[0],)))
     best, best_score = None, (False, 0, 0)
     for delimiter in _delimiters(request):
         rows = [
@@ -133,7 +167,7 @@ def _no_header(top: Sequence[str], request: Request) -> str:
 
 
 def _rows(
-    lines: Iterable[str], line: int, delimiter: str, quotes: bool, spaced: bool = False
+    lines: Iterable[str], line: int, delimiter: str, quotes: Quotes, spaced: bool = False
 ) -> Iterator[Record | Broken]:
     source = iter(lines)
     taken: list[str] = []  # the lines of the row being parsed
@@ -148,20 +182,35 @@ def _rows(
                 raise Unreadable(f"{TOO_LARGE}, or a double quote is never closed", line)
             yield text
 
+    dialect: dict[str, Any] = {
+        "delimiter": delimiter,
+        "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        "escapechar": "\\" if quotes == "backslash" else None,
+        "skipinitialspace": spaced,
+    }
     while True:
-        quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
         try:
-            for cells in csv.reader(
-                feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
-            ):
+            for cells in csv.reader(feed(), strict=True, **dialect):
+                # Whole rows inside one cell: two stray quotes in a file that does not quote.
+                if (
+                    delimiter == "\t"
+                    and len(taken) > 1
+                    and {t.count("\t") for t in taken} == {len(cells) - 1} != {0}
+                ):
+                    raise csv.Error
                 yield Record(line, cells)
                 line += len(taken)
                 taken.clear()
             return
         except csv.Error:
+            escaped = '\\"' in taken[0] and quotes is True
+            way_out = (
+                'are written \\" inside cells, set `quotes: backslash`'
+                if escaped
+                else "are ordinary characters, set `quotes: false`"
+            )
             quoting_fault = (
-                "a double quote is not closed, or text follows the closing one. "
-                "If quotes are ordinary characters in this file, set `quotes: false`"
+                f"a double quote is not closed, or text follows it. If this file's quotes {way_out}"
             )
             yield Broken(line, UNDECODABLE if BAD_CHARACTER in taken[0] else quoting_fault)
             # An open quote swallows the rows after it, and they are not broken.

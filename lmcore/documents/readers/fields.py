@@ -30,12 +30,16 @@ def lookup(record: Mapping[str, Any], field: str) -> Any:
     nested = lookup(record, outer) if dot else MISSING
     if nested is None:
         return None
+    if isinstance(nested, list) and all(isinstance(item, Mapping) for item in nested):
+        found = [lookup(item, inner) for item in nested]  # such as messages.content
+        return MISSING if any(one is MISSING for one in found) else found
     return lookup(nested, inner) if isinstance(nested, Mapping) else MISSING
 
 
 def field_names(record: Mapping[str, Any], depth: int = 3) -> list[str]:
     names = []
     for name, value in record.items():
+        value = value[0] if isinstance(value, list) and value else value
         nested = field_names(value, depth - 1) if depth and isinstance(value, Mapping) else []
         names += [f"{name}.{inner}" for inner in nested] or [name]
     return names
@@ -76,6 +80,8 @@ def document_text(record: Record, fields: Sequence[str]) -> bytes | Broken:
 
 
 def _not_text(field: str, value: object) -> str:
+    if isinstance(value, dict) and next(iter(value), None) == "0":
+        return f'the field {field!r} holds a whole column. In pandas, save with orient="records"'
     if isinstance(value, dict):
         return f"the field {field!r} holds fields of its own, not text: {listing(value)}"
     return f"the field {field!r} holds {repr(value)[:40]}, which is not text"

@@ -5,9 +5,10 @@ import os
 import re
 
 from lmcore.documents.readers import delimited, tfrecord
+from lmcore.documents.readers.archives import COMPRESSED_NAME
 from lmcore.documents.readers.fields import MISSING, lookup
 from lmcore.documents.readers.records import Request, Unreadable
-from lmcore.documents.readers.streams import COMPRESSED_NAME, decode, unix_line_ends
+from lmcore.documents.readers.streams import decode, unix_line_ends
 
 HEAD_BYTES = 1 << 16
 BINARY_FORMATS = ("parquet", "arrow", "tfrecord")
@@ -30,11 +31,16 @@ REFUSED = [
         ".mp4 .webm .mov .mkv .avi .mp3 .wav .flac .ogg",
         rb"\x00...ftyp|\x1aE\xdf\xa3|OggS\x00",
     ),
+    ("a Git LFS pointer; fetch its content with `git lfs pull`", "", rb"version https://git-lfs"),
     ("a PDF; extract its text first", ".pdf", rb"%PDF-"),
     ("a spreadsheet; save it as CSV", ".xlsx .xls .ods .numbers", None),
     ("a word processor's file; save it as plain text", ".docx .doc .odt .rtf .epub .pptx", rb"\{\\rtf1"),
     ("an archive of files; unpack it first", ".zip .tar .tgz .7z .rar", rb"PK\x03\x04|.{257}ustar[\x00 ]"),
-    ("a database or an array", ".sqlite .db .npy .npz .pkl .pt .safetensors", rb"SQLite format 3\x00"),
+    (
+        "a database or an array",
+        ".sqlite .db .npy .npz .orc .pickle .pkl .pt .safetensors",
+        rb"SQLite format 3\x00",
+    ),
 ]
 REFUSED_SUFFIXES = {suffix: kind for kind, suffixes, _ in REFUSED for suffix in suffixes.split()}
 REFUSED_STARTS = [(kind, re.compile(start, re.DOTALL)) for kind, _, start in REFUSED if start]
@@ -49,11 +55,11 @@ def detect(name: str, head: bytes, request: Request) -> str:
     format = request.format
     if format == "auto":
         format = _binary_format(name, head) or BY_SUFFIX.get(suffix, "auto")
-    if format in BINARY_FORMATS:
-        return format
     kind = REFUSED_SUFFIXES.get(suffix) if format == "auto" else None
     if kind := kind or next((kind for kind, start in REFUSED_STARTS if start.match(head)), None):
         raise Unreadable(f"no reader takes this file, which is {kind}. A glob in `path` can leave it out")
+    if format in BINARY_FORMATS:
+        return format
 
     text = "".join(unix_line_ends(decode([head], request.encoding)))
     _check_encoding(head, text, request.encoding)
@@ -106,16 +112,13 @@ def _by_content(text: str, suffix: str, request: Request) -> str:
             first = json.loads(text.lstrip().partition("\n")[0])
         except (ValueError, RecursionError):
             first = None
-        if isinstance(first, dict) and any(lookup(first, field) is not MISSING for field in request.fields):
+        if isinstance(first, dict) and (
+            not request.fields or any(lookup(first, f) is not MISSING for f in request.fields)
+        ):
             return "json"
-    if request.fields and request.separator is None and suffix in ("", ".txt"):
-        # Excel's "Unicode text" is a table named .txt. Prose may start with "Text, ...", so be strict.
-        first_line = text[:1000].partition("\n")[0]
-        if "\t" in first_line or request.fields != ("text",):
-            header = delimited.find_header([first_line], request)
-            if header and len(header.names) > 1:
-                return "csv"
-    return "text"
+    # Excel's "Unicode text" is a table named .txt, and Spark's parts have no suffix.
+    may_be_table = request.separator is None and suffix in ("", ".txt")
+    return "csv" if may_be_table and delimited.is_table(text, request) else "text"
 
 
 def _json_form(start: str, suffix: str, request: Request) -> str:

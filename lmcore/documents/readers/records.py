@@ -1,13 +1,14 @@
 """What a reader is asked for, and what it yields."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 MAX_RECORD_BYTES = 256 << 20
 BATCH_BYTES = 4 << 20
+Quotes = bool | Literal["backslash"]
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Request:
     format: str = "auto"
     encoding: str = "utf-8"
     separator: str | None = None
-    quotes: bool = True
+    quotes: Quotes = True
     # Yield every field as Python values. A table then needs only one of `fields`, if any are named.
     whole_rows: bool = False
 

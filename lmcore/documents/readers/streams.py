@@ -1,16 +1,10 @@
 """From a file's bytes to text and lines, in bounded memory."""
 
-import bz2
 import codecs
-import gzip
 import io
-import lzma
-import re
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import webencodings
@@ -18,51 +12,12 @@ import webencodings
 from lmcore import stopping
 from lmcore.documents.readers.records import BATCH_BYTES, MAX_RECORD_BYTES, TOO_LARGE, Broken, Unreadable
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-COMPRESSED_NAME = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$", re.IGNORECASE)
-COMPRESSED_START = re.compile(
-    rb"(?P<gzip>\x1f\x8b)|(?P<xz>\xfd7zXZ)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"
-    rb"|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P))"
-)
 CHUNK_BYTES = 1 << 20
 
 # Bytes that do not decode become this mark, which no valid text holds. The record around it is then
 # refused with its line number, which a strict decoder could not give.
 BAD_CHARACTER, BAD_BYTE = "\udcff", b"\xff"
 codecs.register_error("lmcore.mark", lambda error: (BAD_CHARACTER, getattr(error, "end")))  # noqa: B009
-
-
-@contextmanager
-def decompressed(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
-    """The content of `file`. Its first bytes decide, since names such as x.parquet.gzip mislead."""
-    start = file.read(10)
-    file.seek(0)
-    match = COMPRESSED_START.match(start)
-    if not match:
-        if COMPRESSED_NAME.search(name) and len(start) < 10:
-            raise Unreadable("the archive is cut short. Fetch or make it again")
-        yield file
-        return
-    stream: Any
-    if match["gzip"]:
-        stream = gzip.GzipFile(fileobj=file)
-    elif match["xz"]:
-        stream = lzma.LZMAFile(file)  # noqa: SIM115
-    elif match["bzip2"]:
-        stream = bz2.BZ2File(file)
-    else:
-        stream = zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
-    try:
-        with stream:
-            yield stream
-    except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, OSError) as error:
-        if isinstance(error, OSError) and error.errno is not None:
-            raise  # the disk's fault, not the archive's
-        raise Unreadable(f"the archive is cut short or damaged ({error}). Fetch or make it again") from None
 
 
 def read_chunks(stream: IO[bytes], limit: int = sys.maxsize) -> Iterator[bytes]:
@@ -130,4 +85,4 @@ def text_lines(chunks: Iterable[str]) -> Iterator[str]:
         if isinstance(block, Broken):
             raise Unreadable(block.reason, block.line)
         for line in io.BytesIO(block[1]):
-            yield line.decode(errors="surrogateescape")
+            yield line.decode(errors="surrogateescape").removeprefix("\ufeff")  # cat keeps each file's mark

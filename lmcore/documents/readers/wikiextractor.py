@@ -8,7 +8,7 @@ from lmcore.documents.readers.records import MAX_RECORD_BYTES, TOO_LARGE, Broken
 from lmcore.documents.readers.streams import text_lines
 
 # It is not XML: titles hold bare quotes and articles bare ampersands.
-OPENING = re.compile(r'\ufeff?<doc (\w+=".*")\s*>\s*')
+OPENING = re.compile(r'<doc (\w+=".*")\s*>\s*')
 ATTRIBUTE = re.compile(r'(\w+)="(.*?)"(?= \w+="|$)')
 UNCLOSED = "this <doc> has no </doc>"
 
