@@ -9,7 +9,7 @@ import typer
 
 from flows import views
 from flows.summary import describe_result
-from lmcore.errors import InputError, LmcoreError
+from lmcore.errors import DamagedError, InputError, LmcoreError
 from lmcore.terminal import printable
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.lr=1e-3.")
 ]
 Profile = Annotated[str | None, typer.Option(metavar="NAME", help="Lay this profile over the recipe.")]
+Version = Annotated[str | None, typer.Option(metavar="ID", help="This version, not the current one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 RebuildVocab = Annotated[bool, typer.Option("--rebuild-vocab", help="Replace the kept vocabulary.")]
 
@@ -115,6 +116,72 @@ def train(
 ) -> None:
     """Train on the published dataset."""
     _run_flow("train", recipe, profile, overrides, as_json)
+
+
+@app.command()
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    profile: Profile = None,
+    rebuild_vocab: RebuildVocab = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a run would redo and why, without doing it."""
+    from lmcore.build import plan as planning
+    from lmcore.recipe import load_recipe
+
+    found = planning.plan(load_recipe(recipe, profile, overrides or []), rebuild_vocab)
+    show(found, views.describe_plan(found), as_json)
+
+
+@app.command()
+def verify(output: Output, version: Version = None, as_json: AsJson = False) -> None:
+    """Check every file, count and id against the manifest."""
+    from lmcore import Dataset
+    from lmcore.dataset.verification import find_problems
+
+    dataset = Dataset.open(_folder(output), version)
+    problems, files = find_problems(dataset), len(dataset.manifest.files)
+    if as_json or not problems:
+        result = {"id": dataset.id, "files": files, "problems": problems}
+        show(result, f"Dataset {dataset.id} is whole: {files:,} files checked.", as_json)
+    if problems:
+        listed = "".join(f"\n  {problem}" for problem in problems[:50])
+        raise DamagedError(
+            f"Dataset {dataset.id} is damaged:{listed}\n`lmcore prepare` rebuilds damaged files."
+        )
+
+
+@app.command()
+def gc(
+    output: Output,
+    keep: Annotated[int, typer.Option(min=1, help="Keep this many of the newest versions.")] = 1,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old versions, unused cache and finished runs' checkpoints."""
+    from lmcore.dataset.retention import collect
+
+    found = collect(_folder(output), keep, dry_run)
+    show(found, views.describe_garbage(found), as_json)
+
+
+@app.command()
+def pin(
+    output: Output,
+    version: Annotated[
+        str | None, typer.Argument(metavar="[ID]", help="By default, the current one.")
+    ] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Take the pin off.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Keep a version of the dataset from being removed."""
+    from lmcore.dataset import versions
+    from lmcore.dataset.store import Store
+
+    store = Store(_folder(output))
+    version = versions.set_pin(store, version, not remove)
+    show({"pinned": versions.pins(store)}, f"Version {version} is {'no longer ' * remove}pinned.", as_json)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The flows. Each reads its recipe afresh, so a scheduled run sees every edit."""
 
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -10,12 +11,14 @@ from prefect.utilities.annotations import opaque
 
 from lmcore.build.build import Build
 from lmcore.dataset.dataset import Dataset
+from lmcore.errors import FileChangedError
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.training.launch import check_settings
 from tasks.dataset import (
     build_vocabulary,
     check_files,
     decode_media,
+    export_dataset,
     load_documents,
     load_samples,
     make_vision_inputs,
@@ -24,6 +27,8 @@ from tasks.dataset import (
 )
 from tasks.stage import run_all
 from tasks.training import train_model
+
+PAUSES_FOR_A_CHANGING_FILE = (1, 5)  # seconds
 
 
 def _run_name() -> str:
@@ -64,6 +69,15 @@ def train(recipe: str, profile: str | None = None, overrides: list[str] | None =
 
 
 def _prepare(recipe: Recipe, rebuild_vocab: bool, until: str | None = None) -> dict[str, Any]:
+    for pause in PAUSES_FOR_A_CHANGING_FILE:
+        try:
+            return _build(recipe, rebuild_vocab, until)
+        except FileChangedError:
+            time.sleep(pause)  # and list the files again; all other work is kept
+    return _build(recipe, rebuild_vocab, until)
+
+
+def _build(recipe: Recipe, rebuild_vocab: bool, until: str | None) -> dict[str, Any]:
     each = partial(run_all, workers=recipe.worker_count)
     with Build.start(recipe, rebuild_vocab) as build:
         text, vision = build.text, build.vision
@@ -78,4 +92,5 @@ def _prepare(recipe: Recipe, rebuild_vocab: bool, until: str | None = None) -> d
             return {"dataset": None, "vocabulary": build.vocabulary_summary(), "training": None}
         each(tokenize_shard, text.shard_jobs(vocabulary), text.add_shard)
         each(make_vision_inputs, vision.sample_jobs(vocabulary), vision.add_samples)
-        return {"dataset": publish_dataset(build), "training": None}
+        dataset = publish_dataset(build)
+        return {"dataset": dataset, "export": recipe.export and export_dataset(build), "training": None}

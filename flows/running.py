@@ -42,5 +42,5 @@ def _flush() -> None:
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
-    APILogWorker.drain_all(timeout=3)
-    EventsWorker.drain_all(timeout=3)
+    APILogWorker.drain_all(timeout=2)
+    EventsWorker.drain_all(timeout=2)

@@ -12,7 +12,7 @@ from flows.home import LOOPBACK, NO_TELEMETRY, client_environment, home, server_
 from lmcore.errors import LmcoreError
 
 START_SECONDS = 300  # the first start sets up the database, and a machine may be busy
-STOP_SECONDS = 4
+STOP_SECONDS = 3
 
 
 class Server:

@@ -65,3 +65,49 @@ def describe_inspection(found: dict[str, Any]) -> str:
     if found.get("contact_sheet"):
         lines.append(f"\nWhat the model sees: {short_path(found['contact_sheet'])}")
     return "\n".join(lines)
+
+
+def describe_change(change: dict[str, str]) -> str:
+    return one_line(
+        f"{change['change']} {change['what']}" + (f" ({change['detail']})" if change["detail"] else "")
+    )
+
+
+def describe_plan(plan: dict[str, Any]) -> str:
+    if plan["up_to_date"]:
+        return f"Nothing to redo: all {plan['files']['reused']:,} files are reused.\nTraining: {plan['training']}"
+    why = [*plan["reasons"], *map(describe_change, plan["changes"][:20])]
+    why += [f"and {len(plan['changes']) - 20:,} more (see --json)"] * (len(plan["changes"]) > 20)
+    work = [
+        stage if stage == "build vocabulary" else f"{stage}: {count:,} file(s)"
+        for stage, count in plan["stages"].items()
+        if count
+    ]
+    tight = ", which is not enough" if plan["disk_bytes"] > plan["free_bytes"] else ""
+    return "\n".join(
+        [
+            "Why",
+            *(f"  {line}" for line in why),
+            f"To do ({plan['files']['reused']:,} files are reused)",
+            *(f"  {line}" for line in [*work, "publish"]),
+            f"Disk: about {size(plan['disk_bytes'])} more; {size(plan['free_bytes'])} is free{tight}",
+            f"Training: {plan['training']}",
+        ]
+    )
+
+
+def describe_garbage(found: dict[str, Any]) -> str:
+    verb = "Would remove" if found["dry_run"] else "Removed"
+    return "\n".join(
+        [
+            f"{verb} {len(found['versions'])} version(s) and {found['files']:,} files, {size(found['bytes'])}.",
+            *(f"  {verb.lower()} {version}" for version in found["versions"]),
+            *(f"  kept {version}: {why}" for version, why in found["kept"].items()),
+        ]
+    )
+
+
+def size(count: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(count)

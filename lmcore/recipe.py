@@ -11,6 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from lmcore.documents.settings import FileSettings, Source, SplitSettings
 from lmcore.errors import InputError, matches_nothing, unknown
+from lmcore.export.settings import ExportSettings
 from lmcore.settings import RecipePath, Settings, parse
 from lmcore.tokenizer.settings import TokenizerSettings
 from lmcore.training.settings import ModelSettings, OptimizerSettings, SchedulerSettings, TrainSettings
@@ -31,6 +32,8 @@ class Recipe(Settings):
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
+    export: ExportSettings | None = None
+    keep_versions: int = Field(3, ge=1)
     workers: int | None = Field(None, ge=1)
     profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     _file: Path = PrivateAttr()
@@ -41,9 +44,7 @@ class Recipe(Settings):
 
     @property
     def worker_count(self) -> int:
-        if self.workers:
-            return self.workers
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.workers or available_cores()
 
     @property
     def inputs(self) -> dict[str, FileSettings]:
@@ -88,6 +89,10 @@ class Recipe(Settings):
         if weights and None not in weights and given == 0:
             raise ValueError("every source has weight 0, so there is nothing to train on")
         return self
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequence[str] = ()) -> Recipe:

@@ -50,3 +50,9 @@ def make_vision_inputs(job: samples.SampleJob) -> samples.SampleShard:
 @stage("publish")
 def publish_dataset(build: Build) -> dict[str, Any]:
     return build.publish()
+
+
+@stage("export")
+def export_dataset(build: Build) -> dict[str, Any] | None:
+    with progress_bar("Export"):
+        return build.export()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
+import pyarrow.parquet as pq
 from PIL import Image
 
 from lmcore.build.build import Build
@@ -56,7 +57,7 @@ def prepare(recipe_file, *overrides, rebuild_vocab=False):
         vocabulary = build.settle_vocabulary()
         run(write_shard, text.shard_jobs(vocabulary), text.add_shard)
         run(write_samples, vision.sample_jobs(vocabulary), vision.add_samples)
-        return build.publish()
+        return build.publish() | {"export": build.export()}
 
 
 def sentences(count, start=0):
@@ -107,3 +108,9 @@ def write_picture(path, number):
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def rows_of(output):
+    """All that a version holds, for comparing two."""
+    files = sorted((output / "dataset").rglob("*.parquet"))
+    return [(str(file.relative_to(output)), pq.read_table(file).to_pylist()) for file in files]

@@ -79,7 +79,13 @@ def test_commands_import_only_what_they_use(lmcore, server, tmp_path):
     loaded = imported(lmcore, server, "prepare", write_recipe(tmp_path, tokenizer={"vocab_size": 300}))
     assert "prefect" in loaded
     assert not heavy & loaded
-    for command in ("init data --recipe new.yaml", "inspect out", "export out to --format bin"):
+    for command in (
+        "init data --recipe new.yaml",
+        "inspect out",
+        "plan recipe.yaml",
+        "verify out",
+        "export out to --format bin",
+    ):
         assert not {*heavy, "prefect"} & imported(lmcore, server, *command.split())
     assert not {*heavy, "prefect", "pyarrow", "pydantic"} & imported(lmcore, server, "--help")
 

@@ -8,22 +8,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from lmcore.build.changes import LAST_INPUTS, Inputs, differences, flatten
 from lmcore.build.text import TextStages
-from lmcore.build.vision import VisionStages
-from lmcore.dataset import locks, versions
+from lmcore.build.vision import MEDIA, TABLES, VisionStages
+from lmcore.dataset import locks, retention, versions
+from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.integrity import Integrity
 from lmcore.dataset.manifest import Manifest, Vocabulary, health_of
 from lmcore.dataset.shards import Shard
 from lmcore.dataset.store import SCRATCH, Store, StoredFile
-from lmcore.documents.files import Listing, list_files
+from lmcore.documents.files import InputFile, Listing, list_files
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
 from lmcore.documents.units import request_for
 from lmcore.errors import InputError
+from lmcore.export.formats import check_fits
+from lmcore.export.writing import check_destination, keep_current
 from lmcore.hashing import digest
 from lmcore.recipe import Recipe
 from lmcore.tokenizer import vocabulary as vocabularies
 from lmcore.tokenizer.sampling import TrainingText
 from lmcore.vision.samples import SampleShard, layout_for
+
+MOST_CHANGES_LISTED = 100
 
 
 def list_input(recipe: Recipe, key: str) -> Listing:
@@ -44,6 +50,8 @@ class Build:
         self.recipe = recipe
         self.store = Store(recipe.output)
         self.store.check_ours()
+        if recipe.export:
+            check_destination(recipe.export)
         self.listings = list_sources(recipe)
         self.previous = versions.current_manifest(self.store)
         self.fingerprints = Fingerprints(self.store)
@@ -73,6 +81,8 @@ class Build:
                 build.vocabulary = vocabularies.fetch(store, recipe.tokenizer)
             if recipe.vision and build.vocabulary and recipe.tokenizer.type == "pretrained":
                 layout_for(store, build.vocabulary, recipe.vision)
+            if recipe.export and build.vocabulary:
+                check_fits(recipe.export.format, build.vocabulary.size)
             yield build
 
     def fingerprint_jobs(self) -> list[FingerprintJob]:
@@ -99,7 +109,16 @@ class Build:
     def publish(self) -> dict[str, Any]:
         """Switch `dataset` to the new version, and return its summary."""
         manifest, cached = self._manifest()
-        versions.publish(self.store, manifest, cached)
+        assert self.vocabulary
+        store, inputs = self.store, self.inputs(self.vision.media_files)
+        changes = differences(store.load_record(LAST_INPUTS, Inputs), inputs)
+        keys = [self.vocabulary.key, *self.text.cache_keys(), *self.vision.cache_keys()]
+        store.save_record(retention.uses_name(manifest.id), retention.Uses(keys=keys))
+        versions.publish(store, manifest, cached)
+        store.save_record(LAST_INPUTS, inputs)
+        retention.remove(
+            store, retention.find_garbage(store, self.recipe.keep_versions, vocabularies.latest_key(store))
+        )
         self.integrity.save()
         processed = self.text.files_redone() + self.vision.files_redone()
         passed_over = [path for listing in self.listings.values() for path in listing.passed_over]
@@ -107,8 +126,35 @@ class Build:
             "path": self.store.path(versions.CURRENT),
             "changed": not self.previous or self.previous.id != manifest.id,
             "files": {"processed": processed, "reused": manifest.input_files - processed},
+            "changes": changes[:MOST_CHANGES_LISTED],
             "passed_over": passed_over + self.vision.passed_over(),
         }
+
+    def export(self) -> dict[str, Any] | None:
+        """Bring the recipe's export up to the published version."""
+        recipe = self.recipe
+        return (
+            keep_current(Dataset.open(recipe.output), recipe.export, recipe.keep_versions)
+            if recipe.export
+            else None
+        )
+
+    def inputs(self, media: Sequence[InputFile]) -> Inputs:
+        settings = self.recipe.model_dump(
+            mode="json", include={"sources", "split", "vision", "clean", "export"}
+        )
+        settings = {
+            key: value for key, value in flatten(settings).items() if not key.endswith((".path", ".root"))
+        }
+        files = {
+            name: {file.name: self.fingerprints.of(name, file)[0] for file in listing.files}
+            for name, listing in self.listings.items()
+        }
+        for label, name, listed in (("tables", TABLES, self.vision.text_files), ("media", MEDIA, media)):
+            files[label if label not in files else f"{label} (vision)"] = {
+                self.vision.short_name(file): self.fingerprints.of(name, file)[0] for file in listed
+            }
+        return Inputs(settings=settings, files=files)
 
     def _manifest(self) -> tuple[Manifest, dict[str, str]]:
         """The new version, and where in the cache each of its files is."""

@@ -106,6 +106,9 @@ class TextStages:
     def ordered_shards(self) -> list[Shard]:
         return [self.shards[selection.key] for selection in self.selections]
 
+    def cache_keys(self) -> list[str]:
+        return [unit.key for unit in self.units] + [shard.key for shard in self.ordered_shards()]
+
     def files_redone(self) -> int:
         return len({(u.source, file.name) for u in self.units if u.key in self.redone for file in u.files})
 

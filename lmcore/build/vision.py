@@ -17,7 +17,7 @@ from lmcore.vision.locating import locate, sort_files
 from lmcore.vision.media import MediaItem, MediaJob, MediaShard
 from lmcore.vision.rows import RowError
 from lmcore.vision.samples import Resolved, SampleJob, SampleSelection, SampleShard
-from lmcore.vision.tables import LoadedTable, MediaRef, TableJob
+from lmcore.vision.tables import LoadedTable, MediaRef, TableJob, as_planned
 
 # Names for the fingerprints, which no source can have by accident.
 TABLES, MEDIA = "\0tables", "\0media"
@@ -89,6 +89,14 @@ class VisionStages:
         self.loaded[job.key] = loaded
         self.redone.update(file.location for file in job.files)
         self.integrity.trust(loaded.files)
+
+    def look_ahead(self, unread: list[TableJob]) -> None:
+        """For a plan: take tables that are not loaded as naming nothing, and loose media as naming themselves."""
+        for job in unread:
+            self.loaded[job.key] = as_planned(job)
+
+    def cache_keys(self) -> list[str]:
+        return [job.key for job in self.tables] + [job.key for job in self._media_jobs] + list(self.shards)
 
     def _named(self) -> Iterator[tuple[TableJob, MediaRef, int]]:
         for job in self.tables:
@@ -233,6 +241,11 @@ class VisionStages:
         return len(self.redone) + sum(
             self.fingerprints.of(MEDIA, file)[0] in self._decoded for file in self.media_files
         )
+
+    def short_name(self, file: InputFile) -> str:
+        """A media file from a table is named by its whole path, which would change if the folder moved."""
+        first = self.listing.files[0]
+        return file.name.removeprefix(first.location.removesuffix(first.name))
 
     def passed_over(self) -> list[str]:
         used = {file.stamp for file in self.media_files}

@@ -16,7 +16,7 @@ from lmcore.dataset.store import Store
 from lmcore.dataset.versions import CURRENT
 from lmcore.dataset.windows import read_group
 from lmcore.documents.settings import SPLITS, Split
-from lmcore.errors import InputError, unknown
+from lmcore.errors import DamagedError, InputError, unknown
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 
@@ -41,6 +41,10 @@ class Dataset:
         folder = f"versions/{version}" if version else CURRENT
         if version and not store.exists(f"{folder}/manifest.json"):
             raise InputError(f"{store.root}: {unknown('version', version, store.names('versions'))}")
+        if os.path.islink(store.path(folder)) and not store.exists(f"{folder}/manifest.json"):
+            raise DamagedError(
+                f"{store.path(folder)}/manifest.json is missing. `lmcore prepare` writes it again."
+            )
         root = store.path(folder) if store.exists(folder) else store.root
         store = Store(os.path.realpath(root))
         try:
@@ -51,7 +55,7 @@ class Dataset:
             ) from None
 
     @staticmethod
-    def exists(output: str) -> bool:
+    def exists(output: str | os.PathLike[str]) -> bool:
         return Store(output).exists(f"{CURRENT}/manifest.json")
 
     def __repr__(self) -> str:

@@ -36,3 +36,13 @@ def hold(store: Store, name: str, doing: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_held(store: Store, name: str) -> bool:
+    if not store.exists(f".locks/{name}.holder"):
+        return False
+    try:
+        with filelock.FileLock(store.path(f".locks/{name}"), timeout=0):
+            return False
+    except filelock.Timeout:
+        return True

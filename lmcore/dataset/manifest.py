@@ -24,9 +24,13 @@ class Vocabulary(Stored):
     files: dict[str, str]  # name: checksum
 
     @property
+    def key(self) -> str:
+        return digest(self.files)
+
+    @property
     def folder(self) -> str:
         """Where the cache has it."""
-        return f"cache/vocab/{digest(self.files)}"
+        return f"cache/vocab/{self.key}"
 
 
 class Health(Stored):

@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, TypeVar
 
@@ -73,6 +73,16 @@ class Store:
         except FileNotFoundError:
             return []
 
+    def walk(self, folder: str) -> list[str]:
+        """Every file under a folder, by its path from there. Links are not followed."""
+        top = self.path(folder)
+        return sorted(
+            os.path.relpath(f"{place}/{name}", top) for place, _, names in os.walk(top) for name in names
+        )
+
+    def size(self, name: str) -> int:
+        return self.fs.size(self.path(name))
+
     def open(self, name: str) -> IO[bytes]:
         return self.fs.open(self.path(name), "rb")
 
@@ -85,6 +95,9 @@ class Store:
     def describe(self, name: str) -> StoredFile:
         with self.open(name) as file:
             return StoredFile(path=name, checksum=checksum(file), bytes=file.tell())
+
+    def is_ours(self) -> bool:
+        return self.exists(OUTPUT_MARKER) and self.read(OUTPUT_MARKER).strip() in (b"", self.kind.encode())
 
     def check_ours(self) -> None:
         """Refuse a folder that holds someone else's files, since lmcore replaces and removes things in it."""
@@ -167,6 +180,14 @@ class Store:
 
     def remove(self, name: str) -> None:
         _remove(self.path(name))
+
+    def remove_files(self, names: Sequence[str]) -> None:
+        """And the folders that this leaves empty."""
+        for name in names:
+            self.remove(name)
+        for folder in sorted({os.path.dirname(name) for name in names}, reverse=True):
+            with suppress(OSError):
+                os.removedirs(self.path(folder))  # the marker keeps it from going past the root
 
     def save_record(self, name: str, record: Stored, scratch: str = SCRATCH) -> None:
         text = record.model_dump_json()

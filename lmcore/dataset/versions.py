@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from lmcore.dataset.manifest import Manifest, read_manifest
 from lmcore.dataset.store import Store
-from lmcore.errors import DamagedError
+from lmcore.errors import DamagedError, InputError, unknown
 
-CURRENT = "dataset"
+CURRENT, HISTORY, PINS = "dataset", "history.txt", "pins"
 
 
 def current_manifest(store: Store) -> Manifest | None:
@@ -15,6 +15,44 @@ def current_manifest(store: Store) -> Manifest | None:
         return read_manifest(store, CURRENT)
     except (FileNotFoundError, DamagedError):
         return None
+
+
+def current_id(store: Store) -> str | None:
+    """From the link where there is one, so that a damaged manifest does not cost a version its place."""
+    if (target := store.target(CURRENT)) != CURRENT:
+        return target.rpartition("/")[2]
+    return manifest.id if (manifest := current_manifest(store)) else None
+
+
+def history(store: Store) -> list[str]:
+    """The versions that have been current, newest first."""
+    return store.read(HISTORY).decode(errors="replace").split() if store.exists(HISTORY) else []
+
+
+def write_history(store: Store, versions: list[str]) -> None:
+    if versions != history(store):
+        store.write(HISTORY, "".join(f"{version}\n" for version in versions).encode())
+
+
+def pins(store: Store) -> list[str]:
+    return store.names(PINS)
+
+
+def set_pin(store: Store, version: str | None, pinned: bool) -> str:
+    """By default, of the current version."""
+    known = [name for name in store.names("versions") if store.exists(f"versions/{name}/manifest.json")]
+    if not known:
+        raise InputError(f"There is no dataset in {store.root}.")
+    version = version or current_id(store) or ""
+    if version not in (known if pinned else pins(store)):
+        raise InputError(
+            unknown("version" if pinned else "pinned version", version, known if pinned else pins(store))
+        )
+    if pinned:
+        store.write(f"{PINS}/{version}", b"", durable=True, scratch=".locks")
+    else:
+        store.remove(f"{PINS}/{version}")
+    return version
 
 
 def publish(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None:
@@ -35,5 +73,6 @@ def publish(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None
     content = manifest.model_dump_json().encode()
     if not store.exists(f"{version}/manifest.json") or store.read(f"{version}/manifest.json") != content:
         store.write(f"{version}/manifest.json", content, durable=True)
+    write_history(store, list(dict.fromkeys([manifest.id, *history(store)])))
     if store.target(CURRENT) != version:
         store.point(CURRENT, version)

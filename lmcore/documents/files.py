@@ -175,7 +175,10 @@ class _Finder:
         return fs.unstrip_protocol(root), found
 
     def _is_ours(self, path: str) -> bool:
-        return os.path.realpath(path) in self.exclude or os.path.exists(os.path.join(path, OUTPUT_MARKER))
+        real = os.path.realpath(path)
+        # A recipe's export is a link to one version among several.
+        marked = [real, os.path.dirname(real)] if os.path.islink(path) else [real]
+        return real in self.exclude or any(os.path.exists(f"{folder}/{OUTPUT_MARKER}") for folder in marked)
 
     def _inside_ours(self, path: str, root: str) -> bool:
         return self._is_ours(path) or (path != root and self._inside_ours(os.path.dirname(path), root))

@@ -42,6 +42,12 @@ def find_kept(store: Store, settings: TokenizerSettings, published: Vocabulary |
     return next((kept for kept in candidates if kept and kept.origin == origin), None)
 
 
+def latest_key(store: Store) -> list[str]:
+    """In the cache, of a vocabulary that may not have been published yet."""
+    latest = store.load_record(LATEST, Vocabulary)
+    return [latest.key] if latest else []
+
+
 def restore(store: Store, vocabulary: Vocabulary) -> bool:
     """Mend the cached copy of a vocabulary from any published one. False if a file is lost for good."""
     places = [

@@ -31,10 +31,11 @@ def train_recipe(
         )
         report({"event": "note", "text": f"{text} Use `lmcore run` to prepare it again first."})
     run = Run.of(store, dataset.id, shaping_settings(recipe))
-    with locks.hold(store, f"run-{run.record.id}", f"training run {run.record.id}"):
+    with locks.hold(store, run.lock, f"training run {run.record.id}"):
         run = Run.of(store, dataset.id, run.record.settings)  # it may have finished while we waited
         already_finished = run.finished
         if not already_finished:
+            run.save()  # from here on, its version is kept
             from lmcore.training.loop import train
 
             if not dataset.manifest.token_count("validation") and not dataset.manifest.sample_files(

@@ -58,7 +58,6 @@ def train(recipe: Recipe, dataset: Dataset, run: Run, report: Report) -> None:
     }
     report({"event": "start", "device": str(device), **facts})
 
-    run.save()
     with open(run.path("metrics.jsonl"), "w", buffering=1) as log:
         for step in range(1, settings.steps + 1):
             stopping.check()

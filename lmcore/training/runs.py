@@ -1,14 +1,17 @@
 """A run's identity and its folder. Importing this does not load torch."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
+from lmcore.dataset import locks
 from lmcore.dataset.store import Store, Stored
 from lmcore.hashing import checksum, digest
 from lmcore.recipe import Recipe
 
 LATEST_MODEL = "model"
+CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
 # These change how a run is carried out or watched, not the model that it gives.
 INCIDENTAL = {"device", "eval_every", "eval_tokens"}
 
@@ -27,6 +30,7 @@ class RunRecord(Stored):
     id: str
     dataset: str
     settings: dict[str, Any]
+    diverged: bool = False  # trying it again would end the same way, so newer data does not wait for it
     outcome: Outcome | None = None  # set once the model is saved
 
 
@@ -65,6 +69,17 @@ class Run:
         return cls.load(store, id) or cls(store, RunRecord(id=id, dataset=dataset, settings=settings))
 
     @classmethod
+    def next_for(cls, store: Store, dataset: str, settings: dict[str, Any]) -> "Run":
+        """An interrupted run of these settings comes first, on its own version."""
+        for run in all_runs(store):
+            same = run.record.settings == settings and store.exists(
+                f"versions/{run.record.dataset}/manifest.json"
+            )
+            if same and not run.finished and not run.record.diverged and run.checkpoints():
+                return run
+        return cls.of(store, dataset, settings)
+
+    @classmethod
     def load(cls, store: Store, id: str) -> "Run | None":
         try:
             return cls(store, RunRecord.model_validate_json(store.read(f"runs/{id}/run.json")))
@@ -74,6 +89,25 @@ class Run:
     @property
     def finished(self) -> bool:
         return self.record.outcome is not None and self.store.exists(f"{self.folder}/model/config.json")
+
+    @property
+    def lock(self) -> str:
+        return f"run-{self.record.id}"
+
+    @property
+    def needs_its_dataset(self) -> bool:
+        return not self.finished and (bool(self.checkpoints()) or locks.is_held(self.store, self.lock))
+
+    def checkpoints(self) -> list[int]:
+        """Their steps, in order."""
+        names = self.store.names(f"{self.folder}/checkpoints")
+        return sorted(int(match[1]) for name in names if (match := CHECKPOINT_NAME.fullmatch(name)))
+
+    def checkpoint_name(self, step: int) -> str:
+        return f"{self.folder}/checkpoints/step-{step:08d}.pt"
+
+    def checkpoint_files(self) -> list[str]:
+        return [self.checkpoint_name(step) for step in self.checkpoints()]
 
     def path(self, name: str) -> str:
         return self.store.path(f"{self.folder}/{name}")
@@ -87,3 +121,7 @@ class Run:
         if self.store.target(LATEST_MODEL) != f"{self.folder}/model":
             self.store.point(LATEST_MODEL, f"{self.folder}/model", self.scratch)
         self.store.remove(self.scratch)
+
+
+def all_runs(store: Store) -> list[Run]:
+    return [run for id in store.names("runs") if (run := Run.load(store, id))]

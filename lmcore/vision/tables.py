@@ -111,6 +111,17 @@ def load_table(job: TableJob) -> LoadedTable:
     return loaded
 
 
+def as_planned(job: TableJob) -> LoadedTable:
+    """What loading a job would say about its media, as far as that is known without loading it."""
+    room = room_for_clips([], ["video"], job.settings)
+    kinds = [(kind_of(media.name) or "image", media.name.strip()) for media, _ in job.loose]
+    media = [(MediaRef(kind, name, room * (kind == "video"), None), 1) for kind, name in kinds]
+    part = SamplePart(file=StoredFile(path="", bytes=0, checksum=""), samples=0, text_bytes=0, media=media)
+    return LoadedTable(
+        parts=[part], pack=None, columns=[], empty=0, broken=0, broken_file=None, first_fault=None
+    )
+
+
 def read_samples(store: Store, part: SamplePart) -> Iterator[CachedSample]:
     for text in store.read(part.file.path).splitlines():
         path, line, turns, media = json.loads(text)

@@ -1,0 +1,145 @@
+"""What a run would redo, why, and the disk that it would take. It reads changed files, and writes nothing."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from lmcore.build.build import Build
+from lmcore.build.changes import LAST_INPUTS, Inputs, differences
+from lmcore.dataset.versions import CURRENT
+from lmcore.documents.files import InputFile
+from lmcore.documents.fingerprints import FingerprintJob, fingerprint_files
+from lmcore.documents.readers.archives import COMPRESSED_NAME
+from lmcore.documents.units import Unit
+from lmcore.recipe import Recipe
+from lmcore.tokenizer.vocabulary import check_not_outgrown
+from lmcore.training.runs import Run, shaping_settings
+from lmcore.vision.settings import TOKEN_SIDE
+
+# Rough sizes, for each byte of text: as it is packed in its file, in the cache of documents, and as ids.
+PACKED, CACHED, TOKENIZED = 1 / 3, 0.5, 0.45
+PIXEL_BYTES_A_FILE_BYTE = 20
+
+
+def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
+    build = Build(recipe, rebuild_vocab)
+    _fingerprint(build, build.fingerprint_jobs())
+    text, stages = build.text, {}
+
+    to_load = [job.unit for job in text.load_jobs()]
+    loaded = [unit for unit in text.units if unit.key in text.loaded]
+    selections = text.select(loaded)
+    stale = text.shard_jobs(build.vocabulary, selections) if build.vocabulary else None
+    to_tokenize = to_load + (loaded if stale is None else [text.unit_of(job.selection) for job in stale])
+    to_tokenize = list({unit.key: unit for unit in to_tokenize}.values())
+    if build.vocabulary and not to_load:
+        check_not_outgrown(build.vocabulary, recipe.tokenizer, selections)
+    stages["load documents"] = _files_of(to_load)
+    stages["build vocabulary"] = int(not build.vocabulary)
+    stages["tokenize"] = processed = _files_of(to_tokenize)
+    disk = CACHED * sum(map(_text_bytes, to_load)) + TOKENIZED * sum(map(_text_bytes, to_tokenize))
+
+    media: Sequence[InputFile] = []
+    if recipe.vision:
+        media, vision_stages, vision_disk = _plan_vision(build)
+        stages |= vision_stages
+        processed += stages["load samples"] + stages["decode media"]
+        disk += vision_disk
+
+    inputs, before = build.inputs(media), build.store.load_record(LAST_INPUTS, Inputs)
+    if stages.get("load samples") and before:  # which media the changed tables name is not known yet
+        inputs.files["media"] = before.files.get("media", {}) | inputs.files.get("media", {})
+    changes = differences(before, inputs)
+    reasons = _reasons(build, rebuild_vocab, unexplained=any(stages.values()) and not changes)
+    up_to_date = not (any(stages.values()) or changes or reasons)
+    files = sum(map(len, inputs.files.values()))
+    return {
+        "up_to_date": up_to_date,
+        "reasons": reasons,
+        "changes": changes,
+        "stages": stages,
+        "files": {"processed": processed, "reused": max(0, files - processed)},
+        "disk_bytes": round(disk),
+        "free_bytes": _free_bytes(build.store.root),
+        "training": _training(build) if up_to_date else "a new run, if the dataset changes",
+    }
+
+
+def _fingerprint(build: Build, jobs: list[FingerprintJob]) -> None:
+    with ThreadPoolExecutor(build.recipe.worker_count) as pool:
+        for job, found in zip(jobs, pool.map(fingerprint_files, jobs), strict=True):
+            build.fingerprints.add(job, found)
+
+
+def _files_of(units: Sequence[Unit]) -> int:
+    return len({(unit.source, file.name) for unit in units for file in unit.files})
+
+
+def _text_bytes(unit: Unit) -> float:
+    name = unit.files[0].name
+    return unit.size / PACKED if COMPRESSED_NAME.search(name) or name.endswith(".parquet") else unit.size
+
+
+def _plan_vision(build: Build) -> tuple[Sequence[InputFile], dict[str, int], float]:
+    vision, settings = build.vision, build.recipe.vision
+    assert settings
+    tables = vision.table_jobs()
+    stages = {
+        "load samples": sum(len(job.files) for job in tables),
+        "decode media": 0,
+        "make vision inputs": 0,
+    }
+    disk = sum(job.size for job in tables)
+    vision.look_ahead(tables)
+    _fingerprint(build, vision.media_fingerprint_jobs())
+    items = [item for job in vision.media_jobs() for item in job.items]
+    stages["decode media"] = len(items)
+    for item in items:
+        most = 3 * (settings.max_pixels if item.kind == "image" else 2 * settings.max_length * TOKEN_SIDE**2)
+        disk += (
+            3 * settings.size**2
+            if settings.size and item.kind == "image"
+            else min(most, PIXEL_BYTES_A_FILE_BYTE * item.size)
+        )
+    if items or tables or not build.vocabulary:
+        stages["make vision inputs"] = len(tables) or len(vision.tables)
+    else:
+        stages["make vision inputs"] = len(vision.sample_jobs(build.vocabulary))
+    return vision.media_files, stages, disk
+
+
+def _reasons(build: Build, rebuild_vocab: bool, unexplained: bool) -> list[str]:
+    if not build.previous:
+        return ["nothing is published yet, or its manifest is damaged"]
+    reasons = []
+    if not build.vocabulary or build.vocabulary.fingerprint != build.previous.vocabulary.fingerprint:
+        reasons.append(
+            "--rebuild-vocab was given" if rebuild_vocab else "the tokenizer's settings or files changed"
+        )
+    elif unexplained:
+        reasons.append("some of the cache is damaged or missing")
+    for file in build.previous.files:
+        name = f"{CURRENT}/{file.path}"
+        if not build.store.exists(name) or build.store.size(name) != file.bytes:
+            return [*reasons, f"{name} is damaged or missing"]
+    return reasons
+
+
+def _training(build: Build) -> str:
+    assert build.previous
+    run = Run.next_for(build.store, build.previous.id, shaping_settings(build.recipe))
+    if run.finished:
+        return f"none; run {run.record.id} is finished"
+    return (
+        f"run {run.record.id} resumes from step {steps[-1]:,}"
+        if (steps := run.checkpoints())
+        else "a new run"
+    )
+
+
+def _free_bytes(path: str) -> int:
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return shutil.disk_usage(path).free

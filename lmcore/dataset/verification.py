@@ -1,0 +1,114 @@
+"""Checking a version against its manifest, by reading all of it."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from lmcore.arrays import list_values
+from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.manifest import SampleFile, TokenFile
+from lmcore.dataset.store import StoredFile
+from lmcore.errors import LmcoreError
+from lmcore.recipe import available_cores
+
+
+def find_problems(dataset: Dataset) -> list[str]:
+    files = dataset.manifest.files
+    with ThreadPoolExecutor(available_cores()) as pool:
+        found = list(pool.map(lambda file: next(_check_file(dataset, file), None), files))
+    problems = [f"{file.path}: {problem}" for file, problem in zip(files, found, strict=True) if problem]
+    listed = {file.path for file in files}
+    strays = [name for name in dataset.store.walk(".") if name.endswith(".parquet") and name not in listed]
+    whole = not problems
+    problems += [f"{name}: it is not in the manifest, but a glob would read it" for name in strays]
+    return [*problems, *_check_counts(dataset), *(_check_splits(dataset) if whole else ())]
+
+
+def _groups(dataset: Dataset, file: StoredFile, columns: list[str]) -> Iterator[pa.Table]:
+    with dataset.store.open(file.path) as stream:
+        parquet = pq.ParquetFile(stream)
+        for group in range(parquet.num_row_groups):
+            yield parquet.read_row_group(group, columns, use_threads=False)
+
+
+def _check_file(dataset: Dataset, file: StoredFile) -> Iterator[str]:
+    vocabulary = dataset.manifest.vocabulary
+    try:
+        actual = dataset.store.describe(file.path)
+        if actual.bytes != file.bytes:
+            yield f"it has {actual.bytes:,} bytes, but should have {file.bytes:,}"
+        if actual.checksum != file.checksum:
+            yield "its checksum is wrong"
+        if file.path == "vocab/tokenizer.json":
+            found = dataset.tokenizer.vocab_size, dataset.tokenizer.end_of_text
+            if found != (vocabulary.size, vocabulary.end_of_text):
+                yield f"its size and end-of-text id are {found}, which is not what the manifest says"
+        if isinstance(file, TokenFile | SampleFile):
+            yield from _check_ids(dataset, file)
+    except FileNotFoundError:
+        yield "it is missing"
+    except (OSError, pa.ArrowException, LmcoreError) as error:
+        yield f"it cannot be read ({error})"
+
+
+def _check_ids(dataset: Dataset, file: TokenFile | SampleFile) -> Iterator[str]:
+    vocabulary, is_text = dataset.manifest.vocabulary, isinstance(file, TokenFile)
+    media = {stored.path for stored in dataset.manifest.media}
+    rows, sizes = 0, []
+    for table in _groups(dataset, file, ["input_ids"] if is_text else ["input_ids", "media"]):
+        offsets, ids = list_values(table["input_ids"])
+        rows += len(table)
+        sizes.append(len(ids))
+        if ids.max(initial=0) >= vocabulary.size:
+            yield f"it holds the id {ids.max()}, but the vocabulary has {vocabulary.size} ids"
+        if is_text and (not np.diff(offsets).all() or (ids[offsets[1:] - 1] != vocabulary.end_of_text).any()):
+            yield "a document does not end with the end-of-text id"
+        if not is_text and set(pc.struct_field(pc.list_flatten(table["media"]), "file").to_pylist()) - media:
+            yield "a sample points to a media file that the manifest does not list"
+    if (rows, sum(sizes)) != (file.rows, file.tokens):
+        yield f"it has {rows:,} rows and {sum(sizes):,} tokens, but should have {file.rows:,} and {file.tokens:,}"
+    if isinstance(file, TokenFile) and sizes != file.row_groups:
+        yield "its row groups are not the sizes that the manifest gives"
+
+
+def _check_counts(dataset: Dataset) -> Iterator[str]:
+    manifest = dataset.manifest
+    cut_in_two = manifest.settings["split"]["by"] == "tail"  # at most one document a file
+    parts = [
+        (f"source {name}", counts, manifest.token_files(source=name))
+        for name, counts in manifest.sources.items()
+    ]
+    for name, counts, files in [
+        *parts,
+        *([("vision", manifest.vision, manifest.samples)] if manifest.vision else []),
+    ]:
+        if counts.read != counts.kept + (dropped := sum(counts.dropped.values())):
+            yield f"{name}: {counts.read:,} read is not {counts.kept:,} kept plus {dropped:,} dropped"
+        rows = sum(file.rows for file in files)  # type: ignore[attr-defined]
+        if not counts.kept <= rows <= counts.kept + cut_in_two * counts.files:
+            yield f"{name}: {counts.kept:,} were kept, but its shards have {rows:,} rows"
+
+
+def _check_splits(dataset: Dataset) -> Iterator[str]:
+    manifest = dataset.manifest
+    by_hash = manifest.settings["split"]["by"] == "document"
+    hashed = [file for file in manifest.tokens if by_hash and not manifest.sources[file.source].split]
+    kinds: list[tuple[str, list]] = [("text_hash", hashed), ("media_hash", manifest.samples)]
+    for column, files in kinds:
+
+        def hashes(file: StoredFile, column: str = column) -> np.ndarray:
+            return np.concatenate([table[column].to_numpy() for table in _groups(dataset, file, [column])])
+
+        held = [hashes(file) for file in files if file.split == "validation"]
+        if not held:
+            continue
+        validation = np.unique(np.concatenate(held))
+        for file in (file for file in files if file.split == "train"):
+            training = hashes(file)
+            nearest = validation[np.searchsorted(validation, training).clip(max=len(validation) - 1)]
+            if shared := np.count_nonzero(nearest == training):
+                yield f"{file.path}: {shared:,} of its rows are in the validation split too"
