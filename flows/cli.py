@@ -226,6 +226,22 @@ def inspect(
 
 
 @app.command()
+def trace(
+    output: Output,
+    step: Annotated[int, typer.Option(help="Counted from 1, as in metrics.jsonl.")],
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="By default, the run that started last.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the files and lines that fed a training step."""
+    from lmcore.training import trace as tracing
+
+    found = tracing.trace(_folder(output), step, run)
+    show(found, views.describe_trace(found), as_json)
+
+
+@app.command()
 def export(
     output: Output,
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder, or an earlier export.")],

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from lmcore.errors import listing
 from lmcore.terminal import one_line
 
 
@@ -51,6 +52,8 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
         _row("vocabulary", describe_vocabulary(dataset)),
         _row("files", f"{files['processed']:,} processed, {files['reused']:,} reused"),
     ]
+    if unused := dataset["unused_columns"]:
+        lines.append(_row("not used", f"the columns {listing(unused, 8)}; see vision.columns"))
     if passed := dataset["passed_over"]:
         more = f" and {len(passed) - 8:,} more (see --json)" if len(passed) > 8 else ""
         lines.append(_row("passed over", ", ".join(one_line(os.path.basename(p)) for p in passed[:8]) + more))
@@ -75,6 +78,8 @@ def describe_vocabulary(dataset: dict[str, Any]) -> str:
 def _training(training: dict[str, Any]) -> list[str]:
     validation = training["validation_loss"]
     state = " (already finished)" if training["already_finished"] else ""
+    state += f" (resumed from step {training['resumed_from']:,})" if training["resumed_from"] else ""
+    best = f"{training['best_validation_loss'] or 0:.4f} at step {training['best_step'] or 0:,}"
     return [
         f"Run {training['id']} in {short_path(training['path'])}{state}",
         _row("model", f"{training['parameters']:,} parameters in {short_path(training['model'])}"),
@@ -83,4 +88,6 @@ def _training(training: dict[str, Any]) -> list[str]:
             "loss",
             f"{training['loss']:.4f} train, {'no' if validation is None else f'{validation:.4f}'} validation",
         ),
+        *[_row("best", f"{best}, in {short_path(training['path'])}/best")]
+        * (training["best_step"] not in (None, training["steps"])),
     ]

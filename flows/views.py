@@ -67,6 +67,16 @@ def describe_inspection(found: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def describe_trace(found: dict[str, Any]) -> str:
+    loss = "not logged" if found["loss"] is None else f"loss {found['loss']:.4f}"
+    lines = [f"Step {found['step']:,} of run {found['run']} ({loss})"]
+    for document in found["documents"]:
+        within = f", from its line {document['line_within']:,}" if document["line_within"] > 1 else ""
+        what = f"{place(document)}{within}, {document['tokens']:,} tokens"
+        lines.append(f"  {document['sequence']:>3}  {what}: {one_line(document['text'][:60])}")
+    return "\n".join(lines)
+
+
 def describe_change(change: dict[str, str]) -> str:
     return one_line(
         f"{change['change']} {change['what']}" + (f" ({change['detail']})" if change["detail"] else "")

@@ -165,6 +165,10 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 def _lay_over(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
     merged = _merge(base, layer)
+    if isinstance(train := layer.get("train"), dict):
+        for key, other in (("steps", "epochs"), ("epochs", "steps")):
+            if train.get(key) and other not in train:
+                merged["train"] = {**merged["train"], other: None}
     for section in TYPED_SECTIONS:
         old, new = base.get(section), layer.get(section)
         if isinstance(old, dict) and isinstance(new, dict):

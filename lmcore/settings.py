@@ -37,7 +37,7 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(unknown("key", key, cls.model_fields))
         for key, field in cls.model_fields.items():
-            if isinstance(given.get(key), bool) and "bool" not in str(field.annotation):
+            if isinstance(given.get(key), bool) and not re.search("bool|Settings", str(field.annotation)):
                 raise ValueError(f"{key} cannot be {str(given[key]).lower()}")
         # null asks for a key's default.
         return {

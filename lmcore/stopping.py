@@ -1,5 +1,6 @@
 """A flag that long work checks between batches, since a thread cannot be interrupted from outside."""
 
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,3 +29,30 @@ def everything() -> Iterator[None]:
     finally:
         if not already:
             requested.clear()
+
+
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Turn Ctrl-C and SIGTERM into a request to stop, and deliver them afterwards. A second one does not wait."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+
+    def put_back() -> None:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+    def defer(number: int, frame: object) -> None:
+        received.append(number)
+        requested.set()
+        put_back()
+
+    earlier = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        put_back()
+        if received:
+            requested.clear()
+            signal.raise_signal(received[0])

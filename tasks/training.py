@@ -26,12 +26,14 @@ class _Watcher:
         if event["event"] == "note":
             say(event["text"])
         elif event["event"] == "start":
+            resuming = f", from step {event['resumed_from']:,}" if event["resumed_from"] else ""
             say(
-                f"Training {event['parameters']:,} parameters on {event['device']} for {event['steps']:,} steps, "
-                f"peak learning rate {event['peak_lr']:.3g}"
+                f"Training {event['parameters']:,} parameters on {event['device']} for {event['steps']:,} steps"
+                f"{resuming}, peak learning rate {event['peak_lr']:.3g}"
             )
+            say("Epochs: " + ", ".join(f"{epochs:.3g} of {name}" for name, epochs in event["epochs"].items()))
             self.bar = self.stack.enter_context(progress_bar("Train", event["steps"], "steps"))
-        else:
+        elif event["event"] == "step":
             if event.get("validation_loss") is not None:
                 self.validation = f", validation {event['validation_loss']:.3f}"
             self.bar.advance(event["step"] - self.bar.done, f"loss {event['loss']:.3f}{self.validation}")

@@ -44,6 +44,7 @@ def test_run_from_a_folder_with_its_own_flows_and_tasks(lmcore, server, tmp_path
     query = {"flow_runs": {"id": {"any_": [run["id"]]}}}
     wait_for(lambda: expected <= {task["name"] for task in api(server, "task_runs/filter", query)})
 
+    assert not {"torch", "prefect"} & imported(lmcore, server, "trace", "out-dev", "--step", 1)
     again = lmcore("train", recipe, "--profile", "dev", "train.steps=3")
     assert "already finished" in again.stdout
     assert "peak learning rate 0.0003" in again.stdout

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -123,3 +124,30 @@ def test_a_rate_set_by_hand_is_kept():
     optimizer = build_optimizer(nn.Linear(2, 2))
     optimizer.param_groups[0]["lr"] = 0.01
     assert build_scheduler(optimizer, {}, 100).peak_lr(100) == pytest.approx(0.01)
+
+
+def test_wsd_holds_the_rate_and_then_decays():
+    config = {"optimizer": {"lr": 1}, "scheduler": {"type": "wsd", "warmup_steps": 2, "min_lr": 0}}
+    assert rates(config, 20, 21) == [0.5, *[1] * 15, 0.75, 0.5, 0.25, 0, 0]
+
+
+def test_muon_steps_as_torchs_muon_and_adamw_do():
+    torch.manual_seed(0)
+    ours = nn.Sequential(
+        nn.Embedding(9, 8), nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4), nn.Linear(4, 9)
+    )
+    theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
+    matrices = [theirs[1].weight, theirs[3].weight]
+    others = [p for p in theirs.parameters() if p not in set(matrices)]
+    optimizers = [
+        build_optimizer(ours, {"optimizer": {"type": "muon", "lr": 0.01, "weight_decay": 0}}),
+        torch.optim.Muon(matrices, 0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, 0.01, (0.9, 0.98), weight_decay=0),
+    ]
+    for _ in range(3):
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            mine.grad = other.grad = torch.randn_like(mine)
+        for optimizer in optimizers:
+            optimizer.step()
+    for mine, other, first in zip(ours.parameters(), theirs.parameters(), start.parameters(), strict=True):
+        assert (mine - other).norm() < 0.05 * (other - first).norm()  # torch's iterates in bfloat16

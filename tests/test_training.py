@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lmcore import Dataset
+from lmcore.dataset.torch_batches import IGNORED
 from lmcore.errors import InputError
 from lmcore.recipe import load_recipe
 from lmcore.training import loss
-from lmcore.training.data import IGNORED, TextData
+from lmcore.training.data import Data
 from lmcore.training.generate import Sampler
 from lmcore.training.launch import train_recipe
 from lmcore.training.models import build_model
@@ -66,7 +67,7 @@ def test_validation_is_every_held_out_token_or_a_fixed_capped_sample(recipe, tmp
     dataset = Dataset.open(tmp_path / "out")
 
     def targets(*overrides):
-        batches = TextData(dataset, recipe(*overrides).train).validation(3)
+        batches = Data(dataset, recipe(*overrides).train, 3).validation()
         return [id for _, batch in batches for id in batch.targets.flatten().tolist() if id != IGNORED]
 
     assert targets() == [id for row in dataset.rows("validation") for id in row["input_ids"]][1:]
@@ -97,7 +98,7 @@ def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(recipe, tmp_pat
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1)
     settings, dataset = recipe(f"model.type={kind}"), Dataset.open(tmp_path / "out")
     model = build_model(settings.model, 32, dataset.tokenizer).eval()
-    batch = TextData(dataset, settings.train).batches(0, 5, 5)[0]
+    batch = Data(dataset, settings.train, 5).batches(0, 5)[0]
     batch.targets[0, 3:9] = IGNORED
     summed_loss = loss.SummedLoss(model, batch)
     assert summed_loss.plain_head == plain

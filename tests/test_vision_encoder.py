@@ -260,3 +260,19 @@ def test_clear_errors(tmp_path, monkeypatch):
         monkeypatch.setattr(module, "MAX_SOURCE_PIXELS", 100)
         with pytest.raises(InputError, match="more pixels than the limit"):
             load()
+
+
+def test_a_clip_with_an_uneven_frame_rate_is_sampled_and_stamped_by_its_clock(tmp_path):
+    ticks = [*range(60), *range(60, 301, 30)]  # 2 s at 30 frames a second, then 8 s at one
+    with av.open(str(tmp_path / "a.mp4"), "w") as container:
+        stream = container.add_stream("h264", rate=30, width=96, height=32)
+        for tick, pixels in zip(ticks, numbered(len(ticks)), strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels)
+            frame.pts = tick
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    (clip,) = VisionEncoder(char_tokenizer("a")).video(tmp_path / "a.mp4", groups=3).visuals
+    assert clip.shape.times == pytest.approx([1, 5, 9], abs=0.1)
+    assert [ticks[number] / 30 for number in numbers(clip.pixels)] == pytest.approx(
+        [0, 2, 4, 6, 8, 10], abs=1.01
+    )

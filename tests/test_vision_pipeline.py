@@ -1,3 +1,4 @@
+import base64
 import json
 import shutil
 
@@ -161,6 +162,12 @@ def test_a_folder_with_captions_or_a_metadata_table(project, tmp_path):
         ({"image": "cut.png"}, "damaged"),
         ({"video": "table.jsonl"}, "not a video"),
         ({"image": "1.png", "text": "long " * 50}, "max_length is 200"),
+        ({"image": "", "prompt": "What?", "text": "A"}, "no image or video"),
+        ({"file": "1.png", "messages": [{"role": "user", "content": "What?"}]}, "seems to be in 'file'"),
+        (
+            {"image": "1.png", "messages": [{"role": "user", "content": "Q"}, {"role": "assistant"}]},
+            "has no text",
+        ),
         ({"picture": "1.png"}, "Fields found: 'picture'"),
         (
             {"image": "1.png", "conversations": [{"from": "human", "value": "<image><image>"}]},
@@ -289,3 +296,12 @@ def test_the_saved_template_and_processor_reproduce_the_inputs(project, tmp_path
         assert tokenizer.apply_chat_template(
             [{"role": "user", "content": content[:1]}], tokenize=False
         ).startswith(SYSTEM)
+
+
+def test_a_marked_prompt_a_system_column_and_a_data_url(project, tmp_path):
+    url = "data:image/png;base64," + base64.b64encode((tmp_path / "data/1.png").read_bytes()).decode()
+    summary = prepare(
+        project([{"image": url, "prompt": "Look:\n<image>", "text": "A", "system": "S", "topic": "x"}])
+    )
+    assert samples(tmp_path)[0]["text"] == "<|im_start|>system\nS<|im_end|>\n" + chat("Look:" + PICTURE, "A")
+    assert summary["unused_columns"] == ["topic"]

@@ -9,14 +9,17 @@ from lmcore.dataset.store import Store, StoredFile
 from lmcore.documents.files import InputFile, Listing
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
 from lmcore.documents.readers import fault
+from lmcore.documents.readers.fields import fold
 from lmcore.documents.units import READER_VERSION, grouped
 from lmcore.errors import InputError
+from lmcore.errors import listing as quoted
 from lmcore.hashing import digest
 from lmcore.recipe import Recipe
 from lmcore.vision.locating import locate, sort_files
 from lmcore.vision.media import MediaItem, MediaJob, MediaShard
-from lmcore.vision.rows import RowError
+from lmcore.vision.rows import RowError, names_for
 from lmcore.vision.samples import Resolved, SampleJob, SampleSelection, SampleShard
+from lmcore.vision.settings import COLUMNS
 from lmcore.vision.tables import LoadedTable, MediaRef, TableJob, as_planned
 
 # Names for the fingerprints, which no source can have by accident.
@@ -247,6 +250,19 @@ class VisionStages:
         first = self.listing.files[0]
         return file.name.removeprefix(first.location.removesuffix(first.name))
 
+    def unused_columns(self) -> list[str]:
+        used = (
+            {
+                fold(name.partition(".")[0])
+                for role in COLUMNS
+                for name in names_for(role, self.settings.columns)
+            }
+            if self.settings
+            else ()
+        )
+        found = dict.fromkeys(column for job in self.tables for column in self.loaded[job.key].columns)
+        return [column for column in found if fold(column) not in used]
+
     def passed_over(self) -> list[str]:
         used = {file.stamp for file in self.media_files}
         return self.listing.passed_over + [
@@ -267,11 +283,17 @@ class VisionStages:
                 (f" The first fault: {step.first_fault}" for step in self._steps() if step.first_fault), ""
             )
             raise InputError(f"vision.path gives no usable sample.{first}")
+        columns = list(dict.fromkeys(column for table in tables for column in table.columns))
+        if not self._media_jobs:
+            raise InputError(
+                f"No sample in vision.path has a picture or a clip. Columns found: {quoted(columns)}. "
+                "Name the right one in vision.columns."
+            )
         return VisionEntry(
             read=sum(t.broken + t.empty + sum(part.samples for part in t.parts) for t in tables),
             kept=kept,
             dropped={reason: count for reason, count in dropped.items() if count},
             files=len(self.text_files) + len(self.media_files),
-            columns=list(dict.fromkeys(column for table in tables for column in table.columns)),
+            columns=columns,
             settings=self.settings.for_encoder(),
         )

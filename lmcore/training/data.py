@@ -1,15 +1,20 @@
-"""The batches of a run: which samples a step trains on, and the fixed ones that validate."""
+"""The batches of a run, and the fixed ones that validate it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.torch_batches import IGNORED
 from lmcore.dataset.windows import Windows, WindowStream
+from lmcore.training.order import Order
 from lmcore.training.settings import TrainSettings
+from lmcore.vision.encoder import pad_ids
+from lmcore.vision.reading import SampleReader
+from lmcore.vision.tensors import Sample, collate
 
 
 class Batch(NamedTuple):
@@ -17,41 +22,79 @@ class Batch(NamedTuple):
     targets: torch.Tensor  # (batch, length): the token after each input, or IGNORED
 
     def to(self, device: torch.device) -> "Batch":
-        inputs = {name: tensor.to(device, non_blocking=True) for name, tensor in self.inputs.items()}
-        return Batch(inputs, self.targets.to(device, non_blocking=True))
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            if device.type != "cuda":
+                return tensor.to(device)
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+
+        return Batch({name: move(tensor) for name, tensor in self.inputs.items()}, move(self.targets))
 
     def count_targets(self) -> int:
         return int((self.targets != IGNORED).sum())
 
 
-class TextData:
-    def __init__(self, dataset: Dataset, settings: TrainSettings) -> None:
-        self.dataset, self.settings = dataset, settings
-        self.mixture = dataset.windows("train", settings.seq_length, settings.seed)
-        self.per_epoch = self.mixture.per_epoch
+class Data:
+    """`rows` is the most samples in one batch."""
 
-    def batches(self, first: int, count: int, rows: int) -> list[Batch]:
-        """`count` samples, at most `rows` at once. Samples are numbered from the start of the run."""
-        starts = range(first, first + count, rows)
-        return [self._batch(self.mixture.take(start, min(rows, first + count - start))) for start in starts]
+    def __init__(
+        self, dataset: Dataset, settings: TrainSettings, rows: int, for_qwen3_vl: bool = False
+    ) -> None:
+        self.dataset, self.settings, self.rows, self.for_qwen3_vl = dataset, settings, rows, for_qwen3_vl
+        self.order = Order(dataset, settings)
 
-    def validation(self, rows: int) -> Iterator[tuple[str, Batch]]:
-        """All of each source's held-out text, or the same sample every time if that is over `eval_tokens`."""
-        manifest, length = self.dataset.manifest, self.settings.seq_length
+    def batches(self, first: int, count: int) -> list[Batch]:
+        samples, windows = self.order.deal(first, count)
+        batches = list(self._padded(self.order.samples, samples))
+        if text := self.order.text:
+            batches += [
+                self.packed(text.take(n, min(self.rows, windows.stop - n))) for n in windows[:: self.rows]
+            ]
+        return batches
+
+    def validation(self) -> Iterator[tuple[str, Batch]]:
+        """All that is held out, or the same sample of each source every time if that is over `eval_tokens`."""
+        store, manifest, length = self.dataset.store, self.dataset.manifest, self.settings.seq_length
         share = self.settings.eval_tokens / max(1, manifest.token_count("validation"))
         for source in manifest.sources:
             if not (files := manifest.token_files("validation", source)):
                 continue
-            stream = WindowStream(self.dataset.store, files, length, seed=None if share >= 1 else 0)
+            stream = WindowStream(store, files, length, seed=None if share >= 1 else 0)
             # Nothing comes before the first token, so it is no target.
             targets = stream.tokens - 1 if share >= 1 else max(1, int(stream.tokens * share))
             windows = -(-targets // length)
-            for first in range(0, windows, rows):
-                batch = self._batch(stream.take(first, min(rows, windows - first)))
+            for first in range(0, windows, self.rows):
+                batch = self.packed(stream.take(first, min(self.rows, windows - first)))
                 batch.targets.view(-1)[targets - first * length :] = IGNORED
                 yield source, batch
+        reader = SampleReader(store, manifest, "validation", seed=0, answered_only=True)
+        tokens = sum(file.tokens for file in reader.files)
+        count = min(len(reader), max(1, len(reader) * self.settings.eval_tokens // max(1, tokens)))
+        yield from (("vision", batch) for batch in self._padded(reader, range(count)))
 
-    def _batch(self, windows: Windows) -> Batch:
-        inputs = {"input_ids": windows.ids[:, :-1], "position_ids": windows.positions}
-        tensors = {name: torch.from_numpy(np.ascontiguousarray(array)) for name, array in inputs.items()}
-        return Batch(tensors, torch.from_numpy(windows.ids[:, 1:].copy()))
+    def packed(self, windows: Windows) -> Batch:
+        inputs = {"input_ids": torch.from_numpy(np.ascontiguousarray(windows.ids[:, :-1]))}
+        if self.settings.isolate_documents:
+            positions = torch.from_numpy(windows.positions)
+            # Qwen3-VL finds the documents from a fourth row of positions, before time, height and width.
+            inputs["position_ids"] = positions.expand(4, -1, -1) if self.for_qwen3_vl else positions
+        return Batch(inputs, torch.from_numpy(windows.ids[:, 1:].copy()))
+
+    def _padded(self, reader: SampleReader, numbers: Iterable[int]) -> Iterator[Batch]:
+        """As many vision samples at once as fit in max_length tokens, padding included."""
+        if not (vision := self.dataset.manifest.vision):
+            return
+        pads, waiting = pad_ids(self.dataset.tokenizer), list[Sample]()
+        for number in numbers:
+            sample = Sample(*reader.sample(number)[:2], pads)
+            padded = max(len(one.encoded.ids) for one in [*waiting, sample]) * (len(waiting) + 1)
+            if waiting and (len(waiting) == self.rows or padded > vision.settings["max_length"]):
+                yield _as_batch(waiting)
+                waiting = []
+            waiting.append(sample)
+        if waiting:
+            yield _as_batch(waiting)
+
+
+def _as_batch(samples: list[Sample]) -> Batch:
+    inputs = collate(samples)
+    return Batch(inputs, F.pad(inputs.pop("labels")[:, 1:], (0, 1), value=IGNORED))

@@ -1,15 +1,22 @@
 """Deciding what `train` has to do, and doing it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Any
 
 from lmcore.dataset import locks
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import Manifest
 from lmcore.dataset.store import Store
+from lmcore.errors import InputError
 from lmcore.recipe import Recipe
+from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.vocabulary import origin_of
-from lmcore.training.runs import Run, shaping_settings
+from lmcore.training.runs import Run, all_runs, shaping_settings
+from lmcore.training.torchrun import train_in_processes
+
+Report = Callable[[dict[str, Any]], None]
 
 
 def check_settings(recipe: Recipe) -> None:
@@ -20,40 +27,94 @@ def check_settings(recipe: Recipe) -> None:
     build_config(recipe.model, recipe.train.seq_length, None)
 
 
-def train_recipe(
-    recipe: Recipe, report: Callable[[dict[str, Any]], None] = lambda event: None
-) -> dict[str, Any]:
-    """Train on the published dataset unless that run is finished, and return the run's summary."""
-    store, dataset = Store(recipe.output), Dataset.open(recipe.output)
-    if changed := _changed_since_prepared(recipe, dataset.manifest):
-        text = (
-            f"The recipe's {' and '.join(changed)} differ from the published dataset's, which is what trains."
-        )
-        report({"event": "note", "text": f"{text} Use `lmcore run` to prepare it again first."})
-    run = Run.of(store, dataset.id, shaping_settings(recipe))
-    with locks.hold(store, run.lock, f"training run {run.record.id}"):
-        run = Run.of(store, dataset.id, run.record.settings)  # it may have finished while we waited
-        already_finished = run.finished
-        if not already_finished:
-            run.save()  # from here on, its version is kept
-            from lmcore.training.loop import train
+def train_recipe(recipe: Recipe, report: Report = lambda event: None) -> dict[str, Any]:
+    """Train on the published dataset, or resume, unless that run is finished. Returns the run's summary."""
+    started: dict[str, Any] = {}
 
-            if not dataset.manifest.token_count("validation") and not dataset.manifest.sample_files(
-                "validation"
-            ):
-                report({"event": "note", "text": NO_VALIDATION})
-            train(recipe, dataset, run, report)
-        run.make_latest()
+    def watch(event: dict[str, Any]) -> None:
+        started.update(event if event["event"] == "start" else {})
+        report(event)
+
+    run = _next_run(recipe)
+    if recipe.train.processes > 1 and not run.finished:
+        train_in_processes(recipe, watch)
+        run = Run.load(run.store, started.get("id", run.record.id)) or run
+    else:
+        with holding_run(recipe, watch) as run:
+            if not run.finished:
+                from lmcore.training.loop import train
+
+                train(recipe, run, watch)
     assert run.record.outcome
     return {
         "id": run.record.id,
-        "dataset": dataset.id,
-        "path": store.path(run.folder),
+        "dataset": run.record.dataset,
+        "path": run.store.path(run.folder),
         "model": run.path("model"),
-        "already_finished": already_finished,
-        "resumed_from": None,
+        "already_finished": not started,
+        "resumed_from": started.get("resumed_from"),
+        "started_from": run.record.started_from,
         **run.record.outcome.model_dump(),
     }
+
+
+def _next_run(recipe: Recipe) -> Run:
+    return Run.next_for(Store(recipe.output), Dataset.open(recipe.output).id, shaping_settings(recipe))
+
+
+@contextmanager
+def holding_run(recipe: Recipe, report: Report) -> Iterator[Run]:
+    """The run that is next, locked. Its model becomes the latest if the block ends well."""
+    chosen = _next_run(recipe)
+    with locks.hold(chosen.store, chosen.lock, f"training run {chosen.record.id}"):
+        saved = Run.load(chosen.store, chosen.record.id)
+        run = saved if saved and saved.finished else chosen  # it may have finished a moment ago
+        for text in _notes(recipe, run):
+            report({"event": "note", "text": text})
+        if not run.finished:
+            run.store.remove(run.scratch)
+            _check_same_vocabulary(recipe, run)
+            run.save(
+                started=datetime.now(UTC).isoformat(), diverged=False
+            )  # from here on, its version is kept
+            _remove_spent_checkpoints(run)
+        yield run
+        run.make_latest()
+
+
+def _notes(recipe: Recipe, run: Run) -> Iterator[str]:
+    manifest = Dataset.open(recipe.output).manifest
+    if run.record.dataset != manifest.id:
+        yield (
+            f"Run {run.record.id} was interrupted, so it is finished first, on its own version "
+            f"{run.record.dataset}. The next run takes version {manifest.id}."
+        )
+        return
+    if changed := _changed_since_prepared(recipe, manifest):
+        yield (
+            f"The recipe's {' and '.join(changed)} differ from the published dataset's, which is what trains. "
+            "Use `lmcore run` to prepare it again first."
+        )
+    if not (run.finished or manifest.token_count("validation") or manifest.sample_files("validation")):
+        yield NO_VALIDATION
+
+
+def _check_same_vocabulary(recipe: Recipe, run: Run) -> None:
+    if earlier := run.record.started_from:
+        ours = Dataset.open(recipe.output, run.record.dataset).tokenizer
+        if load_tokenizer(run.store.path(f"runs/{earlier}/model")).vocab != ours.vocab:
+            raise InputError(
+                f"train.init_from is latest, but run {earlier} has another vocabulary than the dataset. "
+                "Run once with train.init_from=null to start afresh."
+            )
+
+
+def _remove_spent_checkpoints(new: Run) -> None:
+    """Or nightly runs would fill the disk with them."""
+    for run in all_runs(new.store):
+        superseded = run.record.diverged and run.record.settings == new.record.settings
+        if run.record.id != new.record.id and (run.finished or superseded):
+            run.store.remove_files(run.checkpoint_files())
 
 
 def _changed_since_prepared(recipe: Recipe, manifest: Manifest) -> list[str]:

@@ -1,107 +1,189 @@
-"""The training loop."""
+"""The training loop: steps, validation and checkpoints, from wherever the run last stopped."""
 
-import json
+import copy
 import math
 import time
-from collections import Counter
 from collections.abc import Callable
-from typing import Any
-
-import torch
+from contextlib import closing
+from typing import Any, NoReturn
 
 from lmcore import stopping
 from lmcore.dataset.dataset import Dataset
-from lmcore.errors import InputError, LmcoreError
+from lmcore.errors import LmcoreError
 from lmcore.recipe import Recipe
-from lmcore.training.data import TextData
-from lmcore.training.loss import SummedLoss
-from lmcore.training.models import (
-    blaming_settings,
-    build_config,
-    build_model,
-    choose_device,
-    count_parameters,
-    save_model,
-)
-from lmcore.training.optimizers import build_optimizer
+from lmcore.training.acceleration import prefetched
+from lmcore.training.checkpoints import load_weights, read_checkpoint, restore, save_checkpoint
+from lmcore.training.metrics import MetricsLog, read_metrics
+from lmcore.training.models import choose_device, count_parameters, save_model
 from lmcore.training.runs import Outcome, Run
-from lmcore.training.schedules import build_scheduler
-from lmcore.training.vision_data import VisionData
-from lmcore.training.vision_model import sees
-from lmcore.vision.settings import EncoderSettings
+from lmcore.training.team import Team
+from lmcore.training.trainer import Trainer
 
 Report = Callable[[dict[str, Any]], None]
+DRAW_EVERY_SECONDS = 30
 
 
-def train(recipe: Recipe, dataset: Dataset, run: Run, report: Report) -> None:
-    settings = recipe.train
-    device = choose_device(settings.device)
-    torch.manual_seed(settings.seed)
-    vision = EncoderSettings(**dataset.manifest.vision.settings) if dataset.manifest.vision else None
-    longest = max(settings.seq_length, vision.max_length if vision and not recipe.model.path else 0)
-    seeing = sees(build_config(recipe.model, longest, None))
-    if vision and not seeing:
-        raise InputError(
-            "The dataset has vision samples, which this model cannot see. Set model.type: qwen3_vl."
-        )
-    data = VisionData(dataset, settings) if seeing else TextData(dataset, settings)
-    model = build_model(recipe.model, longest, dataset.tokenizer).to(device).train()
-    with blaming_settings("this model cannot run on the dataset"):
-        summed_loss = SummedLoss(model, data.batches(0, 1, 1)[0].to(device))
-    config = recipe.model_dump()
-    optimizer = build_optimizer(model, config)
-    scheduler = build_scheduler(optimizer, config, settings.steps)
+def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) -> None:
+    def note(text: str) -> None:
+        report({"event": "note", "text": text})
+
+    team = team or Team(choose_device(recipe.train.device))
+    dataset = Dataset.open(recipe.output, run.record.dataset)
+    earlier = run.record.started_from and run.store.path(f"runs/{run.record.started_from}/model")
+    trainer = Trainer(recipe, dataset, team, earlier, note)
+    for step in reversed(run.checkpoints()):
+        if content := read_checkpoint(run, step):
+            restore(trainer.state, content, team)
+            break
+        note(f"The checkpoint of step {step:,} is damaged, so it is passed over.")
+    content = None
+
     facts: dict[str, Any] = {
-        "steps": settings.steps,
-        "parameters": count_parameters(model),
-        "peak_lr": scheduler.peak_lr(settings.steps),
+        "steps": trainer.steps,
+        "parameters": count_parameters(trainer.model),
+        "peak_lr": trainer.scheduler.peak_lr(trainer.steps),
+        "epochs": {name: round(epochs, 4) for name, epochs in trainer.data.order.epochs_by_source().items()},
     }
-    report({"event": "start", "device": str(device), **facts})
+    resumed_from = trainer.state.progress.step or None
+    report(
+        {
+            "event": "start",
+            "id": run.record.id,
+            "device": str(team.device),
+            "resumed_from": resumed_from,
+            **facts,
+        }
+    )
+    with stopping.deferring_signals(), closing(_Loop(trainer, run, report)) as loop:
+        loop.run_to_the_end()
+        if team.leads:
+            _finish(trainer, run, facts)
 
-    with open(run.path("metrics.jsonl"), "w", buffering=1) as log:
-        for step in range(1, settings.steps + 1):
-            stopping.check()
-            started = time.perf_counter()
-            batches = data.batches((step - 1) * settings.batch_size, settings.batch_size, settings.batch_size)
-            targets = sum(batch.count_targets() for batch in batches)
-            loss = torch.zeros(())
-            for batch in batches:
-                part = summed_loss(batch.to(device)) / targets
-                part.backward()
-                loss = loss + part.detach()
-            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings.max_grad_norm or math.inf)
-            metrics: dict[str, Any] = {
+
+class _Loop:
+    def __init__(self, trainer: Trainer, run: Run, report: Report) -> None:
+        self.trainer, self.run, self.report = trainer, run, report
+        self.settings, self.team, self.progress = trainer.settings, trainer.team, trainer.state.progress
+        self.log = MetricsLog(run, self.progress.step, self.settings.tensorboard) if self.team.leads else None
+        self.saved, self.drawn = self.progress.step, time.monotonic()
+
+    def run_to_the_end(self) -> None:
+        trainer, steps = self.trainer, range(self.progress.step + 1, self.trainer.steps + 1)
+        started = time.perf_counter()
+        for step, (batches, own_targets) in zip(
+            steps, prefetched(trainer.batches, steps, self.team.device), strict=True
+        ):
+            own_tokens = sum(batch.targets.numel() for batch in batches)
+            # Summed, so that all processes stop at the same step.
+            targets, tokens, stop = self.team.sum([own_targets, own_tokens, stopping.requested.is_set()])
+            if stop:
+                self._stop()
+            own_loss, norm = trainer.backward(batches, targets), trainer.clip()
+            (loss,) = self.team.sum([own_loss.item()])
+            if not math.isfinite(loss + norm):
+                self._diverged(step, "loss" if not math.isfinite(loss) else "gradient")
+            metrics = {
                 "step": step,
-                "loss": loss.item(),
-                "lr": scheduler.get_last_lr()[0],
-                "grad_norm": norm.item(),
+                "loss": loss,
+                "lr": trainer.scheduler.get_last_lr()[0],
+                "grad_norm": norm,
             }
-            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
-                raise LmcoreError(f"The loss is not finite at step {step}. Try a lower optimizer.lr.")
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
-            metrics["tokens_per_second"] = round(
-                sum(batch.targets.numel() for batch in batches) / (time.perf_counter() - started)
-            )
-            if step % settings.eval_every == 0 or step == settings.steps:
-                metrics["validation_loss"] = _validate(summed_loss, data, settings.batch_size, device)
-            log.write(json.dumps(metrics) + "\n")
-            report({"event": "step", **metrics})
+            trainer.update()
+            metrics["tokens_per_second"] = round(tokens / (time.perf_counter() - started))
+            self._after(step, metrics)
+            started = time.perf_counter()
 
-    run.store.remove(f"{run.folder}/model")
-    with run.store.staging(f"{run.folder}/model", run.scratch) as folder:
-        save_model(model, dataset.tokenizer, vision, folder)
-    run.save(outcome=Outcome(**facts, loss=metrics["loss"], validation_loss=metrics["validation_loss"]))
+    def _after(self, step: int, metrics: dict[str, Any]) -> None:
+        settings, progress = self.settings, self.progress
+        last = step == self.trainer.steps
+        if last or step % settings.eval_every == 0:
+            metrics |= self.trainer.validate()
+            if (loss := metrics["validation_loss"]) is not None:
+                if not math.isfinite(loss):
+                    self._diverged(step, "validation loss")
+                if progress.best_loss is None or loss < progress.best_loss:
+                    progress.best_step, progress.best_loss = step, loss
+        if self.log:
+            self.log.add(metrics)
+        if last or step == progress.best_step or step % settings.checkpoint_every == 0:
+            self._save()
+        if self.log and time.monotonic() - self.drawn > DRAW_EVERY_SECONDS + step / 1000:
+            self._draw()
+        self.report({"event": "step", **metrics})
+
+    def _save(self) -> None:
+        if not self.trainer.weights_are_finite():
+            self._diverged(self.progress.step, "weight")
+        if self.log:
+            self.log.sync()
+        save_checkpoint(self.run, self.trainer.state, self.team, self.settings.keep_checkpoints)
+        self.saved = self.progress.step
+
+    def _draw(self) -> None:
+        assert self.log
+        self.log.draw()
+        self.drawn = time.monotonic()
+        self.report({"event": "plot", "path": self.run.path("metrics.png")})
+
+    def _stop(self) -> NoReturn:
+        if self.progress.step > self.saved:
+            self._save()
+        self.report(
+            {
+                "event": "note",
+                "text": f"Saved at step {self.saved:,}. The same command carries on from there.",
+            }
+        )
+        raise stopping.Stopped(f"Training was stopped after step {self.saved:,}.")
+
+    def _diverged(self, step: int, what: str) -> NoReturn:
+        if self.team.leads:
+            self.run.save(diverged=True)
+            self._draw()
+        self.team.sum([0])  # once a process fails, torchrun ends the others, so wait for the leader
+        kept = (
+            f"The checkpoint of step {self.saved:,} is kept" if self.saved else "There is no checkpoint yet"
+        )
+        raise LmcoreError(
+            f"The {what} is not finite at step {step}. {kept}. Try a lower optimizer.lr, or look at the batch: "
+            f"lmcore trace {self.run.store.root} --run {self.run.record.id} --step {step}"
+        )
+
+    def close(self) -> None:
+        if self.log:
+            if self.progress.step == self.trainer.steps:
+                self._draw()
+            self.log.close()
 
 
-@torch.no_grad()
-def _validate(
-    summed_loss: SummedLoss, data: TextData | VisionData, rows: int, device: torch.device
-) -> float | None:
-    summed_loss.eval()
-    totals: Counter[str] = Counter()
-    for _, batch in data.validation(rows):
-        totals.update(loss=summed_loss(batch.to(device)).item(), targets=batch.count_targets())
-    summed_loss.train()
-    return totals["loss"] / totals["targets"] if totals["targets"] else None
+def _finish(trainer: Trainer, run: Run, facts: dict[str, Any]) -> None:
+    def save(name: str) -> None:
+        run.store.remove(f"{run.folder}/{name}")
+        with run.store.staging(f"{run.folder}/{name}", run.scratch) as folder:
+            if trainer.lora:
+                trainer.lora.save_pretrained(f"{folder}/adapter")
+            save_model(merged(trainer), trainer.dataset.tokenizer, trainer.vision, folder)
+
+    progress = trainer.state.progress
+    save("model")
+    if (
+        progress.best_step
+        and progress.best_step != progress.step
+        and (best := read_checkpoint(run, progress.best_step))
+    ):
+        load_weights(trainer.model, best)
+        save("best")
+    *_, last = [{}, *read_metrics(run)]
+    figures = {key: last.get(key) for key in ("loss", "validation_loss")}
+    run.save(
+        outcome=Outcome(
+            **facts, **figures, best_step=progress.best_step, best_validation_loss=progress.best_loss
+        )
+    )
+
+
+def merged(trainer: Trainer) -> Any:
+    """With LoRA, a plain model that any tool loads. It is a copy, made off the device."""
+    if not trainer.lora:
+        return trainer.model
+    return copy.deepcopy(trainer.lora.cpu()).merge_and_unload()

@@ -1,12 +1,14 @@
 """Next-token loss that never holds the logits of a whole batch, which dwarf a small model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lmcore.training.data import IGNORED, Batch
+from lmcore.dataset.torch_batches import IGNORED
+from lmcore.training.data import Batch
 
 LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches
 
@@ -17,20 +19,28 @@ class SummedLoss(nn.Module):
     def __init__(self, model: Any, example: Batch) -> None:
         super().__init__()
         self.model = model
+        self.use_compiler(False)
         self.plain_head = self._has_plain_head(example)
+
+    def use_compiler(self, on: bool) -> None:
+        functions: list[Callable[..., Any]] = [self._logits, self._hidden_states, _chunk_loss]
+        self.logits, self.hidden_states, self.chunk_loss = map(torch.compile, functions) if on else functions
 
     def forward(self, batch: Batch) -> torch.Tensor:
         targets = batch.targets.flatten()
         if not self.plain_head:
-            logits = self.model(**batch.inputs, use_cache=False).logits.flatten(0, 1)
+            logits = self.logits(batch).flatten(0, 1)
             return F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
         hidden = self.hidden_states(batch).flatten(0, 1)
         if "attention_mask" in batch.inputs:  # padded samples, of which only the answers are targets
             hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
         weight = self.model.get_output_embeddings().weight
-        return _HeadLoss.apply(hidden, weight, targets, torch.is_grad_enabled())
+        return _HeadLoss.apply(hidden, weight, targets, torch.is_grad_enabled(), self.chunk_loss)
 
-    def hidden_states(self, batch: Batch) -> torch.Tensor:
+    def _logits(self, batch: Batch) -> torch.Tensor:
+        return self.model(**batch.inputs, use_cache=False).logits
+
+    def _hidden_states(self, batch: Batch) -> torch.Tensor:
         return self.model.base_model(**batch.inputs, use_cache=False)[0]
 
     @torch.no_grad()
@@ -50,31 +60,50 @@ class SummedLoss(nn.Module):
         return plain
 
 
+def _chunk_loss(
+    hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, for_hidden: bool, for_weight: bool
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """The summed loss of some rows, and the gradients asked for."""
+    real = targets[:, None] != IGNORED
+    wanted = targets[:, None] * real
+    logits = F.linear(hidden, weight)
+    log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
+    loss = -(log_probabilities.gather(1, wanted) * real).sum()
+    if not for_hidden:
+        return loss, None, None
+    grad = log_probabilities.exp_().scatter_add_(1, wanted, -real.float()).to(logits.dtype)
+    return loss, (grad @ weight) * real, grad.T @ (hidden * real) if for_weight else None
+
+
 class _HeadLoss(torch.autograd.Function):
     """Works through the rows in chunks, and takes each chunk's gradients while its logits exist."""
 
     @staticmethod
     def forward(
-        context: Any, hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, learning: bool
+        context: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        targets: torch.Tensor,
+        learning: bool,
+        chunk_loss: Callable[..., Any],
     ) -> torch.Tensor:
         rows = max(64, LOGITS_AT_ONCE.get(hidden.device.type, 1 << 26) // len(weight))
         hidden_grad = torch.empty_like(hidden) if learning else None
         weight_grad = torch.zeros_like(weight) if learning and context.needs_input_grad[1] else None
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(hidden), rows):
-            chunk, wanted = hidden[start : start + rows], targets[start : start + rows, None]
-            real = wanted != IGNORED
-            wanted = wanted * real
-            log_probabilities = F.linear(chunk, weight).log_softmax(-1, dtype=torch.float32)
-            total -= (log_probabilities.gather(1, wanted) * real).sum()
+            chunk = slice(start, start + rows)
+            loss, by_hidden, by_weight = chunk_loss(
+                hidden[chunk], weight, targets[chunk], learning, weight_grad is not None
+            )
+            total += loss
             if hidden_grad is not None:
-                grad = log_probabilities.exp_().scatter_add_(1, wanted, -real.float())
-                hidden_grad[start : start + rows] = (grad @ weight) * real
-                if weight_grad is not None:
-                    weight_grad += grad.T @ (chunk * real)
+                hidden_grad[chunk] = by_hidden
+            if weight_grad is not None:
+                weight_grad += by_weight
         context.grads = hidden_grad, weight_grad
         return total
 
     @staticmethod
     def backward(context: Any, *scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return *(None if grad is None else grad * scale[0] for grad in context.grads), None, None
+        return *(None if grad is None else grad * scale[0] for grad in context.grads), None, None, None

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lmcore.settings import parse_section
+from lmcore.training.muon import Muon
 from lmcore.training.settings import (
     DEFAULT_PEAK_LR,
     FINE_TUNING_PEAK_LR,
@@ -27,7 +28,7 @@ def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -
     lr = settings.lr or lr_that_peaks_at(default_peak, schedule, (config.get("train") or {}).get("steps"))
 
     groups: list[dict[str, Any]] = []
-    for role, parameters in _by_role(model, own_embeddings=settings.embedding_lr is not None).items():
+    for role, parameters in _by_role(model, settings).items():
         given = settings.embedding_lr if role == "embedding" else settings.lr
         groups.append(
             {
@@ -49,11 +50,11 @@ def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -
     fused = all(
         p.device.type in ("cpu", "cuda") and p.is_floating_point() for g in groups for p in g["params"]
     )
-    kind = torch.optim.AdamW if settings.type == "adamw" else torch.optim.Adam
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[settings.type]
     return kind(groups, lr, settings.betas, settings.eps, settings.weight_decay, fused=fused)
 
 
-def _by_role(model: nn.Module, own_embeddings: bool) -> dict[str, list[nn.Parameter]]:
+def _by_role(model: nn.Module, settings: OptimizerSettings) -> dict[str, list[nn.Parameter]]:
     embeddings: set[nn.Parameter] = set()
     undecayed: set[nn.Parameter] = set()
     for module in model.modules():
@@ -70,12 +71,24 @@ def _by_role(model: nn.Module, own_embeddings: bool) -> dict[str, list[nn.Parame
         if isinstance(bias := getattr(module, "bias", None), nn.Parameter):
             undecayed.add(bias)
 
-    roles: dict[str, list[nn.Parameter]] = {"decay": [], "no_decay": [], "embedding": []}
+    heads = _heads(model, embeddings)
+    roles: dict[str, list[nn.Parameter]] = {"matrix": [], "decay": [], "no_decay": [], "embedding": []}
     for parameter in model.parameters():  # gives a tied parameter once
         if not parameter.requires_grad:
             continue
         if parameter.ndim < 2 or parameter in undecayed:
             roles["no_decay"].append(parameter)
+        elif parameter in embeddings:
+            roles["embedding" if settings.embedding_lr else "decay"].append(parameter)
         else:
-            roles["embedding" if own_embeddings and parameter in embeddings else "decay"].append(parameter)
+            hidden_matrix = settings.type == "muon" and parameter.ndim == 2 and parameter not in heads
+            roles["matrix" if hidden_matrix else "decay"].append(parameter)
     return {role: parameters for role, parameters in roles.items() if parameters}
+
+
+def _heads(model: Any, embeddings: set[nn.Parameter]) -> set[nn.Parameter]:
+    """The one that the model names; else the last linear layer, if it has a row for each embedding."""
+    if hasattr(model, "get_output_embeddings") and (head := model.get_output_embeddings()) is not None:
+        return set(head.parameters())
+    last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+    return {p for head in last if head.out_features in map(len, embeddings) for p in head.parameters()}

@@ -7,21 +7,37 @@ from typing import Any
 
 from lmcore.dataset import locks
 from lmcore.dataset.store import Store, Stored
+from lmcore.errors import InputError
 from lmcore.hashing import checksum, digest
 from lmcore.recipe import Recipe
 
 LATEST_MODEL = "model"
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
 # These change how a run is carried out or watched, not the model that it gives.
-INCIDENTAL = {"device", "eval_every", "eval_tokens"}
+INCIDENTAL = {
+    "device",
+    "eval_every",
+    "eval_tokens",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "processes",
+    "micro_batch_size",
+    "gradient_checkpointing",
+    "precision",
+    "compile",
+    "tensorboard",
+}
 
 
 class Outcome(Stored):
     steps: int
     parameters: int
     peak_lr: float
-    loss: float
+    epochs: dict[str, float]
+    loss: float | None
     validation_loss: float | None
+    best_step: int | None
+    best_validation_loss: float | None
 
 
 class RunRecord(Stored):
@@ -30,6 +46,8 @@ class RunRecord(Stored):
     id: str
     dataset: str
     settings: dict[str, Any]
+    started: str = ""  # when it was last started or resumed
+    started_from: str | None = None  # the run whose model it began with
     diverged: bool = False  # trying it again would end the same way, so newer data does not wait for it
     outcome: Outcome | None = None  # set once the model is saved
 
@@ -44,6 +62,12 @@ def shaping_settings(recipe: Recipe) -> dict[str, Any]:
     if recipe.model.path and os.path.isdir(recipe.model.path):
         sections["model"]["path"] = _content(Path(recipe.model.path))
     return {name: section for name, section in sections.items() if section}
+
+
+def _without_init_from(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings | {
+        "train": {key: value for key, value in settings.get("train", {}).items() if key != "init_from"}
+    }
 
 
 def _content(folder: Path) -> str:
@@ -77,7 +101,24 @@ class Run:
             )
             if same and not run.finished and not run.record.diverged and run.checkpoints():
                 return run
-        return cls.of(store, dataset, settings)
+        run, latest = cls.of(store, dataset, settings), cls.latest(store)
+        if run.finished or run.checkpoints() or not (latest and settings.get("train", {}).get("init_from")):
+            return run
+        if latest.record.dataset == dataset and _without_init_from(
+            latest.record.settings
+        ) == _without_init_from(settings):
+            return latest
+        if latest.record.settings.get("model") != settings.get("model"):
+            raise InputError(
+                f"train.init_from is latest, but `model` is not what run {latest.record.id} had. "
+                "Put it back, or remove init_from to start afresh."
+            )
+        return cls(store, run.record.model_copy(update={"started_from": latest.record.id}))
+
+    @classmethod
+    def latest(cls, store: Store) -> "Run | None":
+        run = cls.load(store, store.target(LATEST_MODEL).removeprefix("runs/").removesuffix("/model"))
+        return run if run and run.finished else None
 
     @classmethod
     def load(cls, store: Store, id: str) -> "Run | None":

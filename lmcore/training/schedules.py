@@ -41,11 +41,14 @@ class InverseSqrtScheduler(Schedule):
 
 
 class WarmupDecayScheduler(Schedule):
-    """Rises linearly to lr, falls to `min_lr` at the last step, and stays there."""
+    """Rises linearly to lr, holds it if the type is wsd, falls to `min_lr` at the last step, and stays there."""
 
     def __init__(self, optimizer: Optimizer, settings: SchedulerSettings, steps: int) -> None:
         self.cosine = settings.type == "cosine_with_warmup"
         self.warmup_steps, self.steps, self.min_lr = settings.warmup(steps), steps, settings.min_lr
+        self.decay_after = self.warmup_steps
+        if settings.type == "wsd":
+            self.decay_after = max(self.warmup_steps, steps - (settings.decay_steps or max(1, steps // 5)))
         super().__init__(optimizer)
 
     def rate(self, base_lr: float, step: int) -> float:
@@ -54,7 +57,7 @@ class WarmupDecayScheduler(Schedule):
         floor = min(self.min_lr, base_lr)
         if step >= self.steps:
             return floor
-        progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        progress = max(0, step - self.decay_after) / (self.steps - self.decay_after)
         left = (1 + math.cos(math.pi * progress)) / 2 if self.cosine else 1 - progress
         return floor + (base_lr - floor) * left
 

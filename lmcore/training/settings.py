@@ -1,13 +1,13 @@
 """The recipe's `model`, `optimizer`, `scheduler` and `train`. Importing this does not load torch."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from lmcore.settings import PathOrHubName, Settings, one_of
+from lmcore.settings import OneOrMany, PathOrHubName, Settings, one_of
 
-OPTIMIZERS = ("adam", "adamw", "adafactor")
-SCHEDULERS = ("cosine_with_warmup", "linear", "inverse_sqrt")
+OPTIMIZERS = ("adam", "adamw", "adafactor", "muon")
+SCHEDULERS = ("cosine_with_warmup", "linear", "inverse_sqrt", "wsd")
 DEFAULT_PEAK_LR = 3e-4
 FINE_TUNING_PEAK_LR = 1e-5
 DEFAULT_WARMUP_STEPS = 4000
@@ -45,6 +45,7 @@ class OptimizerSettings(Settings):
 class SchedulerSettings(Settings):
     type: Annotated[str, one_of("scheduler type", SCHEDULERS)] = "cosine_with_warmup"
     warmup_steps: int | None = Field(None, ge=0)
+    decay_steps: int | None = Field(None, ge=1)
     min_lr: float = Field(1e-6, ge=0)
 
     def warmup(self, steps: int | None) -> int:
@@ -61,8 +62,16 @@ class SchedulerSettings(Settings):
         return self
 
 
+class LoraSettings(Settings):
+    rank: int = Field(16, ge=1)
+    alpha: int | None = Field(None, ge=1)
+    dropout: float = Field(0, ge=0, lt=1)
+    modules: Annotated[tuple[str, ...], OneOrMany] = ()
+
+
 class TrainSettings(Settings):
     steps: int = Field(1000, ge=1)
+    epochs: float | None = Field(None, gt=0)
     seq_length: int = Field(256, ge=2)
     batch_size: int = Field(16, ge=1)
     seed: int = Field(0, ge=0, lt=2**63)
@@ -70,6 +79,29 @@ class TrainSettings(Settings):
     eval_every: int = Field(250, ge=1)
     eval_tokens: int = Field(131_072, ge=1)
     device: str = "auto"
+    checkpoint_every: int = Field(500, ge=1)
+    keep_checkpoints: int = Field(2, ge=1)
+    init_from: Literal["latest"] | None = None
+    isolate_documents: bool = True
+    lora: LoraSettings | None = None
+    freeze: Annotated[tuple[str, ...], OneOrMany] = ()
+    gradient_checkpointing: bool = False
+    micro_batch_size: int | None = Field(None, ge=1)
+    processes: int = Field(1, ge=1)
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    compile: bool | None = None
+    tensorboard: bool = False
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if {"steps", "epochs"} <= self.model_fields_set:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _lora_as_a_switch(cls, lora: object) -> object:
+        return {} if lora is True else None if lora is False else lora
 
 
 def lr_that_peaks_at(peak: float, scheduler: SchedulerSettings, steps: int | None) -> float:

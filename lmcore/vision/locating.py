@@ -8,7 +8,8 @@ from lmcore.documents.files import InputFile, Listing, describe_file
 from lmcore.errors import InputError
 from lmcore.vision.rows import RowError, kind_of
 
-URL = re.compile(r"[a-zA-Z][\w+.-]+:(//|[\w/+-]+;base64,)")
+TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
+URL = re.compile(r"[a-zA-Z][\w+.-]+://")
 
 
 class Sorted(NamedTuple):
@@ -30,7 +31,7 @@ def sort_files(listing: Listing) -> Sorted:
             continue
         if suffix.lower() == ".txt" and stem in stems:
             captions[stem] = file
-        elif suffix.lower() == ".txt" or stem in stems:
+        elif suffix.lower() == ".txt" or (stem in stems and suffix.lower() not in TABLE_SUFFIXES):
             unused.append(file)
         else:
             tables.append(file)
@@ -70,5 +71,5 @@ def locate(name: str, table: InputFile, root: str | None) -> InputFile:
             f"{name!r} leads outside {' and '.join(folders)}. To allow it, set vision.root to a folder that holds it"
         )
     raise RowError(
-        f"there is no file {name!r} in {' or '.join(folders)}. If the media are elsewhere, set vision.root"
+        f"there is no file {name[:200]!r} in {' or '.join(folders)}. If the media are elsewhere, set vision.root"
     )

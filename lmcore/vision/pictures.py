@@ -50,7 +50,9 @@ def as_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith(("I", "F")):
         # Pillow would clip these at 255, and turn most of a 16-bit picture white.
         levels = np.asarray(picture)
-        white = 65535 if picture.mode != "F" else 1 if levels.max() <= 1 else 255
+        # Only I;16 says what white is.
+        usual = {"F": (1, 255), "I": (255,)}.get(picture.mode, ())
+        white = next((top for top in (*usual, 65535) if levels.max() <= top), levels.max())
         grey = np.rint(np.clip(np.nan_to_num(levels.astype(np.float32)), 0, white) * (255 / white))
         grey[levels == picture.info.get("transparency", -1)] = 255
         picture = Image.fromarray(grey.astype(np.uint8))

@@ -1,5 +1,6 @@
 """Reading a table's row as samples: columns of their own, chat `messages`, or LLaVA's `conversations`."""
 
+import base64
 import json
 import os
 import re
@@ -24,6 +25,9 @@ IMAGE_SUFFIXES = {
     ".tiff",
     ".avif",
     ".heic",
+    ".ppm",
+    ".pgm",
+    ".jp2",
 }
 VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".flv", ".ogv", ".wmv"}
 USUAL_NAMES = {
@@ -31,6 +35,8 @@ USUAL_NAMES = {
     "video": ("video", "videos"),
     "messages": ("messages", "conversations"),
 }
+OTHER_NAMES = {"instruction": ("instruction", "system")}
+DATA_URL = re.compile(r"data:[\w/+.-]+;base64,")
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 PLACEHOLDER = re.compile(r"\n?<(image|video)>\n?")
 
@@ -55,7 +61,7 @@ def kind_of(name: str) -> Kind | None:
 
 
 def names_for(role: str, columns: Mapping[str, str]) -> tuple[str, ...]:
-    return (columns[role],) if role in columns else USUAL_NAMES.get(role, (role,))
+    return (columns[role],) if role in columns else (USUAL_NAMES | OTHER_NAMES).get(role, (role,))
 
 
 def parse_row(row: dict[str, Any], columns: Mapping[str, str]) -> list[Draft]:
@@ -74,17 +80,34 @@ def parse_row(row: dict[str, Any], columns: Mapping[str, str]) -> list[Draft]:
     values = {role: None if found is MISSING else found for role, found in values.items()}
     media = [_given(kind, one) for kind in ("image", "video") for one in _several(values[kind])]
     prompt, instruction = _text(values["prompt"], "prompt"), _text(values["instruction"], "instruction")
-    if values["messages"] is not None:
-        turns, media = _conversation(values["messages"], media)
+    answers = [_text(one, "text") for one in _several(values["text"])] or [None]
+    if any(row.get(key) is not None for key in ("video_start", "video_end")):
+        raise RowError("it asks for a part of a clip, but lmcore takes whole clips. Cut the clip first")
+    if any(
+        kind == "video" and isinstance(one, str) and kind_of(one) == "image" and ".gif" not in one.lower()
+        for kind, one in media
+    ):
+        raise RowError("its video is given as pictures. Join them into a clip, or list them under `image`")
+    marked = bool(prompt and media) and len(PLACEHOLDER.findall(prompt or "")) == len(media)
+    if values["messages"] is not None or marked:
+        turns, media = _conversation(values["messages"] or [{"role": "user", "content": prompt}], media)
+        if not media and (
+            stray := [
+                k for k, v in row.items() if isinstance(v, str) and len(v) < 300 and kind_of(v) and k != "id"
+            ]
+        ):
+            raise RowError(
+                f"its picture or clip seems to be in {stray[0]!r}. Name that column in vision.columns"
+            )
         own = [Turn("system", [instruction])] if instruction and turns[0].role != "system" else []
-        drafts = [Draft(own + turns, media)]
-    else:
-        answers = [_text(one, "text") for one in _several(values["text"])] or [None]
-        if not media and not prompt:
-            if any(answers):
-                raise RowError("the row has text, but no image, video or prompt")
-            return []
+        answers = answers if turns[-1].role == "user" else [None]
+        drafts = [Draft(own + turns + ([Turn("assistant", [one])] if one else []), media) for one in answers]
+    elif media:
         drafts = [Draft(simple_turns(len(media), prompt, answer, instruction), media) for answer in answers]
+    elif prompt or any(answers):
+        raise RowError("the row has text, but no image or video")
+    else:
+        return []
     for draft in drafts:
         try:
             "".join([*texts_of(draft.turns), *(one for _, one in media if isinstance(one, str))]).encode()
@@ -118,6 +141,11 @@ def _given(kind: Any, value: Any) -> Given:
         value = value.decode(errors="surrogateescape")  # TFRecord holds names as bytes too
     if not value or not isinstance(value, str | bytes):
         raise RowError(f"its {kind} is {repr(value)[:40]}, which is neither a path nor a file's bytes")
+    if isinstance(value, str) and (start := DATA_URL.match(value)):
+        try:
+            return Given(kind, base64.b64decode(value[start.end() :]))
+        except ValueError:
+            raise RowError(f"its {kind} is not valid base64") from None
     if isinstance(value, str):
         return Given("video" if kind_of(value.strip()) == "video" else kind, value.strip())
     return Given(kind, value)
@@ -151,7 +179,9 @@ def _conversation(messages: Any, listed: list[Given]) -> tuple[list[Turn], list[
             if isinstance(piece, str):
                 content.append(piece)
                 continue
-            given = piece if piece.value else next((one for one in waiting if one.kind == piece.kind), None)
+            # LLaVA marks the place of a clip with <image> too.
+            fitting = [one for one in waiting if one.kind == piece.kind] or waiting
+            given = piece if piece.value else next(iter(fitting), None)
             if given is None:
                 raise RowError(f"the conversation has a place for one more {piece.kind} than the row gives")
             if given in waiting:
@@ -173,19 +203,19 @@ def _turn(message: dict[str, Any]) -> tuple[str, list[str | Given]]:
         raise RowError(f"a turn has the role {speaker!r}, but only {', '.join(ROLES)} are known")
     content = message["content"] if message.get("content") is not None else message.get("value")
     pieces: list[Any] = []
-    if not isinstance(content, list):
-        text = _text(content, "content") or ""
-        parts = PLACEHOLDER.split(text) if role == "user" else [text]
-        pieces = [Given(part, "") if number % 2 else part for number, part in enumerate(parts)]  # type: ignore[arg-type]
-    for item in content if isinstance(content, list) else ():
+    for item in content if isinstance(content, list) else [content]:
         item = item if isinstance(item, dict) else {"text": item}
         kind = str(item.get("type") or next((key for key in ("image", "video") if item.get(key)), "text"))
         kind = kind.removesuffix("_url")
         if kind == "text":
-            pieces.append(_text(item.get("text"), "content"))
+            text = _text(item.get("text"), "content") or ""
+            parts: list[Any] = PLACEHOLDER.split(text) if role == "user" else [text]
+            pieces += [Given(part, "") if number % 2 else part for number, part in enumerate(parts)]
         elif kind in ("image", "video") and role == "user":
             value = next((item[key] for key in (kind, f"{kind}_url", "path", "url") if item.get(key)), None)
             pieces.append(_given(kind, value) if value else Given(kind, ""))  # type: ignore[arg-type]
         else:
             raise RowError(f"a turn by the {role} holds {kind!r}, which Qwen3-VL's template has no place for")
+    if role == "assistant" and (message.get("tool_calls") or not any(pieces)):
+        raise RowError("a turn by the assistant has no text, or calls a tool")
     return role, [piece for piece in pieces if piece]

@@ -40,10 +40,19 @@ def load_clip(file: IO[bytes], settings: EncoderSettings, room: int) -> Visual:
             if first is None:
                 raise MediaError("no frame of the clip can be decoded")
             turns = _turns(first)
+            tick = float(stream.time_base or 0)
             rate = float(stream.average_rate or stream.guessed_rate or 24)
             size = first.height, first.width * float(stream.sample_aspect_ratio or 1)
         height, width = size[::-1] if Image.Transpose.TRANSPOSE in turns else size
+        seconds = (np.array(index.times) - (index.times or [0])[0]) * tick
+        uneven = len(seconds) > 1 and np.abs(seconds - np.arange(len(seconds)) / rate).max() > max(
+            0.25, 2 / rate
+        )
+        if uneven:  # as screen recordings are: plan on an even clock, and take what is on screen at each tick
+            rate = (len(seconds) - 1) / seconds[-1]
         chosen, shape = plan_clip(index.frames, rate, height, width, settings, room)
+        if uneven:
+            chosen = (np.searchsorted(seconds, np.array(chosen) / rate + 1e-6, "right") - 1).tolist()
         if shape.groups * shape.tokens_a_group > settings.max_length:
             raise MediaError(
                 f"{shape.groups} groups at {shape.width}x{shape.height} need more tokens than max_length, "

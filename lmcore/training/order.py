@@ -1,0 +1,51 @@
+"""Which samples a run's steps train on. Importing this does not load torch."""
+
+from lmcore.dataset.dataset import Dataset
+from lmcore.errors import InputError, listing
+from lmcore.training.settings import TrainSettings
+from lmcore.vision.reading import SampleReader
+
+
+class Order:
+    """Samples are numbered from the start of the run. Vision samples and windows of text are evenly mixed."""
+
+    def __init__(self, dataset: Dataset, settings: TrainSettings) -> None:
+        manifest = dataset.manifest
+        if manifest.vision and not any(file.answered for file in manifest.samples):
+            columns = (
+                f" Columns found: {listing(manifest.vision.columns)}." if manifest.vision.columns else ""
+            )
+            raise InputError(
+                f"No vision sample has an answer to train on.{columns} Name the column of answers, as in "
+                "vision.columns: {text: answer}, or put a caption in a .txt file beside each picture."
+            )
+        self.manifest, self.settings = manifest, settings
+        self.samples = SampleReader(dataset.store, manifest, "train", settings.seed, answered_only=True)
+        has_text = manifest.token_count("train") or not manifest.vision
+        self.text = dataset.windows("train", settings.seq_length, settings.seed) if has_text else None
+        self.per_epoch = len(self.samples) + (self.text.per_epoch if self.text else 0)
+        if not self.per_epoch:
+            raise InputError("Every sample with an answer is held out. Lower split.validation.")
+
+    @property
+    def steps(self) -> int:
+        epochs = self.settings.epochs
+        return (
+            max(1, round(epochs * self.per_epoch / self.settings.batch_size))
+            if epochs
+            else self.settings.steps
+        )
+
+    def deal(self, first: int, count: int) -> tuple[range, range]:
+        """Which vision samples, and which windows of text, these samples of the run are."""
+        start, end = (number * len(self.samples) // self.per_epoch for number in (first, first + count))
+        return range(start, end), range(first - start, first + count - end)
+
+    def epochs_by_source(self) -> dict[str, float]:
+        samples, windows = self.deal(0, self.steps * self.settings.batch_size)
+        tokens = len(windows) * self.settings.seq_length
+        shares = self.text.shares if self.text else {}
+        epochs = {
+            name: tokens * share / self.manifest.token_count("train", name) for name, share in shares.items()
+        }
+        return epochs | ({"vision": len(samples) / len(self.samples)} if len(self.samples) else {})

@@ -1,0 +1,61 @@
+"""The processes that train together. One process alone is a team of one, and needs no process group."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from lmcore.errors import InputError
+from lmcore.training.models import choose_device
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, first: int, count: int) -> tuple[int, int]:
+        """This process's part of a run of samples."""
+        start, end = (count * rank // self.size for rank in (self.rank, self.rank + 1))
+        return first + start, end - start
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
+        if self.size == 1:
+            return [tensor]
+        found = [torch.empty_like(tensor, device=self.device) for _ in range(self.size)]
+        dist.all_gather(found, tensor.to(self.device))
+        return [one.cpu() for one in found]
+
+    def leaders_word(self, text: str) -> str:
+        padded = torch.tensor(list(text.encode().ljust(64)), dtype=torch.uint8)
+        return bytes(self.gather(padded)[0].tolist()).decode().strip()
+
+
+@contextmanager
+def join_torchrun(device_name: str) -> Iterator[Team]:
+    device = choose_device(device_name)
+    if device.type == "cuda":
+        if (needed := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
+            raise InputError(f"train.processes is {needed}, but there are {torch.cuda.device_count()} GPUs.")
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    elif device.type != "cpu":
+        raise InputError(f"Several processes can train on cuda or cpu, but not on {device.type}.")
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield Team(device, dist.get_rank(), dist.get_world_size())
+    dist.destroy_process_group()

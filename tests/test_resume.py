@@ -1,0 +1,185 @@
+"""Training that can be left alone."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lmcore import Dataset, stopping
+from lmcore.dataset import retention
+from lmcore.errors import InputError, LmcoreError
+from lmcore.recipe import load_recipe
+from lmcore.training.launch import train_recipe
+
+from conftest import LMCORE
+from support import TINY_MODEL, prepare, sentences, wait_for, write_jsonl, write_recipe
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def train(tmp_path):
+    """An epoch is about 7 steps."""
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(30))
+    settings = {
+        "steps": 12,
+        "seq_length": 24,
+        "batch_size": 5,
+        "checkpoint_every": 3,
+        "eval_every": 6,
+        "device": "cpu",
+    }
+    recipe = write_recipe(
+        tmp_path, model=TINY_MODEL, train=settings, split={"validation": 0.2}, optimizer={"lr": 0.01}
+    )
+
+    def train(*overrides, output="out", killed_at=None, stopped_at=None):
+        def watch(event):
+            if event["event"] == "step" and event["step"] == killed_at:
+                raise Killed
+            if event["event"] == "step" and event["step"] == stopped_at:
+                stopping.requested.set()
+
+        overrides = [*overrides, f"output={output}"]
+        prepare(recipe, *overrides)
+        try:
+            return train_recipe(load_recipe(recipe, overrides=overrides), watch)
+        except (Killed, stopping.Stopped):
+            stopping.requested.clear()
+            return None
+
+    return train
+
+
+def story(result):
+    rows = map(json.loads, Path(result["path"], "metrics.jsonl").read_text().splitlines())
+    return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
+
+
+def weights(result):
+    return load_file(f"{result['model']}/model.safetensors")
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw", "adafactor", "muon"])
+def test_killed_at_any_step_a_run_resumes_bit_for_bit(train, optimizer):
+    settings = [f"optimizer.type={optimizer}", "model.attention_dropout=0.2", "train.checkpoint_every=2"]
+    unbroken = train(*settings, output="unbroken")
+    for step in range(1, 12):
+        assert train(*settings, **{"killed_at" if step % 4 != 1 else "stopped_at": step}) is None
+    assert train(*settings, killed_at=12) is None
+    resumed = train(*settings)
+    assert resumed["resumed_from"] == 12
+    assert story(resumed) == story(unbroken)
+    torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
+
+
+def test_a_damaged_or_hostile_checkpoint_is_passed_over(train, tmp_path):
+    class Hostile:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    train("train.keep_checkpoints=3", killed_at=10)
+    *_, damaged, hostile = sorted(tmp_path.glob("out/runs/*/checkpoints/*"))
+    torch.save({"version": 1, "model": Hostile()}, hostile)
+    content = bytearray(damaged.read_bytes())
+    content[len(content) // 2] ^= 1
+    damaged.write_bytes(content)
+    resumed = train()
+    assert resumed["resumed_from"] == 3
+    assert not (tmp_path / "ran").exists()
+    assert story(resumed) == story(train(output="unbroken"))
+
+
+def test_the_last_checkpoints_and_the_best_are_kept(train, tmp_path):
+    write_jsonl(tmp_path / "held/a.jsonl", ["zzzz" * 20])  # which training only makes less likely
+    held = [
+        "sources.held.path=held",
+        "sources.held.split=validation",
+        "split.validation=0",
+        "train.eval_every=1",
+    ]
+    result = train(*held)
+    assert result["best_step"] < 6
+    kept = sorted(int(path.stem[5:]) for path in Path(result["path"], "checkpoints").iterdir())
+    assert kept == [result["best_step"], 9, 12]
+    assert Path(result["path"], "best/model.safetensors").exists()
+    train(*held, "train.seed=1")
+    assert not Path(result["path"], "checkpoints").exists()
+
+
+def test_an_interrupted_run_is_finished_first_on_its_own_version(train, tmp_path):
+    unbroken = train(output="unbroken")
+    train(killed_at=5)
+    write_jsonl(tmp_path / "data/b.jsonl", sentences(5, start=100))
+    prepare(tmp_path / "recipe.yaml")
+    retention.collect(str(tmp_path / "out"), 1, False)
+    resumed = train("keep_versions=1")
+    assert (resumed["resumed_from"], story(resumed)) == (3, story(unbroken))
+    assert train()["dataset"] == Dataset.open(tmp_path / "out").id != resumed["dataset"]
+
+
+def test_init_from_latest_carries_the_model_over_when_the_data_changes(train, tmp_path):
+    first = train()
+    assert train("train.init_from=latest") == first | {"already_finished": True}
+    write_jsonl(tmp_path / "data/b.jsonl", sentences(5, start=100))
+    train("train.init_from=latest", killed_at=4)
+    second = train("train.init_from=latest")
+    assert second["started_from"] == first["id"]
+    assert story(second)[0]["loss"] < story(first)[0]["loss"] - 1
+    assert train("train.init_from=latest")["already_finished"]
+    with pytest.raises(InputError, match="another vocabulary"):
+        train("train.init_from=latest", "tokenizer.type=bpe")
+
+
+def test_epochs_stand_in_for_steps(train, tmp_path):
+    result = train("train.epochs=2")
+    assert result["steps"] == round(
+        2 * (Dataset.open(tmp_path / "out").manifest.token_count("train") // 24) / 5
+    )
+    assert result["epochs"]["docs"] == pytest.approx(2, abs=0.15)
+
+
+def test_a_loss_that_is_not_finite_names_its_step_and_keeps_a_good_checkpoint(train, tmp_path):
+    with pytest.raises(LmcoreError, match=r"not finite at step \d+\. The checkpoint of step \d+ is kept"):
+        train("optimizer.lr=1e9", "train.checkpoint_every=1", "optimizer.weight_decay=1")
+    saved = torch.load(max(tmp_path.glob("out/runs/*/checkpoints/*")), weights_only=True)
+    assert all(tensor.isfinite().all() for tensor in saved["model"].values())
+    assert not (tmp_path / "out/model").exists()
+
+
+def test_two_processes_match_one_and_either_resumes_the_other(train):
+    one = train(output="one")
+    train(killed_at=4)
+    two = train("train.processes=2", "train.micro_batch_size=2")
+    assert (two["id"], two["resumed_from"]) == (one["id"], 3)
+    assert [row["loss"] for row in story(two)] == pytest.approx([row["loss"] for row in story(one)], abs=1e-4)
+    assert two["validation_loss"] == pytest.approx(one["validation_loss"], abs=1e-4)
+    torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(("number", "processes"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)])
+def test_a_signal_saves_first(train, server, tmp_path, number, processes):
+    prepare(tmp_path / "recipe.yaml")
+    endless = [f"train.{key}=1000000" for key in ("steps", "checkpoint_every", "eval_every")]
+    arguments = [LMCORE, "train", tmp_path / "recipe.yaml", *endless, f"train.processes={processes}"]
+    command = psutil.Popen(arguments, env=server, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    (metrics,) = wait_for(
+        lambda: [p for p in tmp_path.glob("out/runs/*/metrics.jsonl") if p.stat().st_size], 180
+    )
+    children = command.children(recursive=True)
+    os.killpg(command.pid, number)
+    said = command.communicate()[1]
+    steps = len(metrics.read_text().splitlines())
+    assert f"Saved at step {steps:,}" in said
+    assert "Traceback" not in said
+    assert command.returncode in (130, -signal.SIGTERM)
+    assert [path.name for path in metrics.parent.glob("checkpoints/*")] == [f"step-{steps:08}.pt"]
+    assert not any(child.is_running() for child in children)
