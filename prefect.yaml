@@ -1,27 +1,27 @@
 # Deploys the flows to a process work pool named lmcore, whose workers have lmcore installed.
-# LMCORE_RECIPES is the folder that holds recipe.yaml on those workers.
+# LMCORE_RECIPE is the recipe's absolute path on those workers. docs/schedules.md has the steps.
 name: lmcore
 
 pull:
+  # Prefect imports from the working folder first, and the recipe's may have a flows/ or tasks.py of its own.
   - prefect.deployments.steps.set_working_directory:
-      directory: "{{ $LMCORE_RECIPES }}"
+      directory: /
 
 definitions:
-  work_pool: &work_pool
-    name: lmcore
-  parameters: &parameters
-    recipe: recipe.yaml
+  deployment: &deployment
+    work_pool: {name: lmcore}
+    parameters: {recipe: "{{ $LMCORE_RECIPE }}"}
+    concurrency_limit: {limit: 1, collision_strategy: CANCEL_NEW}
 
 deployments:
-  - name: pipeline
+  - <<: *deployment
+    name: nightly
     entrypoint: flows.pipeline.pipeline
-    work_pool: *work_pool
-    parameters: *parameters
-  - name: prepare
+    schedules:
+      - {cron: "0 2 * * *", timezone: UTC}
+  - <<: *deployment
+    name: prepare
     entrypoint: flows.pipeline.prepare
-    work_pool: *work_pool
-    parameters: *parameters
-  - name: train
+  - <<: *deployment
+    name: train
     entrypoint: flows.pipeline.train
-    work_pool: *work_pool
-    parameters: *parameters

@@ -10,6 +10,7 @@ import typer
 from flows import views
 from flows.summary import describe_result
 from lmcore.errors import DamagedError, InputError, LmcoreError
+from lmcore.redaction import redact
 from lmcore.terminal import printable
 
 app = typer.Typer(
@@ -132,6 +133,22 @@ def plan(
 
     found = planning.plan(load_recipe(recipe, profile, overrides or []), rebuild_vocab)
     show(found, views.describe_plan(found), as_json)
+
+
+@app.command()
+def serve(
+    recipes: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RECIPE]... [KEY=VALUE]...", help="Recipes, then overrides."),
+    ] = None,
+    profile: Profile = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 takes any free one.")] = 4200,
+) -> None:
+    """Start the dashboard, and run each recipe on its schedule."""
+    from flows import serving
+
+    overrides = [one for one in recipes or [] if "=" in one and not Path(one).exists()]
+    serving.serve([Path(one) for one in recipes or [] if one not in overrides], profile, overrides, port)
 
 
 @app.command()
@@ -315,5 +332,5 @@ def main() -> None:
         print(f"lmcore: {printable(error)}", file=sys.stderr)
         sys.exit(error.exit_status)
     except OSError as error:
-        print(f"lmcore: {printable(error)}", file=sys.stderr)
+        print(f"lmcore: {printable(redact(str(error)))}", file=sys.stderr)
         sys.exit(1)

@@ -65,4 +65,8 @@ def server_environment(port: int) -> dict[str, str]:
         **client_environment(port),
         "PREFECT_SERVER_API_AUTH_STRING": credentials(),
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://{LOOPBACK}:{port}",
+        "LMCORE_HOME": str(home()),
+        "PREFECT_SERVER_UI_API_URL": "/api",  # so that it works as localhost, and through a tunnel
+        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "ui"),
+        "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     }

@@ -3,17 +3,22 @@
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from prefect import flow
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.utilities.annotations import opaque
+from pydantic import Field
 
+from flows import live
 from lmcore.build.build import Build
 from lmcore.dataset.dataset import Dataset
 from lmcore.errors import FileChangedError
 from lmcore.recipe import Recipe, load_recipe
+from lmcore.schedule import DEFAULT_MAX_LOSS
+from lmcore.terminal import one_line
 from lmcore.training.launch import check_settings
+from tasks.artifacts import Artifact
 from tasks.dataset import (
     build_vocabulary,
     check_files,
@@ -31,54 +36,78 @@ from tasks.training import train_model
 PAUSES_FOR_A_CHANGING_FILE = (1, 5)  # seconds
 
 
+RecipePath = Annotated[str, Field(description="The recipe's path")]
+Profile = Annotated[str | None, Field(description="A profile of the recipe")]
+Overrides = Annotated[list[str] | None, Field(description="Such as optimizer.lr=1e-3")]
+RebuildVocab = Annotated[bool, Field(description="Replace the kept vocabulary")]
+AcceptLoss = Annotated[bool, Field(description="Publish even if many documents are gone")]
+
+
 def _run_name() -> str:
     given = flow_run.parameters
-    return " ".join(filter(None, [flow_run.flow_name, Path(given["recipe"]).stem, given.get("profile")]))
+    name = " ".join(filter(None, [flow_run.flow_name, Path(given["recipe"]).stem, given.get("profile")]))
+    return one_line(name).replace("{", "{{").replace("}", "}}")
 
 
 @flow(flow_run_name=_run_name, persist_result=False)
 def pipeline(
-    recipe: str, profile: str | None = None, overrides: list[str] | None = None, rebuild_vocab: bool = False
+    recipe: RecipePath,
+    profile: Profile = None,
+    overrides: Overrides = None,
+    rebuild_vocab: RebuildVocab = False,
+    accept_loss: AcceptLoss = False,
 ) -> dict[str, Any]:
     """Prepare the dataset, then train on it."""
-    settings = load_recipe(recipe, profile, overrides or [])
+    settings = _begin(recipe, profile, overrides)
     check_settings(settings)
-    return _prepare(settings, rebuild_vocab) | {"training": train_model(opaque(settings))}
+    return _prepare(settings, rebuild_vocab, accept_loss) | {"training": train_model(opaque(settings))}
 
 
 @flow(flow_run_name=_run_name, persist_result=False)
 def prepare(
-    recipe: str,
-    profile: str | None = None,
-    overrides: list[str] | None = None,
-    rebuild_vocab: bool = False,
+    recipe: RecipePath,
+    profile: Profile = None,
+    overrides: Overrides = None,
+    rebuild_vocab: RebuildVocab = False,
+    accept_loss: AcceptLoss = False,
     until: Literal["vocab"] | None = None,
 ) -> dict[str, Any]:
     """Turn the recipe's files into a published dataset, redoing only what changed."""
-    return _prepare(load_recipe(recipe, profile, overrides or []), rebuild_vocab, until)
+    return _prepare(_begin(recipe, profile, overrides), rebuild_vocab, accept_loss, until)
 
 
 @flow(flow_run_name=_run_name, persist_result=False)
-def train(recipe: str, profile: str | None = None, overrides: list[str] | None = None) -> dict[str, Any]:
-    """Train on the published dataset."""
-    settings = load_recipe(recipe, profile, overrides or [])
+def train(recipe: RecipePath, profile: Profile = None, overrides: Overrides = None) -> dict[str, Any]:
+    """Train on the published dataset, or resume."""
+    settings = _begin(recipe, profile, overrides)
     training = train_model(opaque(settings))
     manifest = Dataset.open(settings.output, training["dataset"]).manifest
     files = {"processed": 0, "reused": manifest.input_files}
     return {"dataset": manifest.summary() | {"files": files}, "training": training}
 
 
-def _prepare(recipe: Recipe, rebuild_vocab: bool, until: str | None = None) -> dict[str, Any]:
+def _begin(recipe: str, profile: str | None, overrides: list[str] | None) -> Recipe:
+    live.announce(flow_run.id, recipe)
+    return load_recipe(recipe, profile or None, overrides or [])
+
+
+def _prepare(
+    recipe: Recipe, rebuild_vocab: bool, accept_loss: bool, until: str | None = None
+) -> dict[str, Any]:
+    # Whoever runs a command by hand sees its counts. A deployment's run may have nobody watching.
+    unattended = deployment.id and not accept_loss
+    max_loss = (recipe.schedule.max_loss if recipe.schedule else DEFAULT_MAX_LOSS) if unattended else None
     for pause in PAUSES_FOR_A_CHANGING_FILE:
         try:
-            return _build(recipe, rebuild_vocab, until)
+            return _build(recipe, rebuild_vocab, max_loss, until)
         except FileChangedError:
             time.sleep(pause)  # and list the files again; all other work is kept
-    return _build(recipe, rebuild_vocab, until)
+    return _build(recipe, rebuild_vocab, max_loss, until)
 
 
-def _build(recipe: Recipe, rebuild_vocab: bool, until: str | None) -> dict[str, Any]:
-    each = partial(run_all, workers=recipe.worker_count)
+def _build(recipe: Recipe, rebuild_vocab: bool, max_loss: float | None, until: str | None) -> dict[str, Any]:
+    progress = Artifact("prepare-progress")
+    each = partial(run_all, workers=recipe.worker_count, artifact=progress)
     with Build.start(recipe, rebuild_vocab) as build:
         text, vision = build.text, build.vision
         each(check_files, build.fingerprint_jobs(), build.fingerprints.add)
@@ -92,5 +121,6 @@ def _build(recipe: Recipe, rebuild_vocab: bool, until: str | None) -> dict[str, 
             return {"dataset": None, "vocabulary": build.vocabulary_summary(), "training": None}
         each(tokenize_shard, text.shard_jobs(vocabulary), text.add_shard)
         each(make_vision_inputs, vision.sample_jobs(vocabulary), vision.add_samples)
-        dataset = publish_dataset(build)
+        dataset = publish_dataset(build, max_loss)
+        progress.show_progress(1, "Published")
         return {"dataset": dataset, "export": recipe.export and export_dataset(build), "training": None}

@@ -21,17 +21,20 @@ def connected() -> Iterator[Any]:
 
         gc.freeze()
         gc.enable()
+        import httpx
+
         from tasks.progress import progress_bar
 
         with progress_bar("Start the server"):
             wait_until_ready()
         try:
             yield pipeline
-        except RuntimeError as error:
-            if not str(error).startswith("Failed to reach API"):
+        except (RuntimeError, httpx.HTTPError) as error:
+            if isinstance(error, RuntimeError) and not str(error).startswith("Failed to reach API"):
                 raise
             raise LmcoreError(
-                "Cannot reach the Prefect server that PREFECT_API_URL names. Start it, or unset the variable."
+                f"The Prefect server at {os.environ['PREFECT_API_URL']} cannot be reached, or refused the request. "
+                "Check PREFECT_API_URL and PREFECT_API_AUTH_STRING, or unset them, and run the command again."
             ) from None
         finally:
             _flush()

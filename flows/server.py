@@ -8,17 +8,19 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from flows import live
 from flows.home import LOOPBACK, NO_TELEMETRY, client_environment, home, server_environment
 from lmcore.errors import LmcoreError
 
 START_SECONDS = 300  # the first start sets up the database, and a machine may be busy
 STOP_SECONDS = 3
+SERVING = "serving.json"
 
 
 class Server:
     """A server process that stops when its standard input closes, and so also when we are killed."""
 
-    def __init__(self, port: int = 0) -> None:
+    def __init__(self, port: int = 0, with_dashboard: bool = False) -> None:
         self.log = home() / "server.log"
         # Binding here settles the port at once, so the client can start up while the server does.
         with socket.create_server((LOOPBACK, port), backlog=512) as listener, self.log.open("ab") as log:
@@ -26,7 +28,14 @@ class Server:
             self._log_start = log.tell()
             self.process = subprocess.Popen(
                 # -P, because the current folder may have a flows/ of its own.
-                [sys.executable, "-P", "-m", "flows.server_process", str(listener.fileno())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "flows.server_process",
+                    str(listener.fileno()),
+                    *["dashboard"] * with_dashboard,
+                ],
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -65,10 +74,13 @@ def prefect_api() -> Iterator[Callable[[], None]]:
         os.environ.update(NO_TELEMETRY | os.environ)
         yield lambda: None
         return
-    server = Server()
-    os.environ.update(client_environment(server.port))
+    serving = live.read_held(home() / SERVING)
+    server = None if serving and serving[1] else Server()
+    port = server.port if server else serving[0]["port"]  # type: ignore[index]
+    os.environ.update(client_environment(port) | {live.TRACKING: "1"})
     try:
-        yield server.wait_until_ready
+        yield server.wait_until_ready if server else lambda: None
     finally:
-        server.stop()
+        if server:
+            server.stop()
         del os.environ["PREFECT_API_URL"]

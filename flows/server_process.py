@@ -41,7 +41,7 @@ def setting_up_database() -> Iterator[None]:
         creating.unlink(missing_ok=True)
 
 
-async def serve(listener: socket.socket) -> None:
+async def serve(listener: socket.socket, with_dashboard: bool) -> None:
     ready = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     server: Any = None
@@ -59,7 +59,7 @@ async def serve(listener: socket.socket) -> None:
         import uvicorn
         from prefect.server.api.server import create_app
 
-        app = create_app(ephemeral=True)
+        app = create_app(ephemeral=not with_dashboard)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
         serving = asyncio.create_task(server.serve([listener]))
         while not server.started:
@@ -75,4 +75,4 @@ async def serve(listener: socket.socket) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(socket.socket(fileno=int(sys.argv[1]))))
+    asyncio.run(serve(socket.socket(fileno=int(sys.argv[1])), "dashboard" in sys.argv))

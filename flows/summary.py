@@ -23,6 +23,8 @@ def describe_result(result: dict[str, Any]) -> str:
         lines.append(f"Export as {export['format']} in {short_path(export['path'])} ({counts})")
     if training := result.get("training"):
         lines += _training(training)
+    if lines and (path := (result.get("dataset") or {}).get("path")):
+        lines.append(f"Report in {short_path(os.path.dirname(path))}/report.html")
     return "\n".join(lines)
 
 

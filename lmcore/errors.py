@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from lmcore.redaction import redact
+
 
 class LmcoreError(Exception):
     """A failure that lmcore can explain. The command exits with `exit_status`."""
 
     exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class InputError(LmcoreError, ValueError):

@@ -12,6 +12,7 @@ from ruamel.yaml import YAML, YAMLError
 from lmcore.documents.settings import FileSettings, Source, SplitSettings
 from lmcore.errors import InputError, matches_nothing, unknown
 from lmcore.export.settings import ExportSettings
+from lmcore.schedule import ScheduleSettings
 from lmcore.settings import RecipePath, Settings, parse
 from lmcore.tokenizer.settings import TokenizerSettings
 from lmcore.training.settings import ModelSettings, OptimizerSettings, SchedulerSettings, TrainSettings
@@ -35,6 +36,7 @@ class Recipe(Settings):
     export: ExportSettings | None = None
     keep_versions: int = Field(3, ge=1)
     workers: int | None = Field(None, ge=1)
+    schedule: ScheduleSettings | None = None
     profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     _file: Path = PrivateAttr()
 

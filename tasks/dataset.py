@@ -6,7 +6,10 @@ from lmcore.build.build import Build
 from lmcore.dataset import shards
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.documents import fingerprints, loading
+from lmcore.report.dataset import dataset_sections
+from lmcore.report.page import update_page
 from lmcore.vision import media, samples, tables
+from tasks.artifacts import Artifact
 from tasks.progress import progress_bar
 from tasks.stage import stage
 
@@ -48,8 +51,13 @@ def make_vision_inputs(job: samples.SampleJob) -> samples.SampleShard:
 
 
 @stage("publish")
-def publish_dataset(build: Build) -> dict[str, Any]:
-    return build.publish()
+def publish_dataset(build: Build, max_loss: float | None) -> dict[str, Any]:
+    summary = build.publish(max_loss)
+    sections = dataset_sections(build, summary)
+    for section in sections:
+        Artifact(section.key).show(section)
+    update_page(build.store, build.recipe.file.stem, "dataset", sections)
+    return summary
 
 
 @stage("export")

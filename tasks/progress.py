@@ -18,9 +18,10 @@ from rich.progress import (
 )
 
 from lmcore.terminal import printable
+from tasks.artifacts import Artifact
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-LOG_EVERY_SECONDS = 15
+LOG_EVERY_SECONDS, SHOW_EVERY_SECONDS = 15, 2
 Unit = Literal["bytes", "steps"]
 
 
@@ -29,22 +30,28 @@ def say(text: str) -> None:
 
 
 class Bar:
-    def __init__(self, progress: Progress, title: str, total: int | None) -> None:
+    def __init__(self, progress: Progress, title: str, total: int | None, artifact: Artifact | None) -> None:
+        self.artifact = artifact
         self.progress, self.title, self.total = progress, title, total
         self.done = 0
         self._id = progress.add_task(title, total=total, detail="")
-        self._logged = time.monotonic()
+        self._logged = self._shown = time.monotonic()
 
     def advance(self, amount: int, detail: str = "") -> None:
         self.done += amount
         self.progress.update(self._id, completed=self.done, detail=detail)
+        if self.total and self.artifact and time.monotonic() - self._shown > SHOW_EVERY_SECONDS:
+            self._shown = time.monotonic()
+            self.artifact.show_progress(self.done / self.total, f"{self.title} {detail}".rstrip())
         if self.total and not console.is_terminal and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
             self._logged = time.monotonic()
             say(f"{self.title}: {self.done / self.total:.0%} {detail}".rstrip())
 
 
 @contextmanager
-def progress_bar(title: str, total: int | None = None, unit: Unit | None = None) -> Iterator[Bar]:
+def progress_bar(
+    title: str, total: int | None = None, unit: Unit | None = None, artifact: Artifact | None = None
+) -> Iterator[Bar]:
     """With no total, a spinner."""
     amount = DownloadColumn() if unit == "bytes" else MofNCompleteColumn()
     with Progress(
@@ -57,4 +64,4 @@ def progress_bar(title: str, total: int | None = None, unit: Unit | None = None)
         redirect_stdout=False,
         disable=not console.is_terminal or total == 0,
     ) as progress:
-        yield Bar(progress, title, total)
+        yield Bar(progress, title, total, artifact)

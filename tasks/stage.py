@@ -1,6 +1,8 @@
 """What every task shares, and running many of them side by side."""
 
 import errno
+import functools
+import traceback
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
@@ -11,7 +13,10 @@ from prefect.futures import PrefectFuture
 from prefect.utilities.annotations import opaque
 
 from lmcore import stopping
+from lmcore.errors import LmcoreError
+from lmcore.redaction import redact
 from lmcore.terminal import one_line
+from tasks.artifacts import Artifact
 from tasks.progress import progress_bar
 
 RETRY_DELAYS_SECONDS = [1.0, 4.0, 16.0]
@@ -49,7 +54,7 @@ def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
     def run_name(parameters: dict[str, Any]) -> str:
         return f"{name} {one_line(parameters['job'].label)}" if "job" in parameters else name
 
-    return task(
+    declare = task(
         name=name,
         task_run_name=run_name,  # type: ignore[arg-type]
         cache_policy=NO_CACHE,
@@ -58,14 +63,38 @@ def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
         retry_delay_seconds=RETRY_DELAYS_SECONDS,
         retry_condition_fn=_may_pass,
     )
+    return lambda function: declare(_without_secrets(function))
 
 
-def run_all(stage: Task, jobs: Sequence[J], take: Callable[[J, Any], None], workers: int) -> None:
+def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Prefect logs an error with all its causes, and a library's may quote a URL that holds a token."""
+
+    @functools.wraps(function)
+    def guarded(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:
+            story = "".join(traceback.format_exception(error))
+            if redact(story) == story:
+                raise
+            if isinstance(error, LmcoreError):
+                raise error from None
+            kind = (
+                OSError if isinstance(error, OSError) and error.errno not in LASTING_ERRORS else LmcoreError
+            )
+            raise kind(redact(f"{type(error).__name__}: {error}")) from None
+
+    return guarded
+
+
+def run_all(
+    stage: Task, jobs: Sequence[J], take: Callable[[J, Any], None], workers: int, artifact: Artifact
+) -> None:
     """Run `stage` on each job, `workers` at a time, and hand each result to `take`. A failure stops the rest."""
     waiting = sorted(jobs, key=lambda job: job.size)  # the largest first, so that none finishes alone
     running: dict[Any, tuple[J, PrefectFuture]] = {}
     finished: SimpleQueue[Any] = SimpleQueue()
-    with progress_bar(stage.name.capitalize(), sum(job.size for job in jobs), "bytes") as bar:
+    with progress_bar(stage.name.capitalize(), sum(job.size for job in jobs), "bytes", artifact) as bar:
         try:
             while waiting or running:
                 while waiting and len(running) < workers:

@@ -3,6 +3,7 @@
 import base64
 import json
 import time
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -81,8 +82,17 @@ def api(environment, route, body=None):
     }
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(f"{environment['PREFECT_API_URL']}/{route}", data, headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as response:
-        return json.loads(response.read() or "null")
+    for _ in range(100):
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                request, timeout=60
+            ) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as error:
+            if error.code != 503:  # SQLite was busy; Prefect's own client tries again too
+                raise
+            time.sleep(0.1)
+    raise AssertionError(f"{route} stayed busy")
 
 
 def write_clip(path, frames, rate=10, codec="h264", turn=None):

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lmcore.build.changes import LAST_INPUTS, Inputs, differences, flatten
+from lmcore.build.guard import check_loss
 from lmcore.build.text import TextStages
 from lmcore.build.vision import MEDIA, TABLES, VisionStages
 from lmcore.dataset import locks, retention, versions
@@ -106,9 +107,11 @@ class Build:
         path = self.store.path(self.vocabulary.folder)
         return {"path": path, "vocab_size": self.vocabulary.size, "end_of_text": self.vocabulary.end_of_text}
 
-    def publish(self) -> dict[str, Any]:
+    def publish(self, max_loss: float | None = None) -> dict[str, Any]:
         """Switch `dataset` to the new version, and return its summary."""
         manifest, cached = self._manifest()
+        if self.previous and max_loss is not None:
+            check_loss(self.previous, manifest, max_loss)
         assert self.vocabulary
         store, inputs = self.store, self.inputs(self.vision.media_files)
         changes = differences(store.load_record(LAST_INPUTS, Inputs), inputs)

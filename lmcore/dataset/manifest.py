@@ -46,6 +46,7 @@ class TokenFile(StoredFile):
     rows: int
     text_bytes: int
     fallback_tokens: int
+    lengths: list[int]  # item n counts the rows of 2**n tokens or more, and fewer than twice that
     row_groups: list[int]  # tokens in each
 
     @property

@@ -112,12 +112,14 @@ class _TokenWriter:
         self.waiting: list[pa.Table] = []
         self.waiting_tokens = self.rows = self.text_bytes = self.fallback_tokens = 0
         self.row_groups: list[int] = []
+        self.lengths = np.zeros(32, np.int64)
 
     def add(self, ids: Ragged, documents: pa.Table, fallback_tokens: int) -> None:
         lists = pa.ListArray.from_arrays(pa.array(ids.offsets, pa.int32()), ids.values)
         origin = documents.select(ORIGIN_COLUMNS).columns
         table = pa.table([lists, pa.repeat(self.source, len(lists)), *origin], schema=self.schema)
         self.rows += len(table)
+        self.lengths += np.bincount(np.log2(np.diff(ids.offsets)).astype(np.int64), minlength=32)
         self.text_bytes += int(documents["text_bytes"].to_numpy().sum())
         self.fallback_tokens += fallback_tokens
         start = 0
@@ -146,5 +148,6 @@ class _TokenWriter:
             rows=self.rows,
             text_bytes=self.text_bytes,
             fallback_tokens=self.fallback_tokens,
+            lengths=np.trim_zeros(self.lengths, "b").tolist(),
             row_groups=self.row_groups,
         )

@@ -14,6 +14,7 @@ import fsspec
 
 from lmcore.dataset.store import OUTPUT_MARKER, stamp_of
 from lmcore.errors import FileChangedError, InputError, matches_nothing
+from lmcore.redaction import redact
 
 # Whole names only: __local_c4_builder-train.tfrecord and license_plates.csv are data.
 ABOUT_THE_FOLDER = re.compile(
@@ -74,13 +75,17 @@ def list_files(paths: Sequence[str], exclude: Collection[str] = ()) -> Listing:
         roots.append(root.rstrip("/") + "/")
         locations += found
     start = os.path.commonprefix(roots).rfind("/") + 1  # noqa: RUF071 (commonpath mangles URLs)
+    # A signed URL's query is a credential, and changes while its file does not.
+    names = {
+        one: one[start:].partition("?")[0] if one.startswith("http") else one[start:] for one in locations
+    }
     files = []
     for location in sorted(set(locations)):
         try:
-            files.append(describe_file(location, location[start:]))
+            files.append(describe_file(location, names[location]))
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error.strerror}. Is it a broken link?") from None
-    return Listing(files, sorted({_printable(location) for location in finder.passed_over}))
+    return Listing(files, sorted({redact(_printable(location)) for location in finder.passed_over}))
 
 
 def describe_file(location: str, name: str) -> InputFile:
@@ -161,7 +166,7 @@ class _Finder:
         except (ImportError, ValueError) as error:
             raise InputError(f"Cannot open {url}: {error}") from None
         if fs.isfile(path):
-            return url.rpartition("/")[0], [url]
+            return url.partition("?")[0].rpartition("/")[0], [url]
         pattern = re.search(r"[*?\[]", path)
         root = path[: pattern.start()].rpartition("/")[0] if pattern else path.rstrip("/")
         entries = fs.glob(path, detail=True) if pattern else fs.find(path, detail=True)

@@ -15,6 +15,7 @@ from lmcore.training.models import auto_class, choose_device
 from lmcore.training.runs import LATEST_MODEL
 from lmcore.training.vision_model import sees
 from lmcore.vision.layout import TURN_END
+from lmcore.vision.tensors import Sample
 
 
 def find_model(output: str | Path) -> Path:
@@ -78,12 +79,15 @@ class Sampler:
             sample = encoder.image(image, prompt) if image else encoder.video(video or "", prompt=prompt)
         else:
             sample = encoder.text(prompt, instruction=encoder.settings.instruction or "")
-        inputs = sample.model_inputs()
+        return self.reply(sample)
+
+    def reply(self, question: Sample) -> str:
+        inputs = question.model_inputs()
         # Generation keeps a plain count in a first row, before time, height and width.
         inputs["position_ids"] = torch.cat(
             [inputs["attention_mask"].cumsum(1)[None] - 1, inputs["position_ids"]]
         )
-        written = self._write(inputs, [self.tokenizer.token_id(TURN_END)], 0, never=encoder.pads[:2])
+        written = self._write(inputs, [self.tokenizer.token_id(TURN_END)], 0, never=question.pads[:2])
         return self.tokenizer.decode(written)
 
     def _write(

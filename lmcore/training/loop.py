@@ -20,7 +20,7 @@ from lmcore.training.team import Team
 from lmcore.training.trainer import Trainer
 
 Report = Callable[[dict[str, Any]], None]
-DRAW_EVERY_SECONDS = 30
+FIRST_DRAWING_SECONDS, SHARE_FOR_DRAWING = 15, 0.02
 
 
 def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) -> None:
@@ -65,7 +65,7 @@ class _Loop:
         self.trainer, self.run, self.report = trainer, run, report
         self.settings, self.team, self.progress = trainer.settings, trainer.team, trainer.state.progress
         self.log = MetricsLog(run, self.progress.step, self.settings.tensorboard) if self.team.leads else None
-        self.saved, self.drawn = self.progress.step, time.monotonic()
+        self.saved, self.next_drawing = self.progress.step, time.monotonic() + FIRST_DRAWING_SECONDS
 
     def run_to_the_end(self) -> None:
         trainer, steps = self.trainer, range(self.progress.step + 1, self.trainer.steps + 1)
@@ -107,7 +107,7 @@ class _Loop:
             self.log.add(metrics)
         if last or step == progress.best_step or step % settings.checkpoint_every == 0:
             self._save()
-        if self.log and time.monotonic() - self.drawn > DRAW_EVERY_SECONDS + step / 1000:
+        if self.log and time.monotonic() > self.next_drawing:
             self._draw()
         self.report({"event": "step", **metrics})
 
@@ -121,8 +121,9 @@ class _Loop:
 
     def _draw(self) -> None:
         assert self.log
+        started = time.monotonic()
         self.log.draw()
-        self.drawn = time.monotonic()
+        self.next_drawing = started + (time.monotonic() - started) / SHARE_FOR_DRAWING
         self.report({"event": "plot", "path": self.run.path("metrics.png")})
 
     def _stop(self) -> NoReturn:

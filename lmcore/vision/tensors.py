@@ -63,6 +63,15 @@ class Sample:
     def grid_thw(self) -> torch.Tensor | None:
         return torch.tensor([visual.shape.grid for visual in self.visuals]) if self.visuals else None
 
+    def first_exchange(self) -> tuple["Sample", np.ndarray]:
+        """The sample up to its first answer, and that answer's ids."""
+        ids, is_answer = self.encoded
+        start = int(is_answer.argmax())
+        pads = np.isin(ids[:start], self.pads[:2]).sum()
+        shown = np.cumsum([shape.groups * shape.tokens_a_group for shape, _ in self.visuals]) <= pads
+        question = Sample(Encoded(ids[:start], is_answer[:start]), self.visuals[: shown.sum()], self.pads)
+        return question, ids[start:][: np.append(is_answer[start:], False).argmin()]
+
     def model_inputs(self) -> dict[str, torch.Tensor]:
         """A batch of one, with no labels."""
         return {name: tensor for name, tensor in collate([self]).items() if name != "labels"}

@@ -1,0 +1,1 @@
+"""What a run has to show, for the dashboard and for report.html."""
