@@ -214,6 +214,9 @@ def inspect(
     seq_length: Annotated[int, typer.Option(min=1, help="Tokens in a window.")] = 256,
     split: Annotated[Literal["train", "validation"] | None, typer.Option(help="Only this split.")] = None,
     source: Annotated[str | None, typer.Option(metavar="NAME", help="Only this source.")] = None,
+    dropped: Annotated[
+        str | None, typer.Option(metavar="REASON", help="Show what was dropped for this.")
+    ] = None,
     samples: Annotated[int, typer.Option(min=0, help="Vision samples to show.")] = 6,
     sheet: Annotated[
         Path | None, typer.Option(metavar="PNG", help="Where to write their contact sheet.")
@@ -229,6 +232,12 @@ def inspect(
     if not is_recipe and (overrides or profile):
         raise InputError(f"Profiles and overrides are for a recipe, but {target} is not one.")
     recipe = load_recipe(target, profile, overrides or []) if is_recipe else None
+    if dropped:
+        found = inspection.inspect_dropped(
+            Dataset.open(recipe.output if recipe else target), dropped, amounts, source
+        )
+        show(found, views.describe_dropped(found), as_json)
+        return
     if recipe and not Dataset.exists(recipe.output):
         found = inspection.inspect_recipe(recipe, amounts, source)
     else:

@@ -24,10 +24,13 @@ from tasks.dataset import (
     check_files,
     decode_media,
     export_dataset,
+    filter_documents,
     load_documents,
     load_samples,
     make_vision_inputs,
     publish_dataset,
+    select_documents,
+    sign_documents,
     tokenize_shard,
 )
 from tasks.stage import run_all
@@ -109,12 +112,15 @@ def _build(recipe: Recipe, rebuild_vocab: bool, max_loss: float | None, until: s
     progress = Artifact("prepare-progress")
     each = partial(run_all, workers=recipe.worker_count, artifact=progress)
     with Build.start(recipe, rebuild_vocab) as build:
-        text, vision = build.text, build.vision
+        text, cleaning, vision = build.text, build.cleaning, build.vision
         each(check_files, build.fingerprint_jobs(), build.fingerprints.add)
         each(load_samples, vision.table_jobs(), vision.add_table)
         each(check_files, vision.media_fingerprint_jobs(), build.fingerprints.add)
         build.fingerprints.save()
         each(load_documents, text.load_jobs(), text.add_loaded)
+        each(filter_documents, cleaning.filter_jobs(text.parts), cleaning.add_filtered)
+        each(sign_documents, cleaning.sign_jobs(text.parts), cleaning.add_signed)
+        select_documents(build)
         each(decode_media, vision.media_jobs(), vision.add_media)
         vocabulary = build_vocabulary(build)
         if until == "vocab":

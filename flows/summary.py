@@ -54,6 +54,11 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
         _row("vocabulary", describe_vocabulary(dataset)),
         _row("files", f"{files['processed']:,} processed, {files['reused']:,} reused"),
     ]
+    for name, source in dataset["sources"].items():
+        lines += [
+            _row("unchecked", one_line(f"{count:,} of {name} by {why}"))
+            for why, count in source["unchecked"].items()
+        ]
     if unused := dataset["unused_columns"]:
         lines.append(_row("not used", f"the columns {listing(unused, 8)}; see vision.columns"))
     if passed := dataset["passed_over"]:

@@ -67,6 +67,15 @@ def describe_inspection(found: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def describe_dropped(found: dict[str, Any]) -> str:
+    lines = [f"{count:,} dropped as {one_line(reason)}" for reason, count in found["dropped"].items()]
+    for example in found["examples"]:
+        lines += ["", f"{place(example)} ({one_line(example['reason'])})", f"    {one_line(example['text'])}"]
+        if kept := example.get("kept"):
+            lines += [f"  the copy that stayed: {place(kept)}", f"    {one_line(kept['text'])}"]
+    return "\n".join(lines)
+
+
 def describe_trace(found: dict[str, Any]) -> str:
     loss = "not logged" if found["loss"] is None else f"loss {found['loss']:.4f}"
     lines = [f"Step {found['step']:,} of run {found['run']} ({loss})"]

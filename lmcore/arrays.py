@@ -33,3 +33,10 @@ def list_values(column: pa.ChunkedArray) -> Ragged:
 
 def offsets_of(lengths: "np.typing.ArrayLike") -> np.ndarray:
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def code_points(utf8: np.ndarray) -> np.ndarray:
+    """ASCII is its own code points, and comes back as it is."""
+    if utf8.max(initial=0) < 0x80:
+        return utf8
+    return np.frombuffer(str(utf8.data, "utf-8").encode("utf-32-le"), "<u4")

@@ -8,13 +8,13 @@ from typing import Any
 
 from lmcore.build.build import list_input, list_sources
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.dropped import drop_reasons, dropped_examples
 from lmcore.dataset.windows import WindowStream
 from lmcore.documents.files import Listing
 from lmcore.documents.readers import fault, read_records
 from lmcore.documents.readers.fields import document_text
 from lmcore.documents.readers.records import Broken, Record
 from lmcore.documents.settings import Source, Split
-from lmcore.documents.units import request_for
 from lmcore.errors import InputError, unknown
 from lmcore.recipe import Recipe
 
@@ -61,6 +61,29 @@ def inspect_dataset(
     return {"dataset": summary, "documents": documents, "windows": windows}
 
 
+def inspect_dropped(
+    dataset: Dataset, reason: str, amounts: Amounts, source: str | None = None
+) -> dict[str, Any]:
+    """A reason's start, such as gopher, stands for all that begin so."""
+    counts = drop_reasons(dataset)
+    reasons = [reason] if reason in counts else [known for known in counts if known.startswith(reason)]
+    if not reasons:
+        raise InputError(f"Nothing was dropped for that: {unknown('reason', reason, counts)}")
+
+    def shortened(entry: dict[str, Any]) -> dict[str, Any]:
+        kept = {"kept": shortened(entry["kept"])} if "kept" in entry else {}
+        return entry | {"text": entry["text"][: amounts.chars]} | kept
+
+    streams: list[Iterator[dict[str, Any]]] = [
+        (entry for entry in dropped_examples(dataset, one) if source in (None, entry["source"]))
+        for one in reasons
+    ]
+    return {
+        "dropped": {one: counts[one] for one in reasons},
+        "examples": list(map(shortened, _in_turn(streams, amounts.documents))),
+    }
+
+
 def inspect_samples(dataset: Dataset, count: int, sheet: Path, split: Split | None = None) -> dict[str, Any]:
     """A fixed random choice of vision samples, whose pixels are written to `sheet`."""
     from lmcore.vision.reading import SampleReader
@@ -100,7 +123,7 @@ def _in_turn(streams: list[Iterator[dict[str, Any]]], count: int) -> Iterator[di
 
 def _read(name: str, source: Source, listing: Listing, recipe: Recipe) -> Iterator[dict[str, Any]]:
     for file in listing.files:
-        for item in read_records(file, request_for(source)):
+        for item in read_records(file, recipe.request_for(name)):
             if isinstance(item, Record):
                 text = document_text(item, source.text)
                 item = text if isinstance(text, Broken) else Record(item.line, text.decode())

@@ -4,11 +4,12 @@ import glob
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
+from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.settings import FileSettings, Source, SplitSettings
 from lmcore.errors import InputError, matches_nothing, unknown
 from lmcore.export.settings import ExportSettings
@@ -18,6 +19,9 @@ from lmcore.tokenizer.settings import TokenizerSettings
 from lmcore.training.settings import ModelSettings, OptimizerSettings, SchedulerSettings, TrainSettings
 from lmcore.vision.settings import VisionSettings
 
+if TYPE_CHECKING:
+    from lmcore.documents.readers.records import Request
+
 # The other keys of these sections depend on their type.
 TYPED_SECTIONS = ("tokenizer", "model")
 
@@ -26,6 +30,7 @@ class Recipe(Settings):
     output: RecipePath
     sources: dict[str, Source] = Field(default_factory=dict)
     bad_records: Literal["stop", "skip"] = "stop"
+    clean: CleanSettings = Field(default_factory=CleanSettings)
     split: SplitSettings = Field(default_factory=SplitSettings)
     tokenizer: TokenizerSettings = Field(default_factory=TokenizerSettings)
     vision: VisionSettings | None = None
@@ -52,7 +57,15 @@ class Recipe(Settings):
     def inputs(self) -> dict[str, FileSettings]:
         """By their keys in the recipe."""
         sources = {f"sources.{name}": source for name, source in self.sources.items()}
-        return {**sources, "vision": self.vision} if self.vision else {**sources}
+        others = {"vision": self.vision, "clean.decontaminate": self.clean.decontaminate}
+        return {**sources, **{key: settings for key, settings in others.items() if settings}}
+
+    def request_for(self, name: str) -> "Request":
+        from lmcore.documents.readers.records import Request  # which loads Arrow, and a wrong recipe need not
+
+        source = self.sources[name]
+        metadata = self.clean.metadata_fields if source.filters else ()
+        return Request(source.text, source.format, source.encoding, source.separator, source.quotes, metadata)
 
     def check_paths_exist(self) -> None:
         """The commonest mistake, found without listing anything."""

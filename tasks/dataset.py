@@ -6,6 +6,7 @@ from lmcore.build.build import Build
 from lmcore.dataset import shards
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.documents import fingerprints, loading
+from lmcore.documents.cleaning import parts
 from lmcore.report.dataset import dataset_sections
 from lmcore.report.page import update_page
 from lmcore.vision import media, samples, tables
@@ -22,6 +23,22 @@ def check_files(job: fingerprints.FingerprintJob) -> list[fingerprints.Fingerpri
 @stage("load documents")
 def load_documents(job: loading.LoadJob) -> loading.LoadedUnit:
     return loading.load_unit(job)
+
+
+@stage("filter")
+def filter_documents(job: parts.FilterJob) -> parts.Filtered:
+    return parts.filter_part(job)
+
+
+@stage("sign")
+def sign_documents(job: parts.SignJob) -> parts.Signed:
+    return parts.sign_part(job)
+
+
+@stage("select documents")
+def select_documents(build: Build) -> None:
+    with progress_bar("Select documents"):
+        build.text.settle_selections()
 
 
 @stage("build vocabulary")

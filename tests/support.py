@@ -14,6 +14,7 @@ from PIL import Image
 
 from lmcore.build.build import Build
 from lmcore.dataset.shards import write_shard
+from lmcore.documents.cleaning.parts import filter_part, sign_part
 from lmcore.documents.fingerprints import fingerprint_files
 from lmcore.documents.loading import load_unit
 from lmcore.recipe import load_recipe
@@ -54,6 +55,9 @@ def prepare(recipe_file, *overrides, rebuild_vocab=False):
         run(fingerprint_files, vision.media_fingerprint_jobs(), build.fingerprints.add)
         build.fingerprints.save()
         run(load_unit, text.load_jobs(), text.add_loaded)
+        run(filter_part, build.cleaning.filter_jobs(text.parts), build.cleaning.add_filtered)
+        run(sign_part, build.cleaning.sign_jobs(text.parts), build.cleaning.add_signed)
+        text.settle_selections()
         run(write_media, vision.media_jobs(), vision.add_media)
         vocabulary = build.settle_vocabulary()
         run(write_shard, text.shard_jobs(vocabulary), text.add_shard)

@@ -54,7 +54,7 @@ def work(monkeypatch):
 def follow_a_model(folder, seed, clean=None, steps=12):
     """Random changes to the files and to a model of them. After each, the build must equal both it and a clean one."""
     chance, model, settings = random.Random(seed), {}, {}
-    pool = [" ".join(sentences(4, start=n)).replace(". ", ".\n") for n in range(0, 400, 4)]
+    pool = [" ".join(sentences(5, start=n)).replace(". ", ".\n") for n in range(0, 500, 5)]
     sources = {"docs": {"path": "data"}, "more": {"path": "more"}}
     keys = {"sources": sources, "vision": {"path": "pictures", "size": 32}} | (
         {"clean": clean} if clean else {}
@@ -120,6 +120,23 @@ def follow_a_model(folder, seed, clean=None, steps=12):
 @pytest.mark.parametrize("seed", range(3))
 def test_any_sequence_of_changes_equals_a_clean_build(tmp_path, small_units, seed):
     follow_a_model(tmp_path, seed)
+
+
+@pytest.mark.parametrize(
+    "clean",
+    [
+        {"dedup": "exact", "min_chars": 210},
+        {"dedup": "near"},
+        {"filters": ["title == T", "c4", "mine:keep"], "dedup": "exact"},
+        {"decontaminate": "evaluation.txt"},
+    ],
+    ids=["exact", "near", "filters", "decontaminate"],
+)
+def test_so_does_it_with_each_kind_of_cleaning(tmp_path, small_units, clean):
+    (tmp_path / "mine.py").write_text("def keep(text):\n    return '77' not in text\n")
+    (tmp_path / "evaluation.txt").write_text(" ".join(sentences(150)))
+    follow_a_model(tmp_path, 7, clean, steps=8)
+    assert set(Dataset.open(tmp_path / "out").manifest.sources["docs"].dropped) - {"empty"}
 
 
 @pytest.fixture

@@ -9,18 +9,19 @@ from contextlib import contextmanager
 from typing import Any
 
 from lmcore.build.changes import LAST_INPUTS, Inputs, differences, flatten
+from lmcore.build.cleaning import Cleaning
 from lmcore.build.guard import check_loss
 from lmcore.build.text import TextStages
 from lmcore.build.vision import MEDIA, TABLES, VisionStages
 from lmcore.dataset import locks, retention, versions
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.dropped import BAD_RECORDS, DROPPED
 from lmcore.dataset.integrity import Integrity
 from lmcore.dataset.manifest import Manifest, Vocabulary, health_of
 from lmcore.dataset.shards import Shard
 from lmcore.dataset.store import SCRATCH, Store, StoredFile
 from lmcore.documents.files import InputFile, Listing, list_files
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
-from lmcore.documents.units import request_for
 from lmcore.errors import InputError
 from lmcore.export.formats import check_fits
 from lmcore.export.writing import check_destination, keep_current
@@ -57,7 +58,9 @@ class Build:
         self.previous = versions.current_manifest(self.store)
         self.fingerprints = Fingerprints(self.store)
         self.integrity = Integrity(self.store)
-        self.text = TextStages(recipe, self.store, self.listings, self.fingerprints, self.integrity)
+        evaluation = list_input(recipe, "clean.decontaminate").files if recipe.clean.decontaminate else []
+        self.cleaning = Cleaning(recipe, self.store, evaluation, self.fingerprints, self.integrity)
+        self.text = TextStages(self.listings, self.cleaning)
         media = list_input(recipe, "vision") if recipe.vision else Listing([], [])
         self.vision = VisionStages(recipe, self.store, media, self.fingerprints, self.integrity)
         published = self.previous.vocabulary if self.previous else None
@@ -84,14 +87,14 @@ class Build:
                 layout_for(store, build.vocabulary, recipe.vision)
             if recipe.export and build.vocabulary:
                 check_fits(recipe.export.format, build.vocabulary.size)
+            build.cleaning.check_functions()
             yield build
 
     def fingerprint_jobs(self) -> list[FingerprintJob]:
-        return [
-            job
-            for name, source in self.recipe.sources.items()
-            for job in self.fingerprints.jobs(name, self.listings[name].files, request_for(source))
-        ] + self.vision.fingerprint_jobs()
+        jobs = self.vision.fingerprint_jobs() + self.cleaning.fingerprint_jobs()
+        for name, listing in self.listings.items():
+            jobs += self.fingerprints.jobs(name, listing.files, self.recipe.request_for(name))
+        return jobs
 
     def settle_vocabulary(self) -> Vocabulary:
         """The kept vocabulary, or a new one from the loaded documents."""
@@ -150,6 +153,9 @@ class Build:
         settings = {
             key: value for key, value in flatten(settings).items() if not key.endswith((".path", ".root"))
         }
+        settings["clean.filters"] = [
+            one.rule or one.where or one.function for one in self.recipe.clean.filters
+        ]
         files = {
             name: {file.name: self.fingerprints.of(name, file)[0] for file in listing.files}
             for name, listing in self.listings.items()
@@ -179,9 +185,6 @@ class Build:
         shards, sample_shards = self.text.ordered_shards(), self.vision.ordered_shards()
         tokens = place_all(shards, "tokens")
         sources = {name: self.text.account(name) for name in sorted(self.recipe.sources)}
-        if sources and not tokens:
-            counts = "; ".join(f"{name}: read {s.read:,}, dropped {s.dropped}" for name, s in sources.items())
-            raise InputError(f"No document is left to publish ({counts}).")
 
         other = [
             place(self.store.describe(f"{self.vocabulary.folder}/{name}"), f"vocab/{name}")
@@ -189,7 +192,9 @@ class Build:
         ]
         loaded = [self.text.loaded[unit.key] for unit in self.text.units]
         if set_aside := [unit.broken_file for unit in loaded if unit.broken_file] + self.vision.set_aside():
-            other.append(place(self._join(set_aside, "cache/bad_records.jsonl"), "bad_records.jsonl"))
+            other.append(place(self._join(set_aside, f"cache/{BAD_RECORDS}"), BAD_RECORDS))
+        if (merged := self.cleaning.merged) and merged.examples.bytes:
+            other.append(place(merged.examples, DROPPED))
 
         weights = {name: source.weight for name, source in sources.items() if source.weight is not None}
         same_vocabulary = (

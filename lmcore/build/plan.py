@@ -9,6 +9,7 @@ from typing import Any
 from lmcore.build.build import Build
 from lmcore.build.changes import LAST_INPUTS, Inputs, differences
 from lmcore.dataset.versions import CURRENT
+from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.files import InputFile
 from lmcore.documents.fingerprints import FingerprintJob, fingerprint_files
 from lmcore.documents.readers.archives import COMPRESSED_NAME
@@ -29,14 +30,30 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
     text, stages = build.text, {}
 
     to_load = [job.unit for job in text.load_jobs()]
-    loaded = [unit for unit in text.units if unit.key in text.loaded]
-    selections = text.select(loaded)
-    stale = text.shard_jobs(build.vocabulary, selections) if build.vocabulary else None
-    to_tokenize = to_load + (loaded if stale is None else [text.unit_of(job.selection) for job in stale])
+    # What is not cleaned yet is taken to need tokenizing. Its effect on other files' duplicates cannot be known.
+    cleaning, parts = build.cleaning, text.parts
+    pending = {job.part.file.path for job in cleaning.filter_jobs(parts, may_write=False)}
+    unsigned = {
+        job.part.content
+        for job in cleaning.sign_jobs([one for one in parts if one.part.file.path not in pending])
+    }
+    waits = [
+        one.part.file.path in pending or cleaning.after_filters(one.part).content in unsigned for one in parts
+    ]
+    to_clean = [one.unit for one, waiting in zip(parts, waits, strict=True) if waiting]
+    text.select(
+        cleaning.merge(
+            [one for one, waiting in zip(parts, waits, strict=True) if not waiting], may_write=False
+        )
+    )
+    selections = text.selections
+    stale = [job.selection for job in text.shard_jobs(build.vocabulary)] if build.vocabulary else selections
+    to_tokenize = to_load + to_clean + list(map(text.unit_of, stale))
     to_tokenize = list({unit.key: unit for unit in to_tokenize}.values())
     if build.vocabulary and not to_load:
         check_not_outgrown(build.vocabulary, recipe.tokenizer, selections)
     stages["load documents"] = _files_of(to_load)
+    stages["clean"] = _files_of(to_clean + to_load) if recipe.clean != CleanSettings() else 0
     stages["build vocabulary"] = int(not build.vocabulary)
     stages["tokenize"] = processed = _files_of(to_tokenize)
     disk = CACHED * sum(map(_text_bytes, to_load)) + TOKENIZED * sum(map(_text_bytes, to_tokenize))

@@ -83,8 +83,9 @@ class VisionStages:
 
     def table_jobs(self) -> list[TableJob]:
         for job in self.tables:
-            cached = self.store.load_record(job.record_name, LoadedTable)
-            if cached and (self.skip or not cached.broken) and all(map(self.integrity.intact, cached.files)):
+            if (cached := self.integrity.reusable(job.record_name, LoadedTable)) and (
+                self.skip or not cached.broken
+            ):
                 self.loaded[job.key] = cached
         return [job for job in self.tables if job.key not in self.loaded]
 

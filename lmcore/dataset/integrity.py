@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from lmcore import stopping
-from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.dataset.store import R, Store, Stored, StoredFile
 
 CHECKED = "cache/checked.json"
 CLOCK_TICK_SECONDS = 0.02  # file times are this coarse, so two changes within one tick look like one
@@ -34,6 +35,11 @@ class Integrity:
             return False
         self._passed[file.path] = now
         return True
+
+    def reusable(self, name: str, kind: type[R]) -> R | None:
+        """A cached record, if it and all the `files` that it lists are whole."""
+        record: Any = self.store.load_record(name, kind)
+        return record if record and all(map(self.intact, record.files)) else None
 
     def trust(self, files: Iterable[StoredFile]) -> None:
         """Note files that were written and summed a moment ago."""

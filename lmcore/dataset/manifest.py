@@ -75,6 +75,7 @@ class VisionEntry(Counts):
 
 
 class SourceEntry(Counts):
+    unchecked: dict[str, int]  # kept, though a filter could not judge them
     weight: float | None = None
     split: Split | None = None
 

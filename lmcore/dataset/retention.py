@@ -13,8 +13,8 @@ from lmcore.training.runs import Run, all_runs
 
 VERSION_NAME = re.compile(r"[0-9a-f]{16}")
 VERSION_FILE = re.compile(
-    r"manifest\.json|bad_records\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
-    r"|(tokens|vision)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|(media|dropped)/[0-9a-f]{32}\.parquet"
+    r"manifest\.json|(bad_records|dropped)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
+    r"|(tokens|vision)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
 )
 CACHE_FOLDERS = ("documents", "clean", "tokens", "samples", "media", "vision", "vocab", "builds")
 CACHE_FILE = re.compile(

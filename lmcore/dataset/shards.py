@@ -29,7 +29,6 @@ class Shard(Stored):
     key: str
     source: str
     kept: int
-    dropped: dict[str, int]
     files: list[TokenFile]
 
 
@@ -61,7 +60,7 @@ def write_shard(job: ShardJob) -> Shard:
     with _loading_encoder:
         encoder = _encoder(job.store.path(job.vocabulary.folder), job.engine)
     source = job.selection.source
-    kept, dropped = job.selection.kept(job.store)
+    kept = job.selection.kept(job.store)
     writers: dict[Split, _TokenWriter] = {}
     with ExitStack() as stack:
         for split, batch in job.selection.batches(job.store, kept):
@@ -71,7 +70,7 @@ def write_shard(job: ShardJob) -> Shard:
             ids = encoder.encode(single(batch["text"]))
             writers[split].add(ids, batch, encoder.count_fallback(ids.values))
     files = [writer.describe(split) for split, writer in sorted(writers.items())]
-    shard = Shard(key=job.key, source=source, kept=int(kept.sum()), dropped=dropped, files=files)
+    shard = Shard(key=job.key, source=source, kept=int(kept.sum()), files=files)
     job.store.save_record(job.record_name, shard)
     return shard
 

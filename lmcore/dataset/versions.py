@@ -67,9 +67,8 @@ def publish(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None
             store.link(cached[file.path], name)
         elif not store.exists(name) or store.describe(name).checksum != file.checksum:
             store.copy(cached[file.path], name)  # small and precious, so not a link that shares any damage
-    listed = {file.path for file in manifest.files}
-    if "bad_records.jsonl" not in listed:
-        store.remove(f"{version}/bad_records.jsonl")
+    for optional in {"bad_records.jsonl", "dropped.jsonl"} - {file.path for file in manifest.files}:
+        store.remove(f"{version}/{optional}")
     content = manifest.model_dump_json().encode()
     if not store.exists(f"{version}/manifest.json") or store.read(f"{version}/manifest.json") != content:
         store.write(f"{version}/manifest.json", content, durable=True)

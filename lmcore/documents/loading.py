@@ -18,7 +18,7 @@ from lmcore.arrays import string_bytes
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.files import InputFile
 from lmcore.documents.readers import fault, read_records
-from lmcore.documents.readers.fields import document_text
+from lmcore.documents.readers.fields import document_text, metadata_text
 from lmcore.documents.readers.records import BATCH_BYTES, UNDECODABLE, Broken, Record, Texts
 from lmcore.documents.units import Unit
 
@@ -42,8 +42,13 @@ class Part(Stored):
 
     file: StoredFile
     content: str  # a hash of the rows, so that the same documents are never tokenized twice
-    rows: int
+    row_groups: list[int]  # rows in each
+    empty: int
     text_bytes: int
+
+    @property
+    def rows(self) -> int:
+        return sum(self.row_groups)
 
 
 class LoadedUnit(Stored):
@@ -80,7 +85,9 @@ def load_unit(job: LoadJob) -> LoadedUnit:
     store, unit = job.store, job.unit
     with ExitStack() as stack:
         bad = BadRecords(store, f"cache/documents/{unit.key}-bad.jsonl", job.skip_bad_records, stack)
-        parts = list(_write_parts(store, unit, _batches(unit, bad)))
+        # A tail split needs each file's size, so a group of files stays in one part.
+        limit = PART_BYTES if len(unit.files) == 1 else float("inf")
+        parts = list(write_parts(store, f"cache/documents/{unit.key}", _batches(unit, bad), limit))
     loaded = LoadedUnit(parts=parts, broken=bad.count, broken_file=bad.describe(), first_fault=bad.first)
     store.save_record(record_name(unit), loaded)
     return loaded
@@ -124,13 +131,14 @@ class BadRecords:
 
 
 def _documents(unit: Unit, file: InputFile, bad: BadRecords) -> Iterator[Record | Texts]:
-    """A file's usable documents, each Record holding UTF-8 bytes."""
+    """A file's usable documents. A Record's value is its text as UTF-8, then its metadata."""
     usable, undecodable, first_undecodable = 0, 0, 0
     try:
         for item in read_records(file, unit.request, unit.span):
             if isinstance(item, Record):
                 text = document_text(item, unit.request.fields)
-                item = text if isinstance(text, Broken) else Record(item.line, text)
+                metadata = [metadata_text(item, field) for field in unit.request.metadata]
+                item = text if isinstance(text, Broken) else Record(item.line, (text, *metadata))
             if isinstance(item, Broken):
                 bad.add(unit.source, file, item)
                 if item.reason == UNDECODABLE:
@@ -146,26 +154,33 @@ def _documents(unit: Unit, file: InputFile, bad: BadRecords) -> Iterator[Record 
 
 
 def _batches(unit: Unit, bad: BadRecords) -> Iterator[pa.Table]:
-    rows: list[tuple[str, int, bytes]] = []
+    rows: list[tuple] = []
     size = 0
     for file in unit.files:
         for item in _documents(unit, file, bad):
             if isinstance(item, Record):
-                rows.append((file.name, *item))
-                size += len(item.value)
+                rows.append((file.name, item.line, *item.value))
+                size += len(item.value[0])
             if rows and (isinstance(item, Texts) or size >= BATCH_BYTES or len(rows) >= BATCH_ROWS):
-                yield _from_rows(rows)
+                yield _from_rows(rows, unit)
                 rows, size = [], 0
             if isinstance(item, Texts) and len(item.lines):
-                yield _table(pa.repeat(file.name, len(item.lines)), item.lines, item.text)
+                yield table_of(pa.repeat(file.name, len(item.lines)), item.lines, item.text)
     if rows:
-        yield _from_rows(rows)
+        yield _from_rows(rows, unit)
 
 
-def _from_rows(rows: list[tuple[str, int, bytes]]) -> pa.Table:
-    paths, lines, texts = zip(*rows, strict=True)
+def metadata_column(field: str) -> str:
+    return f"metadata {field}"
+
+
+def _from_rows(rows: list[tuple], unit: Unit) -> pa.Table:
+    paths, lines, texts, *metadata = zip(*rows, strict=True)
     text = pa.array(texts, pa.large_binary()).view(pa.large_string())
-    return _table(pa.array(paths, pa.string()), np.array(lines), text)
+    table = table_of(pa.array(paths, pa.string()), np.array(lines), text)
+    for field, values in zip(unit.request.metadata, metadata, strict=True):
+        table = table.append_column(metadata_column(field), pa.array(values, pa.string()))
+    return table
 
 
 def text_hashes(text: pa.LargeStringArray) -> np.ndarray:
@@ -174,35 +189,36 @@ def text_hashes(text: pa.LargeStringArray) -> np.ndarray:
     return np.array([hash_of(view[start:end]) for start, end in pairwise(offsets.tolist())], np.uint64)
 
 
-def _table(paths: pa.Array, lines: np.ndarray, text: pa.LargeStringArray) -> pa.Table:
+def table_of(paths: pa.Array, lines: np.ndarray, text: pa.LargeStringArray) -> pa.Table:
     sizes = np.diff(string_bytes(text).offsets)
     empty = pc.or_(sizes == 0, pc.utf8_is_space(text))
     return pa.table([paths, lines, text_hashes(text), sizes, empty, text], schema=SCHEMA)
 
 
-def _write_parts(store: Store, unit: Unit, batches: Iterator[pa.Table]) -> Iterator[Part]:
-    # A tail split needs each file's size, so a group of files stays in one part.
-    limit = PART_BYTES if len(unit.files) == 1 else float("inf")
+def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: float) -> Iterator[Part]:
     number = 0
     while (batch := next(batches, None)) is not None:
-        name = f"cache/documents/{unit.key}-{number}.parquet"
+        name = f"{stem}-{number}.parquet"
         hashers = [xxhash.xxh3_128() for _ in range(4)]
-        rows = size = 0
+        groups, empty, size = [], 0, 0
         with (
             store.create(name) as file,
             pq.ParquetWriter(
-                file, SCHEMA, compression="lz4", use_dictionary=["path"], write_statistics=False
+                file, batch.schema, compression="lz4", use_dictionary=["path"], write_statistics=False
             ) as writer,
         ):
             while batch is not None:
-                writer.write_table(batch)
+                writer.write_table(batch, row_group_size=len(batch))
                 offsets, paths = string_bytes(batch["path"].chunk(0).cast(pa.large_string()))
                 columns = (np.diff(offsets), paths, batch["line"].to_numpy(), batch["text_hash"].to_numpy())
                 for hasher, column in zip(hashers, columns, strict=True):
                     hasher.update(column.data)
-                rows += len(batch)
+                groups.append(len(batch))
+                empty += pc.sum(batch["empty"]).as_py()
                 size += int(batch["text_bytes"].to_numpy().sum())
                 batch = next(batches, None) if size < limit else None
         content = xxhash.xxh3_128_hexdigest(b"".join(hasher.digest() for hasher in hashers))
-        yield Part(file=store.describe(name), content=content, rows=rows, text_bytes=size)
+        yield Part(
+            file=store.describe(name), content=content, row_groups=groups, empty=empty, text_bytes=size
+        )
         number += 1

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
 from lmcore.arrays import single
 from lmcore.dataset.store import Store
-from lmcore.documents.loading import Part, read_column
+from lmcore.documents.cleaning.merging import Drops
+from lmcore.documents.loading import Part
 from lmcore.documents.settings import Split
 from lmcore.documents.splits import SplitRule, split_batches
 from lmcore.hashing import digest
@@ -20,25 +22,33 @@ class Selection:
     label: str
     part: Part
     rule: SplitRule
+    drops: Drops
+    rows_file: str  # which has the dropped rows
 
-    @property
+    @cached_property
     def key(self) -> str:
-        return digest(self.source, self.part.content, asdict(self.rule))
-
-    def kept(self, store: Store) -> tuple[np.ndarray, dict[str, int]]:
-        """Which rows are kept, and how many of the others are dropped for each reason."""
-        empty = read_column(store, self.part, "empty")
-        return ~empty, {"empty": int(empty.sum())}
-
-    def batches(self, store: Store, kept: np.ndarray) -> Iterator[tuple[Split, pa.Table]]:
-        return split_batches(store, self.part, self.rule, kept)
+        return digest(self.source, self.part.content, self.drops.digest, asdict(self.rule))
 
     @property
     def text_bytes(self) -> int:
         """Roughly, how much training text it has."""
-        return 0 if self.rule.everything == "validation" else self.part.text_bytes
+        kept = self.part.rows - sum(self.drops.counts.values())
+        return (
+            0 if self.rule.everything == "validation" else -(-self.part.text_bytes * kept // self.part.rows)
+        )
+
+    def kept(self, store: Store) -> np.ndarray:
+        kept = np.ones(self.part.rows, bool)
+        if self.drops.counts:
+            with store.open(self.rows_file) as file:
+                file.seek(4 * self.drops.start)
+                kept[np.frombuffer(file.read(4 * sum(self.drops.counts.values())), "<i4")] = False
+        return kept
+
+    def batches(self, store: Store, kept: np.ndarray) -> Iterator[tuple[Split, pa.Table]]:
+        return split_batches(store, self.part, self.rule, kept)
 
     def training_texts(self, store: Store) -> Iterator[pa.LargeStringArray]:
-        for split, batch in self.batches(store, self.kept(store)[0]) if self.text_bytes else ():
+        for split, batch in self.batches(store, self.kept(store)) if self.text_bytes else ():
             if split == "train":
                 yield single(batch["text"])

@@ -60,6 +60,7 @@ class Source(FileSettings):
     separator: str | None = Field(None, min_length=1)
     weight: float | None = Field(None, ge=0)
     split: Split | None = None
+    filters: bool = True
 
     @field_validator("separator")
     @classmethod

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from lmcore.arrays import offsets_of, single
 from lmcore.dataset.store import Store
-from lmcore.documents.loading import SCHEMA, Part, read_part, text_hashes
+from lmcore.documents.loading import SCHEMA, Part, read_part, table_of
 from lmcore.documents.settings import Split, SplitSettings
 
 WHOLE_DOCUMENT_BYTES = 64 << 10  # a tail split moves a shorter document whole, if the tail is no shorter
@@ -54,7 +54,7 @@ def split_batches(
     """The part's rows for which `kept` is true, in batches of one split each."""
     tails = _tail_starts(store, part, rule) if rule.tail or rule.tail_share else None
     rows = slice(0, 0)
-    for batch in read_part(store, part):
+    for batch in read_part(store, part, SCHEMA.names):
         rows = slice(rows.stop, rows.stop + len(batch))
         keep = kept[rows].copy()
         pieces: list[tuple[Split, pa.Table]] = []
@@ -109,8 +109,6 @@ def _cut_at_line_end(row: pa.Table, near: int) -> tuple[pa.Table, pa.Table] | No
 
     def half(piece: bytes) -> pa.Table:
         array = pa.array([piece], pa.large_binary()).view(pa.large_string())
-        return pa.table(
-            [row["path"], row["line"], text_hashes(array), [len(piece)], [False], array], schema=SCHEMA
-        )
+        return table_of(single(row["path"]), row["line"].to_numpy(), array)
 
     return half(text[:end]), half(text[end:])

@@ -9,7 +9,6 @@ import xxhash
 from lmcore.documents.files import InputFile
 from lmcore.documents.fingerprints import Fingerprints, name_files
 from lmcore.documents.readers.records import Request, Span
-from lmcore.documents.settings import Source
 from lmcore.hashing import digest
 
 READER_VERSION = 1  # raise it when the same file would give other documents
@@ -32,10 +31,6 @@ class Unit:
     @property
     def label(self) -> str:
         return name_files(self.source, self.files) + (f" from {self.span.first_line:,}" if self.span else "")
-
-
-def request_for(source: Source) -> Request:
-    return Request(source.text, source.format, source.encoding, source.separator, source.quotes)
 
 
 def plan_units(

@@ -8,6 +8,7 @@ import numpy as np
 
 from lmcore.build.build import Build
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.dropped import drop_reasons, dropped_examples
 from lmcore.dataset.manifest import Counts, Manifest, health_of
 from lmcore.documents.loading import read_part
 from lmcore.documents.selection import Selection
@@ -15,7 +16,7 @@ from lmcore.report.sections import Section, picture, table
 from lmcore.vision.reading import SampleReader
 from lmcore.vision.showing import contact_sheet
 
-SAMPLE_DOCUMENTS, SAMPLE_CHARS, SAMPLE_PICTURES, BAR_WIDTH = 8, 300, 12, 30
+SAMPLE_DOCUMENTS, SAMPLE_CHARS, SAMPLE_PICTURES, BAR_WIDTH, DROPPED_EXAMPLES = 8, 300, 12, 30, 3
 
 
 def dataset_sections(build: Build, summary: dict[str, Any]) -> list[Section]:
@@ -29,6 +30,8 @@ def dataset_sections(build: Build, summary: dict[str, Any]) -> list[Section]:
     if manifest.tokens:
         sections.append(table("lengths", "Document lengths", _lengths(manifest)))
         sections.append(table("samples", "Sample documents", _samples(build)))
+    if dropped := list(_dropped(dataset)):
+        sections.append(table("dropped", "Examples of what was dropped", dropped))
     if manifest.vision:
         reader = SampleReader(dataset.store, manifest, None, seed=0)
         samples = [reader.sample(number) for number in range(min(SAMPLE_PICTURES, len(reader)))]
@@ -53,6 +56,21 @@ def _counts(manifest: Manifest) -> Iterator[dict[str, object]]:
                 for side in ("train", "validation")
             },
         }
+
+
+def _dropped(dataset: Dataset) -> Iterator[dict[str, object]]:
+    def place(entry: dict[str, Any]) -> str:
+        return f"{entry['source']}: {entry['path']}, line {entry['line']}"
+
+    for reason in drop_reasons(dataset):
+        for entry in islice(dropped_examples(dataset, reason), DROPPED_EXAMPLES):
+            kept = entry.get("kept")
+            yield {
+                "reason": reason,
+                "from": place(entry),
+                "text": entry["text"][:SAMPLE_CHARS],
+                "the copy that stayed": kept and place(kept),
+            }
 
 
 def _changes(before: Manifest | None, now: Manifest, summary: dict[str, Any]) -> Iterator[dict[str, object]]:
@@ -104,7 +122,7 @@ def _samples(build: Build) -> Iterator[dict[str, object]]:
 
     def first_of(selection: Selection) -> Iterator[dict[str, object]]:
         batch = next(read_part(build.store, selection.part))
-        for row in np.flatnonzero(selection.kept(build.store)[0][: len(batch)]):
+        for row in np.flatnonzero(selection.kept(build.store)[: len(batch)]):
             start = (
                 batch["text"][int(row)].as_buffer()[: 4 * SAMPLE_CHARS].to_pybytes().decode(errors="ignore")
             )

@@ -18,6 +18,9 @@ from lmcore.terminal import one_line
 HAN = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 TEXT_BYTES_A_TOKEN_TYPE = 500
 TRAINING = """
+# Exact copies waste training, and removing them is nearly free. To do it, uncomment this:
+# clean: {dedup: exact}
+
 # A few million parameters, which train in minutes on a CPU. For more, try hidden_size: 512.
 model: {type: qwen3}
 optimizer: {type: adamw, lr: 2e-3}
@@ -89,6 +92,7 @@ def _text_recipe(listing: Listing, path: str, folder: Path) -> tuple[str, dict[s
     for key, (settings, note) in sections.items():
         notes.append(f"{key}: {note}")
         text += f"\n# {note[0].upper()}{note[1:]}.\n{key}: {_yaml(settings)}\n"
+    notes.append("clean: nothing is dropped; `clean: {dedup: exact}` is suggested")
     chosen = {key: settings for key, (settings, _) in sections.items()}
     return text + TRAINING, {
         "sources": sources,

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
-from lmcore.arrays import Ragged, offsets_of, string_bytes
+from lmcore.arrays import Ragged, code_points, offsets_of, string_bytes
 from lmcore.tokenizer.settings import END_OF_TEXT, RESERVED_TOKENS, SMALLEST_VOCABULARY
 from lmcore.tokenizer.tokenizer import Tokenizer
 
@@ -21,7 +21,7 @@ def build_char_tokenizer(batches: Iterable[pa.LargeStringArray], vocab_size: int
     """The most frequent character gets id 0. Ties go to the lower code point."""
     counts = np.zeros(CODE_POINTS, np.int64)
     for text in batches:
-        points = _code_points(string_bytes(text).values)
+        points = code_points(string_bytes(text).values)
         for start in range(0, len(points), COUNT_AT_ONCE):
             found = np.bincount(points[start : start + COUNT_AT_ONCE])
             counts[: len(found)] += found
@@ -37,12 +37,6 @@ def char_tokenizer(tokens: Sequence[str]) -> Tokenizer:
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     backend.add_special_tokens(list(RESERVED_TOKENS))
     return Tokenizer(backend, END_OF_TEXT)
-
-
-def _code_points(utf8: np.ndarray) -> np.ndarray:
-    if utf8.max(initial=0) < 0x80:
-        return utf8
-    return np.frombuffer(str(utf8.data, "utf-8").encode("utf-32-le"), "<u4")
 
 
 class CharTable:
@@ -68,7 +62,7 @@ class CharTable:
 
     def encode(self, text: pa.LargeStringArray) -> Ragged:
         byte_offsets, utf8 = string_bytes(text)
-        ids = self.by_point[_code_points(utf8)]
+        ids = self.by_point[code_points(utf8)]
         if ids.min(initial=0) >= 0:
             return Ragged(offsets_of(pc.utf8_length(text).to_numpy()), ids)
         # A known character keeps one id, at its first byte. An unknown one keeps an id at every byte.

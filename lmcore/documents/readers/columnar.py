@@ -62,6 +62,8 @@ def _columns(schema: pa.Schema, request: Request) -> list[str]:
         if len(found) != 1:
             raise Unreadable(no_such_field(field, [leaf.name for top in schema for leaf in top.flatten()]))
         columns += found
+    for field in request.metadata:
+        columns += matching(field, schema.names) or matching(field.partition(".")[0], schema.names)
     return list(dict.fromkeys(columns))
 
 
@@ -93,7 +95,11 @@ def _arrow_batches(stream: IO[bytes], request: Request) -> Iterator[pa.RecordBat
 
 
 def _records(batch: pa.RecordBatch, first_row: int, request: Request) -> Iterator[Record | Texts]:
-    simple = not request.whole_rows and len(request.fields) == 1 and batch.column(0).type in STRING_TYPES
+    simple = (
+        not (request.whole_rows or request.metadata)
+        and len(request.fields) == 1
+        and batch.column(0).type in STRING_TYPES
+    )
     if simple and matching(request.fields[0], batch.schema.names) and batch.nbytes <= MAX_RECORD_BYTES:
         text = pc.fill_null(batch.column(0).cast(pa.large_string()), "")
         try:

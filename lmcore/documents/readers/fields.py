@@ -85,3 +85,12 @@ def _not_text(field: str, value: object) -> str:
     if isinstance(value, dict):
         return f"the field {field!r} holds fields of its own, not text: {listing(value)}"
     return f"the field {field!r} holds {repr(value)[:40]}, which is not text"
+
+
+def metadata_text(record: Record, field: str) -> str | None:
+    """As text, since a field's type may change from one record to the next."""
+    value = lookup(record.value, field) if isinstance(record.value, dict) else None
+    if value is MISSING or isinstance(value, dict | list | None) or value == "":
+        return None
+    text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
+    return text.decode(errors="replace")

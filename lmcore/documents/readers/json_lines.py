@@ -19,7 +19,7 @@ DECODER = json.JSONDecoder(strict=False, parse_int=lambda text: int(text) if len
 
 
 def read(chunks: Iterable[str], request: Request, first_line: int = 1) -> Iterator[Record | Texts | Broken]:
-    simple = not request.whole_rows and len(request.fields) == 1
+    simple = not (request.whole_rows or request.metadata) and len(request.fields) == 1
     for block in line_blocks(as_utf8(chunks), first_line):
         if isinstance(block, Broken):
             yield block

@@ -18,6 +18,7 @@ class Request:
     encoding: str = "utf-8"
     separator: str | None = None
     quotes: Quotes = True
+    metadata: tuple[str, ...] = ()  # fields to keep beside the text, where a record has them
     # Yield every field as Python values. A table then needs only one of `fields`, if any are named.
     whole_rows: bool = False
 

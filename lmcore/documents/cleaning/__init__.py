@@ -1,0 +1,1 @@
+"""The clean stage: filters, benchmark leaks and duplicates."""

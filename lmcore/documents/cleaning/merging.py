@@ -1,0 +1,179 @@
+"""What cleaning decides across all parts: the rows that go, and for each duplicate, the copy that stays.
+
+It holds numbers only, and reads text just for the few examples that are shown.
+"""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.parquet as pq
+import xxhash
+
+from lmcore import stopping
+from lmcore.arrays import offsets_of
+from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.documents.cleaning.minhash import COLUMNS, find_near_copies
+from lmcore.documents.cleaning.parts import CONTAMINATED, Filtered
+from lmcore.documents.cleaning.settings import CleanSettings
+from lmcore.documents.loading import Part, read_column
+from lmcore.documents.splits import held_out
+
+EXAMPLES, EXAMPLE_CHARS = 50, 400  # for each source and reason
+
+
+class Candidate(NamedTuple):
+    source: str
+    part: Part
+    filtered: Filtered | None
+    signatures: StoredFile | None
+    hashed_share: float  # of its documents that validate, and so cannot be contaminated
+
+
+class Drops(Stored):
+    """One part's dropped rows."""
+
+    start: int  # in the merge's file of rows
+    counts: dict[str, int]
+    digest: str
+
+
+class Merged(Stored):
+    rows: StoredFile  # int32
+    examples: StoredFile
+    drops: list[Drops]  # for each candidate
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.rows, self.examples]
+
+
+class Verdicts:
+    """Of copies, the one in the earliest candidate stays."""
+
+    def __init__(self, store: Store, candidates: Sequence[Candidate], settings: CleanSettings) -> None:
+        self.store, self.candidates = store, candidates
+        self.starts = offsets_of([candidate.part.rows for candidate in candidates])
+        self.codes = {"": 0}
+        self.reasons = np.zeros(self.starts[-1], np.uint8)
+        for candidate, rows in self._parts():
+            self.reasons[rows] = self._own_reasons(candidate)
+        self.stayed = np.zeros(0, np.int64)
+        if settings.dedup != "none" and len(self.reasons):
+            self.stayed = np.full(
+                len(self.reasons), -1, np.int32 if len(self.reasons) < 2**31 - 1 else np.int64
+            )
+            self._drop_exact_copies()
+            if settings.dedup == "near":
+                self._drop_near_copies(settings.similarity)
+
+    def drops(self) -> Iterator[tuple[Drops, np.ndarray]]:
+        names, start = list(self.codes), 0
+        for _, rows in self._parts():
+            dropped = np.flatnonzero(self.reasons[rows]).astype("<i4")
+            counts = {
+                names[code]: int(n) for code, n in enumerate(np.bincount(self.reasons[rows][dropped])) if n
+            }
+            yield (
+                Drops(start=start, counts=counts, digest=xxhash.xxh3_128_hexdigest(dropped.tobytes())),
+                dropped,
+            )
+            start += len(dropped)
+
+    def examples(self) -> Iterator[dict[str, Any]]:
+        names, shown = list(self.codes), Counter[tuple[str, int]]()
+        document = functools.partial(self._document, functools.lru_cache(maxsize=4)(self._group))
+        for candidate, rows in self._parts():
+            for code in (np.flatnonzero(np.bincount(self.reasons[rows])[1:]) + 1).tolist():
+                wanted = EXAMPLES - shown[candidate.source, code]
+                for row in rows.start + np.flatnonzero(self.reasons[rows] == code)[:wanted]:
+                    shown[candidate.source, code] += 1
+                    kept = (
+                        {"kept": document(self.stayed[row])}
+                        if len(self.stayed) and self.stayed[row] >= 0
+                        else {}
+                    )
+                    yield {"reason": names[code], **document(row), **kept}
+
+    def _parts(self) -> Iterator[tuple[Candidate, slice]]:
+        for candidate, start in zip(self.candidates, self.starts.tolist(), strict=False):
+            stopping.check()
+            yield candidate, slice(start, start + candidate.part.rows)
+
+    def _code(self, reason: str) -> int:
+        return self.codes.setdefault(reason, len(self.codes))
+
+    def _own_reasons(self, candidate: Candidate) -> np.ndarray | int:
+        part, filtered = candidate.part, candidate.filtered
+        if not filtered:
+            return read_column(self.store, part, "empty") * self._code("empty") if part.empty else 0
+        codes = np.array([self._code(reason) for reason in filtered.reasons], np.uint8)
+        reasons = codes[np.frombuffer(self.store.read(filtered.verdicts.path), np.uint8)]
+        if CONTAMINATED in filtered.reasons:
+            validates = held_out(read_column(self.store, part, "text_hash"), candidate.hashed_share)
+            reasons[validates & (reasons == self._code(CONTAMINATED))] = 0
+        return reasons
+
+    def _remaining(self) -> np.ndarray:
+        return np.flatnonzero(self.reasons == 0).astype(self.stayed.dtype)
+
+    def _drop_exact_copies(self) -> None:
+        hashes = np.empty(len(self.reasons), np.uint64)
+        for candidate, rows in self._parts():
+            hashes[rows] = read_column(self.store, candidate.part, "text_hash")
+        remaining = self._remaining()
+        order = remaining[np.argsort(hashes[remaining], kind="stable")]
+        opens = np.concatenate([[True], np.diff(hashes[order]) != 0])[: len(order)]
+        firsts = np.maximum.accumulate(np.arange(len(order), dtype=order.dtype) * opens)
+        self.stayed[order[~opens]] = order[firsts[~opens]]
+        self.reasons[order[~opens]] = self._code("duplicate")
+
+    def _drop_near_copies(self, similarity: float) -> None:
+        if not len(remaining := self._remaining()):
+            return
+        table = np.empty((len(self.reasons), COLUMNS), np.uint64)
+        for candidate, rows in self._parts():
+            assert candidate.signatures
+            table[rows] = np.frombuffer(self.store.read(candidate.signatures.path), np.uint64).reshape(
+                -1, COLUMNS
+            )
+        stayed = find_near_copies(table, remaining, similarity)
+        del table
+        # An exact copy points to the first of its kind, which may have gone now.
+        follows = (self.stayed >= 0) & (stayed[self.stayed] >= 0)
+        self.stayed[follows] = stayed[self.stayed[follows]]
+        self.stayed[stayed >= 0] = stayed[stayed >= 0]
+        self.reasons[stayed >= 0] = self._code("near_duplicate")
+
+    def _group(self, place: int, group: int) -> Any:
+        with self.store.open(self.candidates[place].part.file.path) as stream:
+            return pq.ParquetFile(stream).read_row_group(group, ["path", "line", "text"], use_threads=False)
+
+    def _document(self, read_group: Any, number: int) -> dict[str, Any]:
+        place = int(np.searchsorted(self.starts, number, "right")) - 1
+        groups, row = offsets_of(self.candidates[place].part.row_groups), int(number - self.starts[place])
+        group = int(np.searchsorted(groups, row, "right")) - 1
+        path, line, text = (column[row - int(groups[group])] for column in read_group(place, group).columns)
+        start = text.as_buffer()[: 4 * EXAMPLE_CHARS].to_pybytes().decode(errors="ignore")[:EXAMPLE_CHARS]
+        return {
+            "source": self.candidates[place].source,
+            "path": path.as_py(),
+            "line": line.as_py(),
+            "text": start,
+        }
+
+
+def write_merge(store: Store, key: str, verdicts: Verdicts) -> Merged:
+    rows, examples, drops = f"cache/clean/{key}.pack", f"cache/clean/{key}.jsonl", []
+    with store.create(rows) as file:
+        for found, dropped in verdicts.drops():
+            drops.append(found)
+            file.write(dropped.tobytes())
+    with store.create(examples) as file:
+        file.writelines(json.dumps(one, ensure_ascii=False).encode() + b"\n" for one in verdicts.examples())
+    merged = Merged(rows=store.describe(rows), examples=store.describe(examples), drops=drops)
+    store.save_record(f"cache/clean/{key}.json", merged)
+    return merged

@@ -1,0 +1,174 @@
+"""What cleaning does to each part alone, and caches: filtering it, and signing it for near duplicates."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lmcore.arrays import single
+from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.documents.cleaning import c4, custom, gopher, leaks
+from lmcore.documents.cleaning.english import as_numpy, may_be_english, split_words
+from lmcore.documents.cleaning.minhash import signatures
+from lmcore.documents.cleaning.settings import CleanSettings, Filter
+from lmcore.documents.loading import Part, metadata_column, read_part, table_of, write_parts
+from lmcore.hashing import digest
+
+FILTER_VERSION = SIGNATURE_VERSION = 1  # raise one when the same documents would give another result
+CONTAMINATED, NOT_ENGLISH = "contaminated", "English rules, in another script"
+
+
+class Filtered(Stored):
+    part: Part  # another than the one loaded, if a filter rewrites text
+    verdicts: StoredFile  # a byte for each row: its place in `reasons`
+    reasons: list[str]
+    unchecked: dict[str, int]
+    tested: dict[str, int]  # by condition
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.part.file, self.verdicts]
+
+
+class Signed(Stored):
+    file: StoredFile
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.file]
+
+
+@dataclass(frozen=True)
+class SignJob:
+    store: Store
+    label: str
+    part: Part
+
+    @property
+    def key(self) -> str:
+        return digest("signatures", SIGNATURE_VERSION, self.part.content)
+
+    @property
+    def record_name(self) -> str:
+        return f"cache/clean/{self.key}.json"
+
+    @property
+    def size(self) -> int:
+        return self.part.text_bytes
+
+
+@dataclass(frozen=True)
+class FilterJob(SignJob):
+    settings: CleanSettings
+    sources: dict[str, tuple[str, str]]  # by function: its module's path and content
+    leak_index: StoredFile | None
+
+    @cached_property
+    def key(self) -> str:
+        settings = self.settings
+        filters = [(one.rule, one.where, one.function) for one in settings.filters]
+        code = [source for _, source in self.sources.values()]
+        index = self.leak_index and self.leak_index.checksum
+        return digest(
+            FILTER_VERSION,
+            self.part.file.path,
+            self.part.content,
+            settings.min_chars,
+            settings.max_chars,
+            filters,
+            code,
+            index,
+        )
+
+
+def sign_part(job: SignJob) -> Signed:
+    name = f"cache/clean/{job.key}.pack"
+    with job.store.create(name) as file:
+        for batch in read_part(job.store, job.part, ["text", "text_hash"]):
+            file.write(signatures(single(batch["text"]), batch["text_hash"].to_numpy()).data)
+    signed = Signed(file=job.store.describe(name))
+    job.store.save_record(job.record_name, signed)
+    return signed
+
+
+def filter_part(job: FilterJob) -> Filtered:
+    codes, verdicts, unchecked, tested = {"": 0}, bytearray(), Counter[str](), Counter[str]()
+
+    def filtered() -> Iterator[pa.Table]:
+        for batch in read_part(job.store, job.part):
+            reasons, text = _filter_batch(job, batch, unchecked, tested)
+            verdicts.extend(codes.setdefault(reason, len(codes)) for reason in reasons)
+            yield table_of(single(batch["path"]), batch["line"].to_numpy(), text) if rewrites else batch
+
+    part, rewrites = job.part, any(one.rule == "c4" for one in job.settings.filters)
+    if rewrites:
+        (part,) = write_parts(job.store, f"cache/clean/{job.key}", filtered(), float("inf"))
+    else:
+        for _ in filtered():
+            pass
+    name = f"cache/clean/{job.key}.pack"
+    job.store.write(name, bytes(verdicts))
+    result = Filtered(
+        part=part,
+        verdicts=job.store.describe(name),
+        reasons=list(codes),
+        unchecked=+unchecked,
+        tested=+tested,
+    )
+    job.store.save_record(job.record_name, result)
+    return result
+
+
+def _filter_batch(
+    job: FilterJob, batch: pa.Table, unchecked: Counter[str], tested: Counter[str]
+) -> tuple[np.ndarray, pa.Array]:
+    """Each row's reason to go, or "", and the text. A filter sees only what those before it have left."""
+    settings, text = job.settings, single(batch["text"])
+    reasons = np.where(batch["empty"].to_numpy(), "empty", "").astype(object)
+    english = None
+    for one in settings.filters:
+        chosen = reasons == ""
+        if one.rule:
+            if english is None:
+                english = may_be_english(text)
+                unchecked[NOT_ENGLISH] += int((chosen & ~english).sum())
+            chosen &= english
+        if not chosen.any():
+            continue
+        if one.rule == "c4":
+            found, cleaned = c4.clean(text.filter(chosen))
+            reasons[chosen] = found
+            # A dropped document keeps its text, so that it can be looked at.
+            text = pc.replace_with_mask(text, chosen & (reasons == ""), cleaned.filter(found == ""))
+        elif one.condition:
+            values = single(batch[metadata_column(one.condition["field"])]).filter(chosen)
+            fails, untested = custom.check_condition(one.condition, values)
+            reasons[chosen] = np.where(fails, one.condition["field"], "")
+            unchecked[f"{one.where}, with no such value"] += int(untested.sum())
+            tested[one.where or ""] += int((~untested).sum())
+        else:
+            reasons[chosen] = _judge(job, one, text.filter(chosen))
+
+    lengths = as_numpy(pc.utf8_length(text))
+    reasons[(reasons == "") & (lengths < (settings.min_chars or 0))] = "too_short"
+    reasons[(reasons == "") & (lengths > (settings.max_chars or np.inf))] = "too_long"
+    if job.leak_index and settings.decontaminate:
+        reasons[
+            (reasons == "") & leaks.leaking(job.store, job.leak_index, settings.decontaminate.ngram, text)
+        ] = CONTAMINATED
+    return reasons, text
+
+
+def _judge(job: FilterJob, one: Filter, text: pa.LargeStringArray) -> np.ndarray:
+    if one.function:
+        function = custom.load_function(one, *job.sources[one.function])
+        return np.where(custom.call_function(one, function, text), one.function, "")
+    words = split_words(text)
+    if one.rule == "gopher_quality":
+        return gopher.quality(text, words)
+    found = gopher.repetition(text, words)
+    return np.where(found == "", gopher.quality(text, words), found) if one.rule == "gopher" else found
