@@ -25,5 +25,5 @@ $(BIN)/python:
 
 .venv/installed-for-tests: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing lmcore, its extras and the test tools into .venv."
-	$(INSTALL) --editable '.[tf,tensorboard,dev]'
+	$(INSTALL) --editable '.[tf,s3,dask,tensorboard,dev]'
 	touch $@ .venv/installed

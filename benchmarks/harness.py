@@ -47,7 +47,7 @@ def measure(command: Sequence[object], env: dict[str, str] | None = None) -> Mea
                     peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)])
                 )
             with suppress(psutil.TimeoutExpired):
-                process.wait(0.1)
+                process.wait(0.02 if time.perf_counter() - started < 2 else 0.1)
         seconds = time.perf_counter() - started
         stdout.seek(0)
         stderr.seek(0)

@@ -1,14 +1,61 @@
-"""The whole `lmcore prepare` command against datatrove, on the same corpus and tokenizer."""
+"""The whole `lmcore prepare` command against datatrove and against bare encoding, in one run."""
 
+import json
+import shutil
+import subprocess
+import sys
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.json
+import tokenizers
 import xxhash
 
-from lmcore import Dataset
+from lmcore import Dataset, load_tokenizer
+from lmcore.tokenizer.bpe import train_bpe
+from lmcore.tokenizer.fast import FastEngine
+from lmcore.tokenizer.settings import RESERVED_TOKENS
 
-from harness import Bench, header, row
+from harness import LMCORE, Bench, Measured, header, measure, median, row
+
+CASES = ("corpus", "large", "shapes", "tokenizers", "bpe", "help")
+COPIES, TINY_FILES, BPE_SAMPLE_FILES = 10, 100_000, 4
+
+
+def recipe(bench: Bench, folder: Path, **tokenizer: Any) -> dict[str, Any]:
+    return {
+        "sources": {"corpus": {"path": folder}},
+        "tokenizer": tokenizer or {"type": "pretrained", "path": bench.gpt2()},
+    }
+
+
+def texts_of(file: Path) -> pa.LargeStringArray:
+    return pyarrow.json.read_json(file)["text"].combine_chunks().cast(pa.large_string())
+
+
+def bare_encoding(bench: Bench, folder: Path) -> float:
+    """gigatoken alone, on all cores, on text that is already in memory."""
+    tokenizer = load_tokenizer(bench.gpt2())
+    engines = [FastEngine(tokenizer.plain_spec) for _ in range(bench.cores)]
+    batches = [
+        text[n : n + 500]
+        for text in map(texts_of, sorted(folder.iterdir()))
+        for n in range(0, len(text), 500)
+    ]
+    started = time.perf_counter()
+    with ThreadPoolExecutor(bench.cores) as pool:
+        list(
+            pool.map(
+                lambda n: sum(len(engines[n]._encode(b).values) for b in batches[n :: bench.cores]),
+                range(bench.cores),
+            )
+        )
+    return time.perf_counter() - started
 
 
 def same_ids(bench: Bench) -> bool:
@@ -16,43 +63,141 @@ def same_ids(bench: Bench) -> bool:
     theirs: Counter[int] = Counter()
     for file in (bench.work / "datatrove-out/tokens").glob("*.ds"):
         ends = np.fromfile(f"{file}.index", np.uint64).astype(np.int64)
-        theirs.update(
-            xxhash.xxh3_64_intdigest(ids) for ids in np.split(np.fromfile(file, np.uint16), ends[:-1])
+        theirs.update(map(xxhash.xxh3_64_intdigest, np.split(np.fromfile(file, np.uint16), ends[:-1])))
+    return theirs == Counter(
+        xxhash.xxh3_64_intdigest(one["input_ids"]) for one in Dataset.open(bench.work / "out").rows()
+    )
+
+
+def ten_copies(bench: Bench) -> Path:
+    if not (bench.work / "large").exists():
+        with bench.making("large") as folder:
+            for file in bench.corpus().iterdir():
+                for copy in range(COPIES):
+                    marked = file.read_bytes().replace(b'", "text": "', b'", "text": "Copy %d. ' % copy)
+                    (folder / f"{copy}-{file.name}").write_bytes(marked)
+    return bench.work / "large"
+
+
+def one_file(bench: Bench) -> Path:
+    if not (bench.work / "one").exists():
+        with bench.making("one") as folder, (folder / "all.jsonl").open("wb") as joined:
+            joined.writelines(file.read_bytes() for file in sorted(bench.corpus().iterdir()))
+    return bench.work / "one"
+
+
+def tiny_files(bench: Bench) -> Path:
+    """The same text, cut into equal pieces, each a JSON Lines file of one record."""
+    if not (bench.work / "tiny").exists():
+        text = "".join(
+            text for file in sorted(bench.corpus().iterdir()) for text in texts_of(file).to_pylist()
         )
-    rows = Dataset.open(bench.work / "out").rows()
-    return theirs == Counter(xxhash.xxh3_64_intdigest(document["input_ids"]) for document in rows)
+        with bench.making("tiny") as folder:
+            for number in range(TINY_FILES):
+                piece = text[len(text) * number // TINY_FILES : len(text) * (number + 1) // TINY_FILES]
+                (folder / f"{number // 1000:03}").mkdir(exist_ok=True)
+                path = folder / f"{number // 1000:03}/{number:06}.jsonl"
+                path.write_text(json.dumps({"text": piece}, ensure_ascii=False) + "\n", encoding="utf-8")
+    return bench.work / "tiny"
 
 
-def size_of(folder: Path, pattern: str) -> int:
-    return sum(file.stat().st_size for file in folder.glob(pattern))
+def tokenizing(bench: Bench, cases: list[str]) -> None:
+    corpus = bench.corpus()
+    inputs = {"large": ten_copies, "shapes": one_file, "tiny": tiny_files}
+    made = {name: make(bench) for name, make in inputs.items() if name.replace("tiny", "shapes") in cases}
+    subprocess.run(["sync"], check=True)
+    peer = bench.datatrove(corpus, bench.gpt2() / "tokenizer.json")
+    header("Command", "Seconds", "Times datatrove's rate", "Peak MB", "Compared with")
+
+    def show(name: str, run: Measured, note: str = "", size: int = 1) -> None:
+        rate = f"{size * peer.seconds / run.seconds:.1f}" if size else ""
+        row(name, f"{run.seconds:.1f}", rate, run.peak_bytes // 10**6 or "", note)
+
+    show("datatrove", peer, "2.00 bytes a token")
+    with bench.server() as running:
+        bare = Measured(bare_encoding(bench, corpus), 0, "")
+        show("Bare encoding", bare)
+        small = bench.prepare_often(recipe(bench, corpus), running)
+        tokens = sum(small.dataset["tokens"].values())
+        size = sum(file.stat().st_size for file in (bench.work / "out/dataset").glob("tokens/*/*"))
+        show("Corpus, a server running", small, f"{size / tokens:.2f} bytes a token")
+        same = same_ids(bench)
+        if "large" in cases:
+            bare = Measured(bare_encoding(bench, made["large"]), 0, "")
+            show("Ten times: bare encoding", bare, size=COPIES)
+            large = bench.prepare(recipe(bench, made["large"]), running)
+            ratios = f"{large.seconds / bare.seconds:.1f}× bare encoding, "
+            ratios += f"{large.peak_bytes / small.peak_bytes:.2f}× the memory"
+            show("Ten times: full build", large, ratios, COPIES)
+            for name in ("nothing changed", "one new file"):
+                if name == "one new file":
+                    shutil.copy(corpus / "part-000.jsonl", made["large"] / "new.jsonl")
+                again = bench.prepare(recipe(bench, made["large"]), running, fresh=False)
+                (made["large"] / "new.jsonl").unlink(missing_ok=True)
+                show(f"Ten times: {name}", again, f"{again.seconds / large.seconds:.0%} of the full build", 0)
+        for name, key in (
+            (("As one file", "shapes"), ("As 100,000 files", "tiny")) if "shapes" in cases else ()
+        ):
+            run = bench.prepare(recipe(bench, made[key]), running)
+            show(name, run, f"{run.seconds / small.seconds:.2f}× the time for 16 files")
+        if "tokenizers" in cases:
+            qwen = {"type": "pretrained", "path": bench.shared / "tokenizers/qwen3-vl"}
+            for name, tokenizer in (("Qwen's tokenizer", qwen), ("Characters, built too", {"type": "char"})):
+                run = bench.prepare(recipe(bench, corpus, **tokenizer), running)
+                show(name, run, f"{run.seconds / small.seconds:.2f}× the time for GPT-2's", 0)
+    show("Corpus, starting its own server", bench.prepare_often(recipe(bench, corpus)))
+    print(f"\n{tokens:,} tokens; every document has datatrove's ids: {same}")
+    if not same:
+        raise SystemExit(1)
+
+
+def building_a_bpe(bench: Bench) -> None:
+    files = sorted(bench.corpus().iterdir())
+    sample = [text for file in files[:BPE_SAMPLE_FILES] for text in texts_of(file).to_pylist()]
+    unseen = texts_of(files[-1]).to_pylist()[:500]
+    started = time.perf_counter()
+    ours = train_bpe(map(str.encode, sample), 32768).backend
+    middle = time.perf_counter()
+    theirs = tokenizers.Tokenizer(tokenizers.models.BPE())
+    theirs.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    options = {"initial_alphabet": alphabet, "special_tokens": list(RESERVED_TOKENS), "show_progress": False}
+    theirs.train_from_iterator(sample, tokenizers.trainers.BpeTrainer(vocab_size=32768, **options))
+    ended = time.perf_counter()
+    header("Building a 32k BPE", "Seconds", "Times tokenizers' speed", "Bytes a token, on unseen text")
+    for name, backend, seconds in (
+        ("tokenizers", theirs, ended - middle),
+        ("lmcore", ours, middle - started),
+    ):
+        tokens = sum(len(found.ids) for found in backend.encode_batch_fast(unseen))
+        row(
+            name,
+            f"{seconds:.1f}",
+            f"{(ended - middle) / seconds:.1f}",
+            f"{len(''.join(unseen).encode()) / tokens:.4f}",
+        )
+
+
+def answering_help() -> None:
+    commands = {
+        "import prefect.flows": [sys.executable, "-c", "import prefect.flows"],
+        "lmcore --help": [LMCORE, "--help"],
+    }
+    seconds = [median([measure(command) for _ in range(5)]).seconds for command in commands.values()]
+    header("Command", "Seconds", "Share")
+    for name, taken in zip(commands, seconds, strict=True):
+        row(f"`{name}`", f"{taken:.2f}", f"{taken / seconds[0]:.2f}")
 
 
 def main() -> None:
-    bench = Bench(__doc__)
-    recipe = {
-        "sources": {"corpus": {"path": bench.corpus()}},
-        "tokenizer": {"type": "pretrained", "path": bench.gpt2()},
-    }
-    with bench.server():
-        pass
-    peer = bench.datatrove(bench.corpus(), bench.gpt2() / "tokenizer.json")
-    ours = bench.prepare_often(recipe)
-    tokens = sum(ours.dataset["tokens"].values())
-    header("Command", "Seconds", "Times datatrove's speed", "Peak MB", "Bytes a token")
-    for name, run, size in (
-        ("datatrove", peer, size_of(bench.work / "datatrove-out", "tokens/*.ds")),
-        ("lmcore prepare, starting its own server", ours, size_of(bench.work / "out/dataset", "tokens/*/*")),
-    ):
-        row(
-            name,
-            f"{run.seconds:.1f}",
-            f"{peer.seconds / run.seconds:.1f}",
-            run.peak_bytes // 10**6,
-            f"{size / tokens:.2f}",
-        )
-    same = same_ids(bench)
-    print(f"\n{tokens:,} tokens; every document has datatrove's ids: {same}")
-    raise SystemExit(not same)
+    bench = Bench(__doc__, CASES)
+    cases = bench.arguments.only
+    if set(cases) - {"bpe", "help"}:
+        tokenizing(bench, cases)
+    if "bpe" in cases:
+        building_a_bpe(bench)
+    if "help" in cases:
+        answering_help()
 
 
 if __name__ == "__main__":

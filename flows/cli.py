@@ -194,9 +194,9 @@ def pin(
 ) -> None:
     """Keep a version of the dataset from being removed."""
     from lmcore.dataset import versions
-    from lmcore.dataset.store import Store
+    from lmcore.dataset.store import open_store
 
-    store = Store(_folder(output))
+    store = open_store(_folder(output))
     version = versions.set_pin(store, version, not remove)
     show({"pinned": versions.pins(store)}, f"Version {version} is {'no longer ' * remove}pinned.", as_json)
 
@@ -246,7 +246,7 @@ def inspect(
         found = inspection.inspect_dataset(dataset, amounts, split, source)
         if dataset.manifest.vision:
             found |= inspection.inspect_samples(
-                dataset, samples, sheet or Path(output, "contact_sheet.png"), split
+                dataset, samples, sheet or Path("" if "://" in output else output, "contact_sheet.png"), split
             )
     show(found, views.describe_inspection(found), as_json)
 

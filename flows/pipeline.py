@@ -1,7 +1,6 @@
 """The flows. Each reads its recipe afresh, so a scheduled run sees every edit."""
 
 import time
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -18,7 +17,6 @@ from lmcore.recipe import Recipe, load_recipe
 from lmcore.schedule import DEFAULT_MAX_LOSS
 from lmcore.terminal import one_line
 from lmcore.training.launch import check_settings
-from tasks.artifacts import Artifact
 from tasks.dataset import (
     build_vocabulary,
     check_files,
@@ -33,8 +31,8 @@ from tasks.dataset import (
     sign_documents,
     tokenize_shard,
 )
-from tasks.stage import run_all
 from tasks.training import train_model
+from tasks.workers import workers_for
 
 PAUSES_FOR_A_CHANGING_FILE = (1, 5)  # seconds
 
@@ -109,9 +107,8 @@ def _prepare(
 
 
 def _build(recipe: Recipe, rebuild_vocab: bool, max_loss: float | None, until: str | None) -> dict[str, Any]:
-    progress = Artifact("prepare-progress")
-    each = partial(run_all, workers=recipe.worker_count, artifact=progress)
-    with Build.start(recipe, rebuild_vocab) as build:
+    with Build.start(recipe, rebuild_vocab) as build, workers_for(recipe) as workers:
+        each = workers.each
         text, cleaning, vision = build.text, build.cleaning, build.vision
         each(check_files, build.fingerprint_jobs(), build.fingerprints.add)
         each(load_samples, vision.table_jobs(), vision.add_table)
@@ -122,11 +119,11 @@ def _build(recipe: Recipe, rebuild_vocab: bool, max_loss: float | None, until: s
         each(sign_documents, cleaning.sign_jobs(text.parts), cleaning.add_signed)
         select_documents(build)
         each(decode_media, vision.media_jobs(), vision.add_media)
-        vocabulary = build_vocabulary(build)
+        each(build_vocabulary, build.vocabulary_jobs(), build.add_vocabulary)
         if until == "vocab":
             return {"dataset": None, "vocabulary": build.vocabulary_summary(), "training": None}
-        each(tokenize_shard, text.shard_jobs(vocabulary), text.add_shard)
-        each(make_vision_inputs, vision.sample_jobs(vocabulary), vision.add_samples)
+        each(tokenize_shard, build.shard_jobs(), text.add_shard)
+        each(make_vision_inputs, build.sample_jobs(), vision.add_samples)
         dataset = publish_dataset(build, max_loss)
-        progress.show_progress(1, "Published")
+        workers.progress.show_progress(1, "Published")
         return {"dataset": dataset, "export": recipe.export and export_dataset(build), "training": None}

@@ -102,14 +102,15 @@ def describe_plan(plan: dict[str, Any]) -> str:
         for stage, count in plan["stages"].items()
         if count
     ]
-    tight = ", which is not enough" if plan["disk_bytes"] > plan["free_bytes"] else ""
+    free = "" if plan["free_bytes"] is None else f"; {size(plan['free_bytes'])} is free"
+    free += ", which is not enough" if free and plan["disk_bytes"] > plan["free_bytes"] else ""
     return "\n".join(
         [
             "Why",
             *(f"  {line}" for line in why),
             f"To do ({plan['files']['reused']:,} files are reused)",
             *(f"  {line}" for line in [*work, "publish"]),
-            f"Disk: about {size(plan['disk_bytes'])} more; {size(plan['free_bytes'])} is free{tight}",
+            f"Disk: about {size(plan['disk_bytes'])} more{free}",
             f"Training: {plan['training']}",
         ]
     )

@@ -25,6 +25,10 @@ class DamagedError(LmcoreError):
     """Something that lmcore wrote is missing or no longer what it was."""
 
 
+class BusyError(LmcoreError):
+    """Another process holds what this one needs."""
+
+
 class FileChangedError(LmcoreError):
     """An input file was written to while it was being read."""
 

@@ -41,6 +41,7 @@ class Recipe(Settings):
     export: ExportSettings | None = None
     keep_versions: int = Field(3, ge=1)
     workers: int | None = Field(None, ge=1)
+    cluster: str | None = None
     schedule: ScheduleSettings | None = None
     profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     _file: Path = PrivateAttr()

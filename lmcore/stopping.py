@@ -33,7 +33,7 @@ def everything() -> Iterator[None]:
 
 @contextmanager
 def deferring_signals() -> Iterator[None]:
-    """Turn Ctrl-C and SIGTERM into a request to stop, and deliver them afterwards. A second one does not wait."""
+    """Turn Ctrl-C and SIGTERM into a request to stop, and deliver them afterwards. A second Ctrl-C does not wait."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -46,7 +46,8 @@ def deferring_signals() -> Iterator[None]:
     def defer(number: int, frame: object) -> None:
         received.append(number)
         requested.set()
-        put_back()
+        # SIGTERM stays deferred: a scheduler sends it to every process, and torchrun passes on its own too.
+        signal.signal(signal.SIGINT, earlier[signal.SIGINT])
 
     earlier = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

@@ -9,6 +9,7 @@ from lmcore.documents import fingerprints, loading
 from lmcore.documents.cleaning import parts
 from lmcore.report.dataset import dataset_sections
 from lmcore.report.page import update_page
+from lmcore.tokenizer import vocabulary
 from lmcore.vision import media, samples, tables
 from tasks.artifacts import Artifact
 from tasks.progress import progress_bar
@@ -42,9 +43,8 @@ def select_documents(build: Build) -> None:
 
 
 @stage("build vocabulary")
-def build_vocabulary(build: Build) -> Vocabulary:
-    with progress_bar("Build vocabulary"):
-        return build.settle_vocabulary()
+def build_vocabulary(job: vocabulary.VocabularyJob) -> Vocabulary:
+    return vocabulary.build(job)
 
 
 @stage("tokenize")

@@ -5,7 +5,7 @@ from typing import Any
 
 from prefect import get_run_logger
 
-from lmcore.dataset.store import Store
+from lmcore.dataset.store import open_store
 from lmcore.recipe import Recipe
 from lmcore.report.page import update_page
 from lmcore.report.training import curves, training_sections
@@ -24,7 +24,7 @@ def train_model(recipe: Recipe) -> dict[str, Any]:
     sections = training_sections(recipe, training)
     for section in sections:
         (watcher.curves if section.key == "curves" else Artifact(section.key)).show(section)
-    update_page(Store(recipe.output), recipe.file.stem, "training", sections)
+    update_page(open_store(recipe.output), recipe.file.stem, "training", sections)
     return training
 
 

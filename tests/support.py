@@ -18,6 +18,7 @@ from lmcore.documents.cleaning.parts import filter_part, sign_part
 from lmcore.documents.fingerprints import fingerprint_files
 from lmcore.documents.loading import load_unit
 from lmcore.recipe import load_recipe
+from lmcore.tokenizer import vocabulary
 from lmcore.vision.media import write_media
 from lmcore.vision.samples import write_samples
 from lmcore.vision.tables import load_table
@@ -59,9 +60,9 @@ def prepare(recipe_file, *overrides, rebuild_vocab=False):
         run(sign_part, build.cleaning.sign_jobs(text.parts), build.cleaning.add_signed)
         text.settle_selections()
         run(write_media, vision.media_jobs(), vision.add_media)
-        vocabulary = build.settle_vocabulary()
-        run(write_shard, text.shard_jobs(vocabulary), text.add_shard)
-        run(write_samples, vision.sample_jobs(vocabulary), vision.add_samples)
+        run(vocabulary.build, build.vocabulary_jobs(), build.add_vocabulary)
+        run(write_shard, build.shard_jobs(), text.add_shard)
+        run(write_samples, build.sample_jobs(), vision.add_samples)
         return build.publish() | {"export": build.export()}
 
 

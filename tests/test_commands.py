@@ -36,7 +36,7 @@ def test_run_from_a_folder_with_its_own_flows_and_tasks(lmcore, server, tmp_path
     assert run["state_type"] == "COMPLETED"
     expected = {
         "load documents docs: a.jsonl",
-        "build vocabulary",
+        "build vocabulary (bpe)",
         "tokenize docs: a.jsonl",
         "publish",
         "train",

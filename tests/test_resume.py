@@ -129,6 +129,8 @@ def test_an_interrupted_run_is_finished_first_on_its_own_version(train, tmp_path
 def test_init_from_latest_carries_the_model_over_when_the_data_changes(train, tmp_path):
     first = train()
     assert train("train.init_from=latest") == first | {"already_finished": True}
+    assert train("train.init_from=latest", "train.seed=1")["started_from"] is None
+    assert train()["id"] == first["id"]
     write_jsonl(tmp_path / "data/b.jsonl", sentences(5, start=100))
     train("train.init_from=latest", killed_at=4)
     second = train("train.init_from=latest")
@@ -176,6 +178,8 @@ def test_a_signal_saves_first(train, server, tmp_path, number, processes):
     )
     children = command.children(recursive=True)
     os.killpg(command.pid, number)
+    if number == signal.SIGTERM:
+        command.send_signal(number)
     said = command.communicate()[1]
     steps = len(metrics.read_text().splitlines())
     assert f"Saved at step {steps:,}" in said

@@ -176,3 +176,20 @@ def test_400_steps_on_shakespeare_beat_nanogpts_2000(tmp_path, shared):
     result = train_recipe(load_recipe(file, overrides=overrides))
     assert result["parameters"] <= 850_000
     assert result["validation_loss"] < 1.88
+
+
+def test_a_range_of_layers_is_numbers_not_digits(recipe):
+    model = trainer_for(recipe("model.num_hidden_layers=13", "train.freeze=layers.[2-11]")).model
+    assert [n for n, layer in enumerate(model.model.layers) if layer.mlp.up_proj.weight.requires_grad] == [
+        0,
+        1,
+        12,
+    ]
+
+
+def test_a_mixture_of_experts_gets_its_balancing_loss(recipe):
+    losses = []
+    for weight in (0.0, 1.0):
+        trainer = trainer_for(recipe("model.type=qwen3_moe", f"model.router_aux_loss_coef={weight}"))
+        losses.append(trainer.backward(trainer.batches(1), 4 * 64).item())
+    assert losses[1] > losses[0] + 0.9

@@ -18,8 +18,9 @@ from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import BAD_RECORDS, DROPPED
 from lmcore.dataset.integrity import Integrity
 from lmcore.dataset.manifest import Manifest, Vocabulary, health_of
-from lmcore.dataset.shards import Shard
-from lmcore.dataset.store import SCRATCH, Store, StoredFile
+from lmcore.dataset.object_store import ObjectStore
+from lmcore.dataset.shards import Shard, ShardJob
+from lmcore.dataset.store import SCRATCH, StoredFile, open_store
 from lmcore.documents.files import InputFile, Listing, list_files
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
 from lmcore.errors import InputError
@@ -29,7 +30,7 @@ from lmcore.hashing import digest
 from lmcore.recipe import Recipe
 from lmcore.tokenizer import vocabulary as vocabularies
 from lmcore.tokenizer.sampling import TrainingText
-from lmcore.vision.samples import SampleShard, layout_for
+from lmcore.vision.samples import SampleJob, SampleShard, layout_for
 
 MOST_CHANGES_LISTED = 100
 
@@ -50,11 +51,14 @@ class Build:
     def __init__(self, recipe: Recipe, rebuild_vocab: bool = False) -> None:
         """Changes nothing in the output."""
         self.recipe = recipe
-        self.store = Store(recipe.output)
+        self.store = open_store(recipe.output)
         self.store.check_ours()
         if recipe.export:
             check_destination(recipe.export)
         self.listings = list_sources(recipe)
+        self._seen = (
+            self.store.revision("dataset/manifest.json") if isinstance(self.store, ObjectStore) else None
+        )
         self.previous = versions.current_manifest(self.store)
         self.fingerprints = Fingerprints(self.store)
         self.integrity = Integrity(self.store)
@@ -64,7 +68,7 @@ class Build:
         media = list_input(recipe, "vision") if recipe.vision else Listing([], [])
         self.vision = VisionStages(recipe, self.store, media, self.fingerprints, self.integrity)
         published = self.previous.vocabulary if self.previous else None
-        self.vocabulary = (
+        self.vocabulary: Vocabulary | None = (
             None if rebuild_vocab else vocabularies.find_kept(self.store, recipe.tokenizer, published)
         )
 
@@ -72,7 +76,7 @@ class Build:
     @contextmanager
     def start(cls, recipe: Recipe, rebuild_vocab: bool = False) -> Iterator["Build"]:
         """Take hold of the output. A vocabulary that is given is checked now, before any work."""
-        store = Store(recipe.output)
+        store = open_store(recipe.output)
         store.claim()
         with locks.hold(store, locks.DATASET_LOCK, f"preparing {recipe.file}"):
             build = cls(recipe, rebuild_vocab)
@@ -96,14 +100,24 @@ class Build:
             jobs += self.fingerprints.jobs(name, listing.files, self.recipe.request_for(name))
         return jobs
 
-    def settle_vocabulary(self) -> Vocabulary:
-        """The kept vocabulary, or a new one from the loaded documents."""
+    def vocabulary_jobs(self) -> list[vocabularies.VocabularyJob]:
+        """None if one is kept or given."""
         texts: list[TrainingText] = [*self.text.selections, *self.vision.selections]
-        if self.vocabulary:
-            vocabularies.check_not_outgrown(self.vocabulary, self.recipe.tokenizer, texts)
-        else:
-            self.vocabulary = vocabularies.build(self.store, self.recipe.tokenizer, texts)
-        return self.vocabulary
+        if not self.vocabulary:
+            return [vocabularies.VocabularyJob(self.store, self.recipe.tokenizer, texts)]
+        vocabularies.check_not_outgrown(self.vocabulary, self.recipe.tokenizer, texts)
+        return []
+
+    def add_vocabulary(self, job: vocabularies.VocabularyJob, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+
+    def shard_jobs(self) -> list[ShardJob]:
+        assert self.vocabulary
+        return self.text.shard_jobs(self.vocabulary)
+
+    def sample_jobs(self) -> list[SampleJob]:
+        assert self.vocabulary
+        return self.vision.sample_jobs(self.vocabulary)
 
     def vocabulary_summary(self) -> dict[str, Any]:
         assert self.vocabulary
@@ -120,7 +134,10 @@ class Build:
         changes = differences(store.load_record(LAST_INPUTS, Inputs), inputs)
         keys = [self.vocabulary.key, *self.text.cache_keys(), *self.vision.cache_keys()]
         store.save_record(retention.uses_name(manifest.id), retention.Uses(keys=keys))
-        versions.publish(store, manifest, cached)
+        if isinstance(store, ObjectStore):
+            versions.publish_by_reference(store, manifest, cached, self._seen)
+        else:
+            versions.publish(store, manifest, cached)
         store.save_record(LAST_INPUTS, inputs)
         retention.remove(
             store, retention.find_garbage(store, self.recipe.keep_versions, vocabularies.latest_key(store))

@@ -79,7 +79,7 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
         "stages": stages,
         "files": {"processed": processed, "reused": max(0, files - processed)},
         "disk_bytes": round(disk),
-        "free_bytes": _free_bytes(build.store.root),
+        "free_bytes": _free_bytes(build.store.root) if build.store.is_local else None,
         "training": _training(build) if up_to_date else "a new run, if the dataset changes",
     }
 
@@ -138,7 +138,7 @@ def _reasons(build: Build, rebuild_vocab: bool, unexplained: bool) -> list[str]:
     elif unexplained:
         reasons.append("some of the cache is damaged or missing")
     for file in build.previous.files:
-        name = f"{CURRENT}/{file.path}"
+        name = build.previous.locations.get(file.path, f"{CURRENT}/{file.path}")
         if not build.store.exists(name) or build.store.size(name) != file.bytes:
             return [*reasons, f"{name} is damaged or missing"]
     return reasons

@@ -11,12 +11,14 @@ import pyarrow as pa
 from lmcore.arrays import list_values
 from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
 from lmcore.dataset.mixture import Mixture
+from lmcore.dataset.object_store import ObjectStore
 from lmcore.dataset.passes import Passes
-from lmcore.dataset.store import Store
+from lmcore.dataset.store import Store, open_store
 from lmcore.dataset.versions import CURRENT
 from lmcore.dataset.windows import read_group
 from lmcore.documents.settings import SPLITS, Split
 from lmcore.errors import DamagedError, InputError, unknown
+from lmcore.remote import reaching
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 
@@ -37,7 +39,7 @@ class Dataset:
     @classmethod
     def open(cls, output: str | os.PathLike[str], version: str | None = None) -> "Dataset":
         """Open an output's current version, or the one with the id `version`, or a version's own folder."""
-        store = Store(output)
+        store = open_store(output)
         folder = f"versions/{version}" if version else CURRENT
         if version and not store.exists(f"{folder}/manifest.json"):
             raise InputError(f"{store.root}: {unknown('version', version, store.names('versions'))}")
@@ -45,9 +47,13 @@ class Dataset:
             raise DamagedError(
                 f"{store.path(folder)}/manifest.json is missing. `lmcore prepare` writes it again."
             )
-        root = store.path(folder) if store.exists(folder) else store.root
-        store = Store(os.path.realpath(root))
         try:
+            if isinstance(store, ObjectStore):
+                with reaching(store.root):
+                    found = store.exists(f"{folder}/manifest.json")
+                manifest = read_manifest(store, folder if found else ".")
+                return cls(ObjectStore(store.root, places=manifest.locations), manifest)
+            store = open_store(os.path.realpath(store.path(folder) if store.exists(folder) else store.root))
             return cls(store, read_manifest(store, "."))
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
@@ -56,7 +62,7 @@ class Dataset:
 
     @staticmethod
     def exists(output: str | os.PathLike[str]) -> bool:
-        return Store(output).exists(f"{CURRENT}/manifest.json")
+        return open_store(output).exists(f"{CURRENT}/manifest.json")
 
     def __repr__(self) -> str:
         return f"<Dataset {self.id}: {self.manifest.token_count():,} tokens>"
@@ -67,7 +73,7 @@ class Dataset:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.store.path("vocab"))
+        return load_tokenizer(self.store.fetch("vocab"))
 
     def token_files(self, split: Split | None = None, source: str | None = None) -> list[TokenFile]:
         _check_choice("split", split, SPLITS)

@@ -9,17 +9,16 @@ from datetime import datetime
 import filelock
 
 from lmcore.dataset.store import Store
-from lmcore.errors import LmcoreError
+from lmcore.errors import BusyError
 
 DATASET_LOCK = "dataset"
 
 
-class BusyError(LmcoreError):
-    """Another process holds what this one needs."""
-
-
 @contextmanager
 def hold(store: Store, name: str, doing: str) -> Iterator[None]:
+    if not store.is_local:  # there, a conditional write of the manifest settles who wins
+        yield
+        return
     path = store.path(f".locks/{name}")
     lock = filelock.FileLock(path, thread_local=False)
     try:
@@ -39,6 +38,8 @@ def hold(store: Store, name: str, doing: str) -> Iterator[None]:
 
 
 def is_held(store: Store, name: str) -> bool:
+    if not store.is_local:
+        return True  # there is no telling
     if not store.exists(f".locks/{name}.holder"):
         return False
     try:

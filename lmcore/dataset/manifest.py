@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.settings import SPLITS, Split
@@ -92,6 +92,7 @@ class Manifest(Stored):
     samples: list[SampleFile]
     media: list[StoredFile]
     other_files: list[StoredFile]
+    locations: dict[str, str] = Field(default_factory=dict)  # on object storage: where each path really is
 
     @property
     def files(self) -> list[StoredFile]:

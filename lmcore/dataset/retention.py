@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lmcore.dataset import locks
-from lmcore.dataset.store import SCRATCH, Store, Stored
+from lmcore.dataset.object_store import ObjectStore
+from lmcore.dataset.store import SCRATCH, Store, Stored, open_store
 from lmcore.dataset.versions import current_id, history, pins, write_history
 from lmcore.errors import InputError
 from lmcore.training.runs import Run, all_runs
 
+DAY_SECONDS = 86_400
 VERSION_NAME = re.compile(r"[0-9a-f]{16}")
 VERSION_FILE = re.compile(
     r"manifest\.json|(bad_records|dropped)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
@@ -69,6 +71,20 @@ def find_garbage(store: Store, keep: int, also_used: Iterable[str] = ()) -> Garb
     garbage.files += [
         f"{SCRATCH}/{name}" for name in store.names(SCRATCH) if re.fullmatch("[0-9a-f]{32}", name)
     ]
+    if isinstance(store, ObjectStore):
+        # With no lock, what is new and unused may be the work of a run that has yet to publish.
+        retired = set(history(store))
+        for version in garbage.versions:
+            retired.update(
+                uses.keys
+                if version in retired and (uses := store.load_record(uses_name(version), Uses))
+                else ()
+            )
+        garbage.files = [
+            name
+            for name in garbage.files
+            if not retired.isdisjoint(re.split("[/.-]", name)) or store.age_seconds(name) > DAY_SECONDS
+        ]
     return garbage
 
 
@@ -79,6 +95,8 @@ def remove(store: Store, garbage: Garbage) -> None:
 
 def freed_bytes(store: Store, files: Iterable[str]) -> int:
     """A file frees nothing while another link to it stays."""
+    if not store.is_local:
+        return sum(map(store.size, files))
     links: dict[int, int] = {}
     freed = 0
     for name in files:
@@ -92,7 +110,7 @@ def collect(output: str, keep: int, dry_run: bool) -> dict[str, object]:
     """`lmcore gc`"""
     from lmcore.tokenizer.vocabulary import latest_key
 
-    store = Store(output)
+    store = open_store(output)
     if not store.is_ours():
         raise InputError(f"{output} is not an lmcore output, so nothing in it is removed.")
     with locks.hold(store, locks.DATASET_LOCK, "removing old versions"):

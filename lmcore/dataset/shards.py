@@ -16,8 +16,8 @@ from lmcore.documents.selection import Selection
 from lmcore.documents.settings import Split
 from lmcore.hashing import digest
 from lmcore.tokenizer.encoder import DocumentEncoder
-from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.settings import Engine
+from lmcore.tokenizer.vocabulary import tokenizer_of
 
 SHARD_VERSION = 1  # raise it when the same documents would give another shard
 ROW_GROUP_TOKENS = 1 << 18
@@ -58,7 +58,7 @@ class ShardJob:
 
 def write_shard(job: ShardJob) -> Shard:
     with _loading_encoder:
-        encoder = _encoder(job.store.path(job.vocabulary.folder), job.engine)
+        encoder = _encoder(tokenizer_of(job.store, job.vocabulary), job.engine)
     source = job.selection.source
     kept = job.selection.kept(job.store)
     writers: dict[Split, _TokenWriter] = {}
@@ -75,9 +75,7 @@ def write_shard(job: ShardJob) -> Shard:
     return shard
 
 
-@functools.lru_cache(maxsize=1)
-def _encoder(folder: str, engine: Engine) -> DocumentEncoder:
-    return DocumentEncoder(load_tokenizer(folder), engine)  # the folder is named by its content
+_encoder = functools.lru_cache(maxsize=1)(DocumentEncoder)
 
 
 class _TokenWriter:

@@ -55,10 +55,10 @@ def explaining_full_disk(place: str) -> Iterator[None]:
 class Store:
     """Files under one root, named by their paths relative to it."""
 
+    is_local = True
+
     def __init__(self, root: str | os.PathLike[str], kind: str = "output") -> None:
         self.kind = kind
-        if "://" in str(root):
-            raise InputError(f"The output {root} is a URL, but outputs must be local folders.")
         self.fs, self.root = fsspec.url_to_fs(os.path.abspath(os.path.expanduser(root)))
 
     def path(self, name: str) -> str:
@@ -91,6 +91,13 @@ class Store:
 
     def stamp(self, name: str) -> str:
         return stamp_of(os.stat(self.path(name)))
+
+    def fetch(self, name: str) -> str:
+        """A local path with the content of a file or a folder, for a library that needs one."""
+        return self.path(name)
+
+    def put_back(self, local: str, name: str) -> None:
+        """Store the changes made to what `fetch` gave."""
 
     def describe(self, name: str) -> StoredFile:
         with self.open(name) as file:
@@ -200,6 +207,14 @@ class Store:
             return kind.model_validate_json(text) if digest(text) == expected else None
         except (FileNotFoundError, UnicodeDecodeError, ValidationError):
             return None
+
+
+def open_store(root: str | os.PathLike[str], kind: str = "output") -> Store:
+    if "://" not in str(root):
+        return Store(root, kind)
+    from lmcore.dataset.object_store import ObjectStore
+
+    return ObjectStore(str(root), kind)
 
 
 def _remove(path: str) -> None:

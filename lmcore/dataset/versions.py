@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from lmcore.dataset.manifest import Manifest, read_manifest
+from lmcore.dataset.object_store import ObjectStore
 from lmcore.dataset.store import Store
 from lmcore.errors import DamagedError, InputError, unknown
 
@@ -53,6 +54,25 @@ def set_pin(store: Store, version: str | None, pinned: bool) -> str:
     else:
         store.remove(f"{PINS}/{version}")
     return version
+
+
+def publish_by_reference(
+    store: ObjectStore, manifest: Manifest, cached: Mapping[str, str], seen: str | None
+) -> None:
+    """With no links, shards stay where they are and the manifest says where that is.
+
+    `seen` is the current manifest's revision when the build began.
+    """
+    version, locations = f"versions/{manifest.id}", dict(cached)
+    for file in manifest.other_files:
+        locations[file.path] = name = f"{version}/{file.path}"
+        if not store.exists(name) or store.describe(name).checksum != file.checksum:
+            store.copy(cached[file.path], name)
+    content = manifest.model_copy(update={"locations": locations}).model_dump_json().encode()
+    store.write(f"{version}/manifest.json", content)
+    if seen is None or store.read(f"{CURRENT}/manifest.json") != content:
+        store.replace(f"{CURRENT}/manifest.json", content, seen)
+    write_history(store, list(dict.fromkeys([manifest.id, *history(store)])))
 
 
 def publish(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None:

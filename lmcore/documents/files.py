@@ -6,15 +6,14 @@ import os
 import re
 import stat
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import IO
-
-import fsspec
 
 from lmcore.dataset.store import OUTPUT_MARKER, stamp_of
 from lmcore.errors import FileChangedError, InputError, matches_nothing
 from lmcore.redaction import redact
+from lmcore.remote import filesystem, reaching, remote_stamp
 
 # Whole names only: __local_c4_builder-train.tfrecord and license_plates.csv are data.
 ABOUT_THE_FOLDER = re.compile(
@@ -41,7 +40,12 @@ class InputFile:
     stamp: str
 
     def open(self) -> IO[bytes]:
-        return fsspec.open(self.location).open() if "://" in self.location else open(self.location, "rb")
+        if "://" not in self.location:
+            return open(self.location, "rb")
+        fs, path = filesystem(self.location)
+        return fs.open(
+            path, "rb", **({"block_size": 8 << 20, "size": self.size} if "s3" in fs.protocol else {})
+        )
 
     def check_unchanged(self) -> None:
         try:
@@ -66,7 +70,8 @@ def list_files(paths: Sequence[str], exclude: Collection[str] = ()) -> Listing:
     roots, locations = [], []
     for path in paths:
         try:
-            root, found = finder.remote(path) if "://" in path else finder.local(path)
+            with reaching(path) if "://" in path else nullcontext():
+                root, found = finder.remote(path) if "://" in path else finder.local(path)
         except OSError as error:
             raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
         if not found:
@@ -82,7 +87,12 @@ def list_files(paths: Sequence[str], exclude: Collection[str] = ()) -> Listing:
     files = []
     for location in sorted(set(locations)):
         try:
-            files.append(describe_file(location, names[location]))
+            known = finder.described.get(location)
+            files.append(
+                InputFile(location, names[location], *known)
+                if known
+                else describe_file(location, names[location])
+            )
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error.strerror}. Is it a broken link?") from None
     return Listing(files, sorted({redact(_printable(location)) for location in finder.passed_over}))
@@ -99,9 +109,9 @@ def _printable(name: str) -> str:
 
 def _describe(location: str) -> tuple[int, str]:
     if "://" in location:
-        fs, path = fsspec.url_to_fs(location)
-        fs.invalidate_cache(path)
-        return fs.size(path) or 0, fs.ukey(path)
+        fs, path = filesystem(location)
+        info = fs.info(path)
+        return info["size"] or 0, remote_stamp(info)
     status = os.stat(location)
     if not stat.S_ISREG(status.st_mode):
         raise InputError(f"{location} is a pipe or a device. Save its content to a file and name that.")
@@ -136,8 +146,10 @@ def _stale_shards(folder: str, names: Collection[str]) -> set[str]:
 
 class _Finder:
     def __init__(self, exclude: Collection[str]) -> None:
+        self.urls = [path for path in exclude if "://" in path]
         self.exclude = {os.path.realpath(path) for path in exclude}
         self.passed_over: list[str] = []
+        self.described: dict[str, tuple[int, str]] = {}  # from a listing, which saves a request for each
 
     def local(self, path: str) -> tuple[str, list[str]]:
         if os.path.isdir(path):
@@ -161,22 +173,26 @@ class _Finder:
         return root, found
 
     def remote(self, url: str) -> tuple[str, list[str]]:
-        try:
-            fs, path = fsspec.url_to_fs(url)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"Cannot open {url}: {error}") from None
+        fs, path = filesystem(url)
         if fs.isfile(path):
             return url.partition("?")[0].rpartition("/")[0], [url]
         pattern = re.search(r"[*?\[]", path)
         root = path[: pattern.start()].rpartition("/")[0] if pattern else path.rstrip("/")
         entries = fs.glob(path, detail=True) if pattern else fs.find(path, detail=True)
         found = []
+        outputs = tuple(
+            name.removesuffix(OUTPUT_MARKER) for name in entries if name.endswith(f"/{OUTPUT_MARKER}")
+        )
+        outputs += tuple(f"{url.partition('://')[2].rstrip('/')}/" for url in self.urls)
         for name, info in entries.items():
+            if name.startswith(outputs) or name.endswith("/"):
+                continue
             beside = f"{os.path.dirname(name)}/dataset_info.json" in entries
             if _within_companion(name[len(root) :], beside, True):
                 self.passed_over.append(fs.unstrip_protocol(name))
             elif info["type"] == "file":
                 found.append(fs.unstrip_protocol(name))
+                self.described[found[-1]] = info["size"], remote_stamp(info)
         return fs.unstrip_protocol(root), found
 
     def _is_ours(self, path: str) -> bool:

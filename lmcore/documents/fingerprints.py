@@ -16,6 +16,7 @@ from lmcore.documents.readers import fault, file_format
 from lmcore.documents.readers.records import Request, Span
 from lmcore.documents.readers.streams import count_lines, read_chunks
 from lmcore.hashing import digest
+from lmcore.remote import UNRELIABLE
 
 REMEMBERED = "cache/fingerprints.json"
 SPAN_BYTES = 32 << 20
@@ -136,7 +137,7 @@ class Fingerprints:
         size = 0
         for file in files:
             known = earlier.get(file.name)
-            if known and known[0] == _stamp(file, request):
+            if known and not file.stamp.endswith(UNRELIABLE) and known[0] == _stamp(file, request):
                 current[file.name] = known
                 continue
             if not batches or size + file.size > JOB_BYTES or len(batches[-1]) == JOB_FILES:

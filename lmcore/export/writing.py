@@ -8,7 +8,7 @@ from typing import Any
 from lmcore.dataset import locks
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.integrity import Integrity
-from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.dataset.store import Store, Stored, StoredFile, open_store
 from lmcore.errors import InputError, unknown
 from lmcore.export.formats import Piece, pieces
 from lmcore.export.settings import EXPORT_FORMATS, ExportSettings
@@ -26,7 +26,7 @@ def export_once(dataset: Dataset, destination: str | Path, format: str) -> dict[
     """Write into a new folder, or over an earlier export."""
     if format not in EXPORT_FORMATS:
         raise InputError(unknown("export format", format, EXPORT_FORMATS))
-    store = Store(destination, "export")
+    store = open_store(destination, "export")
     if Path(dataset.store.root) in Path(store.root).resolve().parents:
         raise InputError(
             f"{destination} is inside the dataset, which must not change. Choose another folder."
@@ -54,7 +54,7 @@ def export_once(dataset: Dataset, destination: str | Path, format: str) -> dict[
 def _holder(settings: ExportSettings) -> Store:
     """The hidden folder, beside the link, that holds the exported versions."""
     parent, name = os.path.split(settings.path)
-    return Store(f"{parent}/.{name}.versions", "export")
+    return open_store(f"{parent}/.{name}.versions", "export")
 
 
 def check_destination(settings: ExportSettings) -> None:

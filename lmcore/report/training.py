@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.store import open_store
 from lmcore.recipe import Recipe
 from lmcore.report.sections import Section, picture, table
 
@@ -16,11 +17,11 @@ def curves(png: str | Path) -> Section:
 
 
 def training_sections(recipe: Recipe, training: dict[str, Any]) -> list[Section]:
-    folder = Path(training["path"])
-    if not (folder / "samples.json").exists():  # kept, so that a night with nothing to do loads no model
-        draft = folder / "samples.json.draft"
-        draft.write_text(json.dumps(_generate(recipe, training)))
-        draft.replace(folder / "samples.json")
+    store, folder = open_store(recipe.output), f"runs/{training['id']}"
+    if not store.exists(f"{folder}/samples.json"):  # kept, so that a night with nothing to do loads no model
+        store.write(
+            f"{folder}/samples.json", json.dumps(_generate(recipe, training)).encode(), scratch=".locks"
+        )
     facts = {
         "run": training["id"],
         "steps": training["steps"],
@@ -31,8 +32,8 @@ def training_sections(recipe: Recipe, training: dict[str, Any]) -> list[Section]
     }
     return [
         table("training", "Training", [facts]),
-        *([curves(folder / "metrics.png")] if (folder / "metrics.png").exists() else []),
-        table("generated", "Generated samples", json.loads((folder / "samples.json").read_text())),
+        *([curves(store.fetch(plot))] if store.exists(plot := f"{folder}/metrics.png") else []),
+        table("generated", "Generated samples", json.loads(store.read(f"{folder}/samples.json"))),
     ]
 
 
@@ -42,7 +43,7 @@ def _generate(recipe: Recipe, training: dict[str, Any]) -> list[dict[str, str]]:
     sampler = Sampler(training["model"], SAMPLE_TOKENS, device=recipe.train.device)
     dataset = Dataset.open(
         recipe.output,
-        training["dataset"] if Path(recipe.output, "versions", training["dataset"]).exists() else None,
+        training["dataset"] if open_store(recipe.output).exists(f"versions/{training['dataset']}") else None,
     )
     if not (dataset.manifest.vision and sampler.sees):
         written = []

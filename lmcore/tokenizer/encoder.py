@@ -7,13 +7,11 @@ from contextlib import suppress
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import tokenizers
 
 from lmcore.arrays import Ragged, string_bytes
 from lmcore.errors import LmcoreError
 from lmcore.tokenizer.bpe import byte_alphabet
 from lmcore.tokenizer.chars import BYTE_TOKENS, CharTable
-from lmcore.tokenizer.plain import plain_spec
 from lmcore.tokenizer.reference import ReferenceEngine
 from lmcore.tokenizer.settings import Engine
 from lmcore.tokenizer.tokenizer import Tokenizer
@@ -34,8 +32,8 @@ class DocumentEncoder:
         self.dtype = np.dtype(np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32)
         self._begin = np.array(tokenizer.begin_ids, self.dtype).tobytes()
         self._end = np.array([tokenizer.end_of_text], self.dtype).tobytes()
-        spec = plain_spec(json.loads(tokenizer.json), tokenizer.end_of_text_token)
-        self._reference = ReferenceEngine(tokenizers.Tokenizer.from_str(json.dumps(spec))).encode
+        spec = tokenizer.plain_spec
+        self._reference = ReferenceEngine(tokenizer.plain).encode
         self._fast = self._fastest(spec, tokenizer) if engine == "auto" else None
         self.engine = "fast" if self._fast else "reference"
 

@@ -30,7 +30,9 @@ def plain_spec(spec: dict[str, Any], end_of_text: str | None) -> dict[str, Any]:
         model["vocab"] = {t if t == unknown else names.get(t, t): i for t, i in model["vocab"].items()}
     if model["type"] == "BPE":
         gone = names.keys() - {unknown}
-        model["merges"] = [pair for pair in model["merges"] if gone.isdisjoint((*pair, "".join(pair)))]
+        model["merges"] = [
+            [a, b] for a, b in model["merges"] if not (a in gone or b in gone or a + b in gone)
+        ]
     if unknown in names:
         spec["added_tokens"] = _without(spec["added_tokens"], names[unknown], model)
     return spec

@@ -63,10 +63,13 @@ class Tokenizer:
         return digest(self.json, self.end_of_text)
 
     @cached_property
+    def plain_spec(self) -> dict[str, Any]:
+        """tokenizer.json with no way to spell a special token."""
+        return plain_spec(json.loads(self.json), self.end_of_text_token)
+
+    @cached_property
     def plain(self) -> tokenizers.Tokenizer:
-        """The backend with no way to spell a special token."""
-        spec = plain_spec(json.loads(self.json), self.end_of_text_token)
-        return tokenizers.Tokenizer.from_str(json.dumps(spec))
+        return tokenizers.Tokenizer.from_str(json.dumps(self.plain_spec))
 
     def token_id(self, token: str) -> int:
         found = self.backend.token_to_id(token)

@@ -2,8 +2,10 @@
 
 import io
 import os
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from lmcore.dataset.manifest import Vocabulary
@@ -20,6 +22,8 @@ from lmcore.tokenizer.vocab_txt import read_vocab_txt
 
 LATEST = "cache/vocabulary.json"
 OUTGROWN = 10
+_at_hand: dict[str, Tokenizer] = {}
+_loading = threading.Lock()
 
 
 def origin_of(settings: TokenizerSettings) -> str:
@@ -40,6 +44,15 @@ def find_kept(store: Store, settings: TokenizerSettings, published: Vocabulary |
     origin = origin_of(settings)
     candidates = (store.load_record(LATEST, Vocabulary), published)
     return next((kept for kept in candidates if kept and kept.origin == origin), None)
+
+
+def tokenizer_of(store: Store, vocabulary: Vocabulary) -> Tokenizer:
+    """Loaded once in each process, and not at all in the one that made it."""
+    with _loading:
+        if vocabulary.key not in _at_hand:
+            _at_hand.clear()
+            _at_hand[vocabulary.key] = load_tokenizer(store.fetch(vocabulary.folder))
+        return _at_hand[vocabulary.key]
 
 
 def latest_key(store: Store) -> list[str]:
@@ -92,8 +105,21 @@ def fetch(store: Store, settings: TokenizerSettings) -> Vocabulary:
     return _keep(store, settings, tokenizer, None)
 
 
-def build(store: Store, settings: TokenizerSettings, selections: Sequence[TrainingText]) -> Vocabulary:
+@dataclass(frozen=True)
+class VocabularyJob:
+    store: Store
+    settings: TokenizerSettings
+    selections: Sequence[TrainingText]
+    size = 0  # how long it takes is not known
+
+    @property
+    def label(self) -> str:
+        return f"({self.settings.type})"
+
+
+def build(job: VocabularyJob) -> Vocabulary:
     """Make a vocabulary from the training documents."""
+    store, settings, selections = job.store, job.settings, job.selections
     training = [selection for selection in selections if selection.text_bytes]
     if not any(True for selection in training for _ in selection.training_texts(store)):
         raise InputError(
@@ -154,4 +180,6 @@ def _keep(
     for name, content in files.items():
         store.write(f"{vocabulary.folder}/{name}", content, durable=True)
     store.save_record(LATEST, vocabulary)
+    _at_hand.clear()
+    _at_hand[vocabulary.key] = tokenizer
     return vocabulary

@@ -40,6 +40,8 @@ def accelerate(
                 loss = summed_loss(example)
             loss.backward()
             return
+        except torch.OutOfMemoryError:
+            return  # which the first step will run into too, and explain
         except Exception as error:
             note(f"Compiling with {attention} attention failed, so it is not used: {str(error)[:200]}")
             torch.compiler.reset()

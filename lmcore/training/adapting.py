@@ -1,5 +1,6 @@
 """Fine-tuning within one card: freezing, LoRA and gradient checkpointing."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -9,6 +10,7 @@ from lmcore.errors import InputError, listing
 from lmcore.training.models import blaming_settings
 from lmcore.training.settings import TrainSettings
 
+NUMBERS = re.compile(r"\[(\d+)-(\d+)\]")
 OTHER_NAMES = {"vision": "visual"}
 
 
@@ -32,6 +34,11 @@ def adapt(model: Any, settings: TrainSettings) -> Any:
             and module not in frozen
             and module is not model.get_output_embeddings()
         }
+        for pattern in lora.modules:
+            if _named(model, (pattern,)).isdisjoint(targets.values()):
+                raise InputError(
+                    f"train.lora.modules: {pattern!r} has no unfrozen linear layer other than the head."
+                )
         config = peft.LoraConfig(
             r=lora.rank,
             lora_alpha=lora.alpha or 2 * lora.rank,
@@ -53,7 +60,16 @@ def _named(model: torch.nn.Module, patterns: tuple[str, ...]) -> set[torch.nn.Mo
     modules, found = dict(model.named_modules()), set[torch.nn.Module]()
     for pattern in patterns:
         ending = OTHER_NAMES.get(pattern, pattern)
-        matches = [module for name, module in modules.items() if fnmatchcase(f".{name}", f"*.{ending}")]
+        endings = [ending]
+        if numbers := NUMBERS.search(ending):  # a glob would read [0-11] as the digits 0 and 1
+            endings = [
+                NUMBERS.sub(str(n), ending, count=1) for n in range(int(numbers[1]), int(numbers[2]) + 1)
+            ]
+        matches = [
+            module
+            for name, module in modules.items()
+            if any(fnmatchcase(f".{name}", f"*.{one}") for one in endings)
+        ]
         if not matches:
             known = dict.fromkeys(
                 last for name in modules if (last := name.rpartition(".")[2]) and not last.isdigit()

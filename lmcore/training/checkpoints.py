@@ -19,6 +19,7 @@ class Progress:
     step: int = 0  # which is also the position in the data
     best_step: int | None = None
     best_loss: float | None = None
+    best_over_tokens: int | None = None  # train.eval_tokens then; a loss over another sample does not compare
 
 
 @dataclass

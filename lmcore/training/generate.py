@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from lmcore.dataset.store import open_store
 from lmcore.errors import InputError
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.training.models import auto_class, choose_device
@@ -20,10 +22,10 @@ from lmcore.vision.tensors import Sample
 
 def find_model(output: str | Path) -> Path:
     """Takes an output, a run or a model's own folder."""
-    root = Path(output).expanduser()
-    for folder in (root / LATEST_MODEL, root):
-        if (folder / "config.json").exists():
-            return folder.resolve()
+    store = open_store(output)
+    for name in (store.target(LATEST_MODEL), "."):
+        if store.exists(os.path.normpath(f"{name}/config.json")):
+            return Path(store.fetch(name)).resolve()
     raise InputError(f"There is no finished model in {output}. Train one with `lmcore run RECIPE`.")
 
 

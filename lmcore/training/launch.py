@@ -8,12 +8,12 @@ from typing import Any
 from lmcore.dataset import locks
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import Manifest
-from lmcore.dataset.store import Store
+from lmcore.dataset.store import open_store
 from lmcore.errors import InputError
 from lmcore.recipe import Recipe
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.vocabulary import origin_of
-from lmcore.training.runs import Run, all_runs, shaping_settings
+from lmcore.training.runs import Run, shaping_settings
 from lmcore.training.torchrun import train_in_processes
 
 Report = Callable[[dict[str, Any]], None]
@@ -59,7 +59,7 @@ def train_recipe(recipe: Recipe, report: Report = lambda event: None) -> dict[st
 
 
 def _next_run(recipe: Recipe) -> Run:
-    return Run.next_for(Store(recipe.output), Dataset.open(recipe.output).id, shaping_settings(recipe))
+    return Run.next_for(open_store(recipe.output), Dataset.open(recipe.output).id, shaping_settings(recipe))
 
 
 @contextmanager
@@ -77,7 +77,6 @@ def holding_run(recipe: Recipe, report: Report) -> Iterator[Run]:
             run.save(
                 started=datetime.now(UTC).isoformat(), diverged=False
             )  # from here on, its version is kept
-            _remove_spent_checkpoints(run)
         yield run
         run.make_latest()
 
@@ -102,19 +101,11 @@ def _notes(recipe: Recipe, run: Run) -> Iterator[str]:
 def _check_same_vocabulary(recipe: Recipe, run: Run) -> None:
     if earlier := run.record.started_from:
         ours = Dataset.open(recipe.output, run.record.dataset).tokenizer
-        if load_tokenizer(run.store.path(f"runs/{earlier}/model")).vocab != ours.vocab:
+        if load_tokenizer(run.store.fetch(f"runs/{earlier}/model")).vocab != ours.vocab:
             raise InputError(
                 f"train.init_from is latest, but run {earlier} has another vocabulary than the dataset. "
                 "Run once with train.init_from=null to start afresh."
             )
-
-
-def _remove_spent_checkpoints(new: Run) -> None:
-    """Or nightly runs would fill the disk with them."""
-    for run in all_runs(new.store):
-        superseded = run.record.diverged and run.record.settings == new.record.settings
-        if run.record.id != new.record.id and (run.finished or superseded):
-            run.store.remove_files(run.checkpoint_files())
 
 
 def _changed_since_prepared(recipe: Recipe, manifest: Manifest) -> list[str]:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any, NoReturn
 
+import torch
+
 from lmcore import stopping
 from lmcore.dataset.dataset import Dataset
 from lmcore.errors import LmcoreError
@@ -29,7 +31,7 @@ def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) ->
 
     team = team or Team(choose_device(recipe.train.device))
     dataset = Dataset.open(recipe.output, run.record.dataset)
-    earlier = run.record.started_from and run.store.path(f"runs/{run.record.started_from}/model")
+    earlier = run.record.started_from and run.store.fetch(f"runs/{run.record.started_from}/model")
     trainer = Trainer(recipe, dataset, team, earlier, note)
     for step in reversed(run.checkpoints()):
         if content := read_checkpoint(run, step):
@@ -44,6 +46,12 @@ def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) ->
         "peak_lr": trainer.scheduler.peak_lr(trainer.steps),
         "epochs": {name: round(epochs, 4) for name, epochs in trainer.data.order.epochs_by_source().items()},
     }
+    if (trained := sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)) < facts[
+        "parameters"
+    ]:
+        note(f"{trained:,} of the parameters are trained, and the rest are frozen.")
+    if team.leads:
+        run.remove_spent_checkpoints()
     resumed_from = trainer.state.progress.step or None
     report(
         {
@@ -55,7 +63,13 @@ def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) ->
         }
     )
     with stopping.deferring_signals(), closing(_Loop(trainer, run, report)) as loop:
-        loop.run_to_the_end()
+        try:
+            loop.run_to_the_end()
+        except torch.OutOfMemoryError:
+            raise LmcoreError(
+                f"{team.device} ran out of memory. Lower train.micro_batch_size (now {trainer.data.rows}), or set "
+                "train.gradient_checkpointing: true. Neither changes the run, which the same command resumes."
+            ) from None
         if team.leads:
             _finish(trainer, run, facts)
 
@@ -101,8 +115,9 @@ class _Loop:
             if (loss := metrics["validation_loss"]) is not None:
                 if not math.isfinite(loss):
                     self._diverged(step, "validation loss")
-                if progress.best_loss is None or loss < progress.best_loss:
+                if progress.best_over_tokens != settings.eval_tokens or loss < (progress.best_loss or 0):
                     progress.best_step, progress.best_loss = step, loss
+                    progress.best_over_tokens = settings.eval_tokens
         if self.log:
             self.log.add(metrics)
         if last or step == progress.best_step or step % settings.checkpoint_every == 0:
@@ -124,7 +139,7 @@ class _Loop:
         started = time.monotonic()
         self.log.draw()
         self.next_drawing = started + (time.monotonic() - started) / SHARE_FOR_DRAWING
-        self.report({"event": "plot", "path": self.run.path("metrics.png")})
+        self.report({"event": "plot", "path": self.run.store.fetch(f"{self.run.folder}/metrics.png")})
 
     def _stop(self) -> NoReturn:
         if self.progress.step > self.saved:

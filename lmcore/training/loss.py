@@ -20,25 +20,32 @@ class SummedLoss(nn.Module):
         super().__init__()
         self.model = model
         self.use_compiler(False)
-        self.plain_head = self._has_plain_head(example)
+        routed = getattr(model.config, "output_router_logits", False)
+        self.balancing = getattr(model.config, "router_aux_loss_coef", 0) if routed else 0
+        self.plain_head = not self.balancing and self._has_plain_head(example)
 
     def use_compiler(self, on: bool) -> None:
-        functions: list[Callable[..., Any]] = [self._logits, self._hidden_states, _chunk_loss]
-        self.logits, self.hidden_states, self.chunk_loss = map(torch.compile, functions) if on else functions
+        functions: list[Callable[..., Any]] = [self._outputs, self._hidden_states, _chunk_loss]
+        self.outputs, self.hidden_states, self.chunk_loss = map(torch.compile, functions) if on else functions
 
     def forward(self, batch: Batch) -> torch.Tensor:
         targets = batch.targets.flatten()
         if not self.plain_head:
-            logits = self.logits(batch).flatten(0, 1)
-            return F.cross_entropy(logits.float(), targets, ignore_index=IGNORED, reduction="sum")
+            output = self.outputs(batch)
+            loss = F.cross_entropy(
+                output.logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum"
+            )
+            if self.balancing and self.model.training:  # so that a mixture of experts uses them all
+                loss = loss + self.balancing * output.aux_loss * (targets != IGNORED).sum()
+            return loss
         hidden = self.hidden_states(batch).flatten(0, 1)
         if "attention_mask" in batch.inputs:  # padded samples, of which only the answers are targets
             hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
         weight = self.model.get_output_embeddings().weight
         return _HeadLoss.apply(hidden, weight, targets, torch.is_grad_enabled(), self.chunk_loss)
 
-    def _logits(self, batch: Batch) -> torch.Tensor:
-        return self.model(**batch.inputs, use_cache=False).logits
+    def _outputs(self, batch: Batch) -> Any:
+        return self.model(**batch.inputs, use_cache=False)
 
     def _hidden_states(self, batch: Batch) -> torch.Tensor:
         return self.model.base_model(**batch.inputs, use_cache=False)[0]

@@ -22,7 +22,7 @@ PANELS = {
 
 def read_metrics(run: Run) -> Iterator[dict[str, Any]]:
     # A kill may have left half a line at the end.
-    with suppress(FileNotFoundError, ValueError), open(run.path("metrics.jsonl")) as file:
+    with suppress(FileNotFoundError, ValueError), run.store.open(f"{run.folder}/metrics.jsonl") as file:
         yield from map(json.loads, file)
 
 
@@ -44,7 +44,7 @@ class MetricsLog:
                 f"{json.dumps(row)}\n".encode() for row in read_metrics(run) if row["step"] <= after_step
             )
         self._board = _tensorboard(run.path("tensorboard"), after_step + 1) if tensorboard else None
-        self._file = open(run.path("metrics.jsonl"), "ab", buffering=0)  # noqa: SIM115
+        self._file = open(run.store.fetch(f"{run.folder}/metrics.jsonl"), "ab", buffering=0)  # noqa: SIM115
 
     def add(self, metrics: dict[str, Any]) -> None:
         with explaining_full_disk(self.run.store.root):
@@ -55,8 +55,10 @@ class MetricsLog:
     def sync(self) -> None:
         """Before a checkpoint, so that its steps are on disk if it is."""
         os.fsync(self._file.fileno())
+        self.run.store.put_back(self._file.name, f"{self.run.folder}/metrics.jsonl")
 
     def draw(self) -> None:
+        self.sync()
         if rows := list(read_metrics(self.run)):
             self.run.store.write(f"{self.run.folder}/metrics.png", plot(rows), scratch=self.run.scratch)
 
@@ -95,7 +97,11 @@ def plot(rows: Sequence[dict[str, Any]]) -> bytes:
         for number, source in enumerate(checks[-1]["validation"] if checks else (), 1):
             values = [row["validation"][source][key] for row in checks]
             # The font has few scripts, and a $ would start a formula.
-            label = source if source.isascii() and source.replace("_", "").isalnum() else f"source {number}"
+            label = (
+                source
+                if source.isascii() and source.isprintable() and "$" not in source
+                else f"source {number}"
+            )
             axis.plot([row["step"] for row in checks], values, "o-", markersize=3, label=label.lstrip("_"))
         if checks:
             axis.legend()

@@ -39,7 +39,10 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
-        return torch.empty(0, device=name).device
+        device = torch.empty(0, device=name).device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # whose random state a checkpoint then holds
+        return device
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0][:200]
         raise InputError(f"The device {name!r} cannot be used here ({cause}). Try auto or cpu.") from None
@@ -125,6 +128,7 @@ def small_text_config(
         **dict.fromkeys(FEED_FORWARD_KEYS, 3 * width),
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
         "num_experts_per_tok": 2,
+        "output_router_logits": True,
         "attention_types": [[["global"], given.get(own_name("num_hidden_layers"), DEFAULT_LAYERS)]],
         **dict.fromkeys(TOKEN_KEYS),  # a pad id would freeze that token's embedding
     }

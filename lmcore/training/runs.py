@@ -104,10 +104,12 @@ class Run:
         run, latest = cls.of(store, dataset, settings), cls.latest(store)
         if run.finished or run.checkpoints() or not (latest and settings.get("train", {}).get("init_from")):
             return run
-        if latest.record.dataset == dataset and _without_init_from(
-            latest.record.settings
-        ) == _without_init_from(settings):
-            return latest
+        if latest.record.dataset == dataset:
+            if _without_init_from(latest.record.settings) == _without_init_from(settings):
+                return latest
+            # Other settings on the same data start where that run did, or each trial would build on the last.
+            if not (latest := cls.load(store, latest.record.started_from or "none")):
+                return run
         if latest.record.settings.get("model") != settings.get("model"):
             raise InputError(
                 f"train.init_from is latest, but `model` is not what run {latest.record.id} had. "
@@ -157,6 +159,13 @@ class Run:
         self.record = self.record.model_copy(update=changes)
         content = self.record.model_dump_json(indent=2).encode()
         self.store.write(f"{self.folder}/run.json", content, durable=True, scratch=self.scratch)
+
+    def remove_spent_checkpoints(self) -> None:
+        """Those of earlier runs, or nightly runs would fill the disk with them."""
+        for run in all_runs(self.store):
+            superseded = run.record.diverged and run.record.settings == self.record.settings
+            if run.record.id != self.record.id and (run.finished or superseded):
+                self.store.remove_files(run.checkpoint_files())
 
     def make_latest(self) -> None:
         if self.store.target(LATEST_MODEL) != f"{self.folder}/model":

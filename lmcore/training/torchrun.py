@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -50,9 +51,16 @@ def train_in_processes(recipe: Recipe, report: Callable[[dict[str, Any]], None])
             )
         if child.returncode:
             log.seek(0)
-            causes = [line.strip() for line in log if "Error" in line]
+            said = log.read()
+            killed = re.search(r"\((SIGKILL|SIGSEGV|SIGBUS)\)|Signal \d+ \((SIGKILL)\)", said)
+            errors_said = [line.strip()[:300] for line in said.splitlines() if "Error" in line]
+            cause = (
+                f"it got {killed[1] or killed[2]}, perhaps for lack of memory"
+                if killed
+                else "".join(errors_said[:1])
+            )
             raise LmcoreError(
-                f"A training process failed: {causes[0] if causes else f'status {child.returncode}'}"
+                f"A training process failed: {cause}. The same command resumes from the last checkpoint."
             )
 
 

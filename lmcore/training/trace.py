@@ -7,7 +7,7 @@ import numpy as np
 
 from lmcore.arrays import list_values
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.store import Store
+from lmcore.dataset.store import open_store
 from lmcore.dataset.windows import read_group
 from lmcore.errors import InputError, unknown
 from lmcore.training.metrics import read_metrics
@@ -20,7 +20,11 @@ EXCERPT_TOKENS = 48
 
 def trace(output: str, step: int, run_id: str | None = None) -> dict[str, Any]:
     """By default, of the run that was started or resumed last."""
-    runs = {run.record.id: run for run in all_runs(Store(output))}
+    runs = {
+        run.record.id: run
+        for run in all_runs(open_store(output))
+        if run.store.exists(f"{run.folder}/metrics.jsonl")
+    }
     if not runs:
         raise InputError(f"There is no run in {output}. Train with `lmcore run RECIPE`.")
     if run_id and run_id not in runs:

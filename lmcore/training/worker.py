@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from lmcore import stopping
-from lmcore.dataset.store import Store
+from lmcore.dataset.store import open_store
 from lmcore.errors import LmcoreError
 from lmcore.recipe import load_recipe
 from lmcore.training.launch import holding_run
@@ -46,7 +46,7 @@ def main() -> None:
             run = stack.enter_context(holding_run(recipe, report)) if team.leads else None
             id = team.leaders_word(run.record.id if run and not run.finished else "")
             if id:
-                run = run or Run.load(Store(recipe.output), id)
+                run = run or Run.load(open_store(recipe.output), id)
                 if run is None:
                     raise LmcoreError(f"Every machine must see the same folder at {recipe.output}.")
                 train(recipe, run, report if team.leads else lambda event: None, team)

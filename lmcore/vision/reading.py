@@ -25,8 +25,8 @@ class StoredSample(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _group(root: str, path: str, group: int) -> pa.Table:
-    return read_group(Store(root), path, group)
+def _group(store: Store, path: str, group: int) -> pa.Table:
+    return read_group(store, path, group)
 
 
 class SampleReader:
@@ -59,12 +59,12 @@ class SampleReader:
         row = int(self._rows[self._order[1][index] if self._order else index])
         place = int(np.searchsorted(self._first_row, row, "right")) - 1
         group, within = divmod(row - int(self._first_row[place]), self.files[place].rows_a_group)
-        return _group(self.store.root, self.files[place].path, group).slice(within, 1).to_pylist()[0]
+        return _group(self.store, self.files[place].path, group).slice(within, 1).to_pylist()[0]
 
     def sample(self, number: int) -> StoredSample:
         row = self.row(number)
         visuals = [
-            visual_at(_group(self.store.root, at["file"], at["row_group"]), at["row"]) for at in row["media"]
+            visual_at(_group(self.store, at["file"], at["row_group"]), at["row"]) for at in row["media"]
         ]
         encoded = Encoded(np.array(row["input_ids"], np.int64), np.array(row["is_answer"], bool))
         return StoredSample(encoded, visuals, row["path"], row["line"])

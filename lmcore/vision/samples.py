@@ -2,7 +2,6 @@
 
 import functools
 import json
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from lmcore.documents.readers.records import Broken
 from lmcore.documents.settings import Split
 from lmcore.documents.splits import held_out
 from lmcore.hashing import digest
-from lmcore.tokenizer.loading import load_tokenizer
+from lmcore.tokenizer.vocabulary import tokenizer_of
 from lmcore.vision.geometry import Shape, timestamp
 from lmcore.vision.layout import Layout, TooLongError, texts_of
 from lmcore.vision.settings import EncoderSettings
@@ -31,7 +30,6 @@ from lmcore.vision.tables import SOURCE, CachedSample, SamplePart, read_samples
 SAMPLE_VERSION = 1  # raise it when the same samples would give another shard
 ROW_GROUP_SAMPLES = 128
 MEDIA_TYPE = pa.struct([("file", pa.string()), ("row_group", pa.int32()), ("row", pa.int32())])
-_loading_tokenizer = threading.Lock()
 
 
 class Resolved(NamedTuple):
@@ -126,11 +124,7 @@ class SampleJob:
 
 
 def layout_for(store: Store, vocabulary: Vocabulary, settings: EncoderSettings) -> Layout:
-    with _loading_tokenizer:
-        return Layout(_tokenizer(store.path(vocabulary.folder)), settings)
-
-
-_tokenizer = functools.lru_cache(maxsize=1)(load_tokenizer)  # the folder is named by its content
+    return Layout(tokenizer_of(store, vocabulary), settings)
 
 
 def write_samples(job: SampleJob) -> SampleShard:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lmcore.dataset.store import Store, StoredFile
+from lmcore.dataset.store import Store, StoredFile, open_store
 from lmcore.documents.cleaning.english import per_document
 from lmcore.documents.cleaning.settings import DecontaminateSettings
 from lmcore.documents.cleaning.shingles import shingles, word_hashes
@@ -69,7 +69,7 @@ def _strings(value: Any) -> Iterator[str | bytes]:
 
 @functools.lru_cache(maxsize=1)
 def _index(root: str, name: str, checksum: str) -> np.ndarray:
-    return np.load(io.BytesIO(Store(root).read(name)))
+    return np.load(io.BytesIO(open_store(root).read(name)))
 
 
 def leaking(store: Store, index: StoredFile, ngram: int, text: pa.LargeStringArray) -> np.ndarray:

@@ -16,11 +16,10 @@ from lmcore.documents.readers import (
 )
 from lmcore.documents.readers.archives import decompressed
 from lmcore.documents.readers.records import Broken, Record, Request, Span, Texts, Unreadable
-from lmcore.documents.readers.streams import decode, read_chunks
+from lmcore.documents.readers.streams import decode, read_chunks, recode
 from lmcore.errors import InputError
 
 TEXT_READERS: dict[str, Callable[[Iterator[str], Request], Iterator[Record | Texts | Broken]]] = {
-    "jsonl": json_lines.read,
     "json": json_values.read,
     "csv": delimited.read,
     "tsv": delimited.read,
@@ -40,7 +39,7 @@ def read_records(
                 return
             if span:
                 raw.seek(span.start)
-                chunks = decode(read_chunks(raw, span.end - span.start), request.encoding)
+                chunks = recode(read_chunks(raw, span.end - span.start), request.encoding)
                 yield from json_lines.read(chunks, request, span.first_line)
                 return
             with decompressed(raw, file.name) as stream:
@@ -50,6 +49,8 @@ def read_records(
                     yield from columnar.read(stream, request, format, compressed=stream is not raw)
                 elif format == "tfrecord":
                     yield from tfrecord.read(stream)
+                elif format == "jsonl":
+                    yield from json_lines.read(recode(read_chunks(stream), request.encoding), request)
                 else:
                     text = decode(read_chunks(stream), request.encoding)
                     yield from TEXT_READERS[format](text, replace(request, format=format))

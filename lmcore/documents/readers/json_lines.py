@@ -10,7 +10,7 @@ import pyarrow.json
 
 from lmcore.arrays import single
 from lmcore.documents.readers.records import UNDECODABLE, Broken, Record, Request, Texts
-from lmcore.documents.readers.streams import BAD_BYTE, as_utf8, line_blocks
+from lmcore.documents.readers.streams import line_blocks
 
 # Below this, setting up Arrow's parser costs more than it saves. Above the other, it needs more memory.
 ARROW_BLOCK_BYTES = range(64 << 10, 32 << 20)
@@ -18,9 +18,9 @@ ARROW_BLOCK_BYTES = range(64 << 10, 32 << 20)
 DECODER = json.JSONDecoder(strict=False, parse_int=lambda text: int(text) if len(text) < 99 else float(text))
 
 
-def read(chunks: Iterable[str], request: Request, first_line: int = 1) -> Iterator[Record | Texts | Broken]:
+def read(utf8: Iterable[bytes], request: Request, first_line: int = 1) -> Iterator[Record | Texts | Broken]:
     simple = not (request.whole_rows or request.metadata) and len(request.fields) == 1
-    for block in line_blocks(as_utf8(chunks), first_line):
+    for block in line_blocks(utf8, first_line):
         if isinstance(block, Broken):
             yield block
             continue
@@ -34,13 +34,14 @@ def read(chunks: Iterable[str], request: Request, first_line: int = 1) -> Iterat
 
 def _parse_block(data: bytes, field: str) -> pa.LargeStringArray | None:
     """The field of every line, or None unless each line is one object that has it as a string."""
-    if BAD_BYTE in data or "." in field:
+    if "." in field:
         return None
     raw = np.frombuffer(data, np.uint8)
     line_starts = np.flatnonzero(raw[:-1] == ord("\n")) + 1
     if raw[0] != ord("{") or (raw[line_starts] != ord("{")).any():
         return None
     try:
+        pa.array([data], pa.large_binary()).view(pa.large_string()).validate(full=True)
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import IO
@@ -16,7 +17,7 @@ CHUNK_BYTES = 1 << 20
 
 # Bytes that do not decode become this mark, which no valid text holds. The record around it is then
 # refused with its line number, which a strict decoder could not give.
-BAD_CHARACTER, BAD_BYTE = "\udcff", b"\xff"
+BAD_CHARACTER = "\udcff"
 codecs.register_error("lmcore.mark", lambda error: (BAD_CHARACTER, getattr(error, "end")))  # noqa: B009
 
 
@@ -30,6 +31,14 @@ def read_chunks(stream: IO[bytes], limit: int = sys.maxsize) -> Iterator[bytes]:
 def decode(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
     """The byte-order mark decides, else `encoding`."""
     return webencodings.iter_decode(chunks, encoding, errors="lmcore.mark")[0]
+
+
+def recode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    """As UTF-8, not yet checked. Most files are that already, and a trip through str costs as much as parsing."""
+    first = next(chunks, b"")
+    if webencodings.decode(first[:3], encoding)[1].name == "utf-8":
+        return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
+    return as_utf8(decode(itertools.chain([first], chunks), encoding))
 
 
 def unix_line_ends(chunks: Iterable[str]) -> Iterator[str]:

@@ -1,0 +1,40 @@
+"""File systems other than the local one, through fsspec."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import fsspec
+
+from lmcore.errors import InputError, LmcoreError
+from lmcore.hashing import digest
+
+UNRELIABLE = "?"  # ends a stamp that is only a size, and so cannot stand for the content
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    try:
+        # A listing that is remembered would hide a change.
+        return fsspec.url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        way_out = "It needs the extra: pip install '.[s3]'" if url.startswith("s3://") else error
+        raise InputError(f"Cannot open {url}. {way_out}") from None
+
+
+def remote_stamp(info: Mapping[str, Any]) -> str:
+    """What changes whenever content does, and is the same from a listing as from one object's details."""
+    marks = [info.get(key) for key in ("ETag", "etag", "LastModified", "last_modified", "mtime", "created")]
+    mark = next((mark for mark in marks if mark), None)
+    return digest(info.get("size"), str(mark)) + ("" if mark else UNRELIABLE)
+
+
+@contextmanager
+def reaching(url: str) -> Iterator[None]:
+    """The first contact with a place. Each client has errors of its own for credentials and connections."""
+    try:
+        yield
+    except LmcoreError:
+        raise
+    except Exception as error:
+        kind = InputError if isinstance(error, FileNotFoundError | PermissionError) else LmcoreError
+        raise kind(f"Cannot reach {url}: {error or type(error).__name__}") from None

@@ -1,0 +1,97 @@
+"""Where tasks run: in this process's threads, or on a Dask cluster."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any, Protocol, TypeVar
+
+from prefect import Task
+from prefect.futures import PrefectFuture
+from prefect.utilities.annotations import opaque
+
+from lmcore import stopping
+from lmcore.errors import InputError, LmcoreError
+from lmcore.recipe import Recipe
+from tasks.artifacts import Artifact
+from tasks.progress import progress_bar
+
+CONNECT_SECONDS = 20
+
+
+class Job(Protocol):
+    @property
+    def size(self) -> int: ...
+    @property
+    def label(self) -> str: ...
+
+
+J = TypeVar("J", bound=Job)
+
+
+@dataclass
+class Workers:
+    submit: Callable[[Task, Any], PrefectFuture]
+    slots: Callable[[], int]
+    progress: Artifact
+
+    def each(self, stage: Task, jobs: Sequence[J], take: Callable[[J, Any], None]) -> None:
+        """Run `stage` on each job, and hand each result to `take`. A failure stops the rest."""
+        waiting = sorted(jobs, key=lambda job: job.size)  # the largest first, so that none finishes alone
+        running: dict[int, tuple[J, PrefectFuture]] = {}
+        finished: SimpleQueue[int] = SimpleQueue()
+        size = sum(job.size for job in jobs)
+        with progress_bar(
+            stage.name.capitalize(), size or (None if jobs else 0), "bytes", self.progress
+        ) as bar:
+            try:
+                while waiting or running:
+                    for _ in range(min(len(waiting), self.slots() - len(running))):
+                        job, number = waiting.pop(), len(waiting)
+                        future = self.submit(stage, job)
+                        running[number] = (job, future)
+                        future.add_done_callback(lambda _, number=number: finished.put(number))  # type: ignore[misc]
+                    job, future = running.pop(finished.get())
+                    take(job, future.result())
+                    bar.advance(job.size)
+            finally:
+                if running:
+                    with stopping.everything():
+                        for _, future in running.values():
+                            self.abandon(future)
+
+    def abandon(self, future: Any) -> None:
+        # A thread sees the request to stop. A worker elsewhere does not, but all that it writes is whole.
+        if not future.wrapped_future.cancel() and hasattr(future.wrapped_future, "running"):
+            future.wait()
+
+
+@contextmanager
+def workers_for(recipe: Recipe) -> Iterator[Workers]:
+    progress = Artifact("prepare-progress")
+    if not recipe.cluster:
+        # Opaque, or Prefect would walk through every file's name.
+        yield Workers(lambda stage, job: stage.submit(opaque(job)), lambda: recipe.worker_count, progress)
+        return
+    try:
+        from prefect_dask import DaskTaskRunner
+    except ImportError:
+        raise InputError("`cluster` needs the extra: pip install '.[dask]'") from None
+    local = {
+        "n_workers": recipe.worker_count,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    where = {"cluster_kwargs": local} if recipe.cluster == "local" else {"address": recipe.cluster}
+    with DaskTaskRunner(**where, client_kwargs={"timeout": CONNECT_SECONDS}) as runner:
+        try:
+            client = runner.client
+        except OSError as error:
+            raise LmcoreError(f"Cannot reach the Dask scheduler at {recipe.cluster}: {error}") from None
+
+        def slots() -> int:
+            """Asked again and again, since workers come and go. Twice as many keeps each one's next task ready."""
+            return max(1, 2 * sum(client.nthreads().values()))
+
+        yield Workers(lambda stage, job: runner.submit(stage, {"job": job}), slots, progress)

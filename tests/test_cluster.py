@@ -1,0 +1,80 @@
+"""The same tasks on Dask, with a real scheduler and worker processes on loopback."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import prepare, rows_of, sentences, wait_for, write_jsonl, write_picture, write_recipe
+
+DASK = str(Path(sys.executable).with_name("dask"))
+# A filter runs where the documents are, so it can tell which processes see them, and kill one midway.
+SPY = """
+import os, pathlib, signal
+def keep(texts):
+    folder = pathlib.Path(__file__).parent
+    (folder / f"seen-by-{os.getpid()}").touch()
+    try:
+        (folder / "doomed").unlink()
+    except FileNotFoundError:
+        return [True] * len(texts)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    sources = {name: {"path": name} for name in "abcdef"}
+    for number, name in enumerate(sources):
+        write_jsonl(tmp_path / name / "1.jsonl", sentences(300, start=250 * number))
+    write_picture(tmp_path / "pictures/a.png", 1)
+    (tmp_path / "spy.py").write_text(SPY)
+    keys = {"clean": {"dedup": "near", "filters": "spy:keep"}, "vision": {"path": "pictures", "size": 32}}
+    return write_recipe(tmp_path, sources=sources, tokenizer={"vocab_size": 300}, workers=2, **keys)
+
+
+def test_a_scheduler_gives_the_one_machine_dataset_though_a_worker_is_killed(
+    lmcore, server, recipe, tmp_path
+):
+    def start(*arguments):
+        where = ["--scheduler-file", tmp_path / "scheduler.json", "--host", "127.0.0.1", "--no-dashboard"]
+        return subprocess.Popen(
+            [DASK, *arguments, *where, "--dashboard-address", "127.0.0.1:0"],
+            env=server,
+            stderr=subprocess.DEVNULL,
+        )
+
+    processes = [
+        start("scheduler", "--port", "0"),
+        *(start("worker", "--nthreads", "1", "--no-nanny") for _ in range(2)),
+    ]
+    try:
+        address = json.loads(
+            wait_for(lambda: (path := tmp_path / "scheduler.json").exists() and path.read_text())
+        )["address"]
+        (tmp_path / "doomed").touch()
+        result = lmcore("prepare", recipe, f"cluster={address}", "--json")
+        assert sorted(worker.poll() or 0 for worker in processes[1:]) == [-9, 0]
+        assert {int(path.name[8:]) for path in tmp_path.glob("seen-by-*")} == {
+            worker.pid for worker in processes[1:]
+        }
+
+        (tmp_path / "a/2.jsonl").write_text("broken")
+        assert "2.jsonl, line 1" in lmcore("prepare", recipe, f"cluster={address}", status=2).stderr
+        (tmp_path / "a/2.jsonl").unlink()
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    assert result["dataset"]["id"] == prepare(recipe, "output=alone")["id"]
+    assert rows_of(tmp_path / "out") == rows_of(tmp_path / "alone")
+
+
+def test_a_local_cluster(lmcore, recipe, tmp_path):
+    (tmp_path / "tasks.py").write_text("raise SystemExit('the wrong module')")
+    assert (
+        lmcore("prepare", recipe, "cluster=local", "--json")["dataset"]["id"]
+        == prepare(recipe, "output=alone")["id"]
+    )

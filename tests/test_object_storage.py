@@ -1,0 +1,199 @@
+"""Sources and outputs on a real S3 server, on loopback."""
+
+import json
+import os
+import subprocess
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import s3fs
+from moto.server import create_backend_app
+from werkzeug.serving import make_server
+
+from lmcore import Dataset
+from lmcore.build.build import Build
+from lmcore.dataset import retention
+from lmcore.dataset.verification import find_problems
+from lmcore.errors import BusyError, InputError
+from lmcore.recipe import load_recipe
+from lmcore.training.generate import Sampler
+from lmcore.training.launch import train_recipe
+from lmcore.training.trace import trace
+
+from conftest import LMCORE
+from support import TINY_MODEL, prepare, sentences, write_jsonl, write_picture, write_recipe
+
+
+class S3:
+    """moto, with a log of requests and a way to step in before one."""
+
+    def __init__(self):
+        self.moto, self.requests = create_backend_app("s3"), []
+        self.intercept = lambda method, path: None
+
+    def __call__(self, request, respond):
+        method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
+        self.requests.append((method, path))
+        if not self.intercept(method, path):
+            return self.moto(request, respond)
+        request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+        respond("503 Slow Down", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>SlowDown</Code><Message>Later</Message></Error>"]
+
+
+@pytest.fixture(scope="module")
+def s3():
+    app = S3()
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    app.env = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
+        "AWS_ACCESS_KEY_ID": "dummy-key-id",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in app.env.items():
+            patch.setenv(name, value)
+        app.fs = s3fs.S3FileSystem(use_listings_cache=False)
+        yield app
+    server.shutdown()
+
+
+@pytest.fixture
+def bucket(s3, tmp_path):
+    name = uuid.uuid4().hex
+    s3.intercept = lambda method, path: None
+    s3.fs.call_s3("create_bucket", Bucket=name)
+    s3.fs.put_file(str(write_jsonl(tmp_path / "data/a.jsonl", sentences(100))), f"{name}/data/a.jsonl")
+    train = {"steps": 6, "seq_length": 16, "batch_size": 2, "checkpoint_every": 2}
+    keys = {
+        "model": TINY_MODEL,
+        "train": train,
+        "split": {"validation": 0.1},
+        "tokenizer": {"type": "char", "keep": True},
+    }
+    write_recipe(
+        tmp_path, output=f"s3://{name}/data/out", sources={"docs": {"path": f"s3://{name}/data"}}, **keys
+    )
+    return f"s3://{name}"
+
+
+def test_a_bucket_gives_the_same_dataset_and_notices_changes_without_downloading(s3, bucket, tmp_path):
+    recipe, output = tmp_path / "recipe.yaml", f"{bucket}/data/out"
+    assert prepare(recipe)["id"] == prepare(recipe, "output=local", "sources.docs.path=data")["id"]
+    assert list(Dataset.open(output).documents()) == list(Dataset.open(tmp_path / "local").documents())
+    s3.requests.clear()
+    assert prepare(recipe)["files"] == {"processed": 0, "reused": 1}
+    assert not [
+        path for method, path in s3.requests if method == "GET" and path.endswith((".jsonl", ".parquet"))
+    ]
+
+    s3.fs.pipe_file(
+        f"{bucket}/data/a.jsonl", (tmp_path / "data/a.jsonl").read_bytes().replace(b"says", b"sees")
+    )
+    assert prepare(recipe, "keep_versions=1")["files"] == {"processed": 1, "reused": 0}
+    assert "sees" in next(Dataset.open(output).documents())
+    assert find_problems(Dataset.open(output)) == []
+    locations = json.loads(s3.fs.cat_file(f"{output}/dataset/manifest.json"))["locations"]
+    current = {f"{output}/{place}" for path, place in locations.items() if path.startswith("tokens/")}
+    assert {f"s3://{path}" for path in s3.fs.glob(f"{output}/cache/tokens/*.parquet")} == current
+    assert retention.collect(output, 1, False)["files"] == 0
+
+
+def test_a_listing_past_1000_keys(s3, bucket, tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: s3.fs.pipe_file(f"{bucket}/data/many/{n}.txt", b"text"), range(1005)))
+    assert len(Build(load_recipe(tmp_path / "recipe.yaml")).listings["docs"].files) == 1006
+    with pytest.raises(InputError, match="matches no file"):
+        prepare(tmp_path / "recipe.yaml", f"sources.docs.path={bucket}/nothing")
+
+
+def test_passing_errors_are_outlasted(s3, bucket, tmp_path):
+    failed = set()
+
+    def fail_once(method, path):
+        fresh = (
+            path.endswith(("a.jsonl", "train.parquet", "dataset/manifest.json"))
+            and (method, path) not in failed
+        )
+        return fresh and (failed.add((method, path)) or True)
+
+    s3.intercept = fail_once
+    assert prepare(tmp_path / "recipe.yaml")["documents"]["kept"] == 100
+    assert len(failed) >= 4
+
+
+def test_a_kill_before_the_manifest_leaves_the_old_version(s3, bucket, server, tmp_path):
+    old = prepare(tmp_path / "recipe.yaml")["id"]
+    s3.fs.pipe_file(f"{bucket}/data/b.txt", b"new")
+    command = subprocess.Popen([LMCORE, "prepare", tmp_path / "recipe.yaml"], env=server | s3.env)
+    s3.intercept = lambda method, path: (
+        (method, path[-21:]) == ("PUT", "dataset/manifest.json") and not command.kill()
+    )
+    assert command.wait() == -9
+    s3.intercept = lambda method, path: None
+    dataset = Dataset.open(f"{bucket}/data/out")
+    assert (dataset.id, find_problems(dataset)) == (old, [])
+    summary = prepare(tmp_path / "recipe.yaml")
+    assert (summary["documents"]["kept"], summary["files"]["processed"]) == (101, 0)
+
+
+@pytest.mark.parametrize("first_ever", [True, False])
+def test_of_two_writers_the_slower_publishes_nothing(s3, bucket, tmp_path, monkeypatch, first_ever):
+    recipe, publish = tmp_path / "recipe.yaml", Build.publish
+    if not first_ever:
+        prepare(recipe)
+
+    def overtaken(build):
+        monkeypatch.setattr(Build, "publish", publish)
+        prepare(recipe, "split.validation=0.5")
+        return publish(build)
+
+    monkeypatch.setattr(Build, "publish", overtaken)
+    with pytest.raises(BusyError, match="Another run published"):
+        prepare(recipe, "split.validation=0.3")
+    dataset = Dataset.open(f"{bucket}/data/out")
+    assert (dataset.manifest.settings["split"]["validation"], find_problems(dataset)) == (0.5, [])
+    assert prepare(recipe, "split.validation=0.3")["files"]["processed"] == 0
+
+
+def test_training_straight_from_the_bucket_resumes_there(s3, bucket, lmcore, server, tmp_path):
+    recipe, output, local = (
+        tmp_path / "recipe.yaml",
+        f"{bucket}/data/out",
+        ["output=local", "sources.docs.path=data"],
+    )
+    prepare(recipe)
+    prepare(recipe, *local)
+
+    def interrupt(event):
+        if event.get("step") == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_recipe(load_recipe(recipe), interrupt)
+    result = lmcore("train", recipe, "--json", env=server | s3.env)["training"]
+    assert result["resumed_from"] == 2
+    assert result["validation_loss"] == pytest.approx(
+        train_recipe(load_recipe(recipe, overrides=local))["validation_loss"]
+    )
+    assert Sampler(output, 5, 0).complete("Doc") == Sampler(tmp_path / "local", 5, 0).complete("Doc")
+    assert trace(output, 1) == trace(str(tmp_path / "local"), 1)
+    assert os.environ["AWS_SECRET_ACCESS_KEY"].encode() not in s3.fs.cat_file(f"{output}/report.html")
+
+
+def test_pictures_from_a_bucket(s3, bucket, tmp_path):
+    s3.fs.put_file(str(write_picture(tmp_path / "a.png", 7)), f"{bucket}/media/a.png")
+    s3.fs.pipe_file(f"{bucket}/media/table.jsonl", b'{"image": "a.png", "text": "seven"}')
+    prepare(
+        tmp_path / "recipe.yaml",
+        f"vision.path={bucket}/media/table.jsonl",
+        "vision.size=32",
+        "split.validation=0",
+    )
+    (batch,) = Dataset.open(f"{bucket}/data/out").vision_batches()
+    assert round((batch["pixel_values"][0, 0].item() + 1) * 127.5) == 7
