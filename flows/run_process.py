@@ -4,9 +4,11 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from uuid import UUID
 
 from flows.running import connected
+from lmcore.errors import LmcoreError
 
 
 def _stop_with_parent() -> None:
@@ -28,4 +30,5 @@ def main(id: UUID) -> None:
 
 
 if __name__ == "__main__":
-    main(UUID(sys.argv[1]))
+    with suppress(LmcoreError):  # the run is deleted, or the server gone; its parent says so
+        main(UUID(sys.argv[1]))

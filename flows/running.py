@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from flows import live
 from flows.server import prefect_api
 from lmcore.errors import LmcoreError
 
@@ -22,6 +23,7 @@ def connected() -> Iterator[Any]:
         gc.freeze()
         gc.enable()
         import httpx
+        from prefect.exceptions import ObjectNotFound
 
         from tasks.progress import progress_bar
 
@@ -29,7 +31,10 @@ def connected() -> Iterator[Any]:
             wait_until_ready()
         try:
             yield pipeline
-        except (RuntimeError, httpx.HTTPError) as error:
+        except KeyboardInterrupt:
+            _mark_cancelled()
+            raise
+        except (RuntimeError, httpx.HTTPError, ObjectNotFound) as error:
             if isinstance(error, RuntimeError) and not str(error).startswith("Failed to reach API"):
                 raise
             raise LmcoreError(
@@ -38,6 +43,16 @@ def connected() -> Iterator[Any]:
             ) from None
         finally:
             _flush()
+
+
+def _mark_cancelled() -> None:
+    """Prefect calls a run that got Ctrl-C crashed."""
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        for run in live.announced() if os.environ.get(live.TRACKING) else ():
+            if run.pid == os.getpid() and run.alive:
+                live.close_run(client, run.id, cancelled=True)
 
 
 def _flush() -> None:

@@ -91,10 +91,14 @@ class Supervisor:
         _log(f"{recipe.name}: started, {self.dashboard}/runs/flow-run/{id}")
 
     def _pass_on_cancellation(self, run: live.Live) -> None:
-        with suppress(ObjectNotFound, ProcessLookupError):
+        try:
             state = self.client.read_flow_run(run.id).state
-            if state and (state.is_cancelling() or state.is_cancelled()) and run.id not in self.signalled:
-                self.signalled.add(run.id)
+            cancelled = state and (state.is_cancelling() or state.is_cancelled())
+        except ObjectNotFound:
+            cancelled = True  # deleted, after which nobody could see or stop it
+        if cancelled and run.id not in self.signalled and run.pid:
+            self.signalled.add(run.id)
+            with suppress(ProcessLookupError):
                 os.kill(run.pid, signal.SIGTERM)
 
     def _report(self, recipe: Served, id: UUID) -> None:

@@ -98,7 +98,7 @@ def describe_plan(plan: dict[str, Any]) -> str:
     why = [*plan["reasons"], *map(describe_change, plan["changes"][:20])]
     why += [f"and {len(plan['changes']) - 20:,} more (see --json)"] * (len(plan["changes"]) > 20)
     work = [
-        stage if stage == "build vocabulary" else f"{stage}: {count:,} file(s)"
+        stage if stage in ("build vocabulary", "export") else f"{stage}: {count:,} file(s)"
         for stage, count in plan["stages"].items()
         if count
     ]

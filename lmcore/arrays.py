@@ -1,9 +1,10 @@
 """Views between Arrow and NumPy that copy no bulk data."""
 
-from typing import NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 
 class Ragged(NamedTuple):
@@ -40,3 +41,8 @@ def code_points(utf8: np.ndarray) -> np.ndarray:
     if utf8.max(initial=0) < 0x80:
         return utf8
     return np.frombuffer(str(utf8.data, "utf-8").encode("utf-32-le"), "<u4")
+
+
+def open_parquet(stream: IO[bytes], **options: Any) -> pq.ParquetFile:
+    # Reading ahead uses Arrow's own threads, and one that still holds a Python file at exit aborts the process.
+    return pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True, **options)

@@ -94,6 +94,13 @@ class Recipe(Settings):
         return self
 
     @model_validator(mode="after")
+    def _export_has_its_own_place(self) -> Self:
+        own = ("dataset", "versions", "cache", "runs", "model")
+        if self.export and any(f"{self.export.path}/".startswith(f"{self.output}/{name}/") for name in own):
+            raise ValueError(f"export.path is inside one of the output's own folders ({', '.join(own)})")
+        return self
+
+    @model_validator(mode="after")
     def _weights_are_shares(self) -> Self:
         weights = [source.weight for source in self.sources.values() if source.split != "validation"]
         given = sum(weight for weight in weights if weight is not None)
@@ -118,6 +125,8 @@ def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequenc
     given["output"] = output
     if profile is not None:
         given["output"] = f"{str(output).rstrip('/')}-{profile}"
+        if isinstance(export := given.get("export"), dict) and export.get("path"):
+            given["export"] = export | {"path": f"{str(export['path']).rstrip('/')}-{profile}"}
         given = _lay_over(given, _profile(given, profile, path))
     given = _lay_over(given, _parse_overrides(overrides))
     model, tokenizer = given.get("model"), given.get("tokenizer") or {}

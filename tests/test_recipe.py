@@ -51,6 +51,11 @@ def test_a_profile_may_set_its_output_and_drop_a_source(load, tmp_path):
     assert (recipe.output, list(recipe.sources)) == (f"{tmp_path}/big", ["all"])
 
 
+def test_a_profile_does_not_share_the_recipes_export(load, tmp_path):
+    text = SOURCES + "export: {format: bin, path: blend}\nprofiles: {dev: {}}"
+    assert load(text, "dev").export.path == f"{tmp_path}/blend-dev"
+
+
 def test_another_type_replaces_the_section(load):
     overrides = ["tokenizer.path=org/name", "tokenizer.type=pretrained"]
     tokenizer = load(SOURCES + "tokenizer: {vocab_size: 512}", overrides=overrides).tokenizer

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmcore import Dataset
+from lmcore.build.guard import HeldBackError, check_loss
 from lmcore.build.plan import plan
 from lmcore.dataset import locks, retention, versions
 from lmcore.dataset.store import Store
@@ -240,3 +241,30 @@ def test_ctrl_c_abandons_running_work_and_leaves_no_process(server, tmp_path):
 
 def test_kills_at_random_moments(server, tmp_path):
     assert kills.run_rounds(tmp_path, rounds=3, seed=1, env=server)["kills"] == 3
+
+
+def test_old_exports_go_but_not_a_pinned_one_or_a_users_file(recipe, tmp_path):
+    export, places = ["export.format=bin", "export.path=blend", "keep_versions=1"], []
+    for number in range(3):
+        grow(recipe, number, *export)
+        places.append((tmp_path / "blend").resolve())
+        (tmp_path / "blend/notes.txt").write_text("mine")
+        if number == 0:
+            versions.set_pin(Store(tmp_path / "out"), None, True)
+    assert [(place / "train.bin").exists() for place in places] == [True, False, True]
+    assert all((place / "notes.txt").exists() for place in places)
+    (tmp_path / "blend/train.bin").write_bytes(b"")
+    assert plan(load_recipe(recipe, overrides=export))["stages"]["export"]
+
+
+def test_the_guard_covers_a_weighted_source_and_a_damaged_manifest(recipe, tmp_path):
+    def manifest(count):
+        write_jsonl(tmp_path / "books/a.jsonl", sentences(count))
+        prepare(recipe, "sources.books.path=books", "sources.books.weight=0.5")
+        return Dataset.open(tmp_path / "out").manifest
+
+    whole, halved = manifest(6), manifest(3)
+    check_loss(halved, whole, 0.1)
+    for before, expected in ((whole, "50% of the weighted source books"), (None, "manifest is damaged")):
+        with pytest.raises(HeldBackError, match=expected):
+            check_loss(before, halved, 0.1)

@@ -127,7 +127,7 @@ class Build:
     def publish(self, max_loss: float | None = None) -> dict[str, Any]:
         """Switch `dataset` to the new version, and return its summary."""
         manifest, cached = self._manifest()
-        if self.previous and max_loss is not None:
+        if max_loss is not None and versions.current_id(self.store) not in (None, manifest.id):
             check_loss(self.previous, manifest, max_loss)
         assert self.vocabulary
         store, inputs = self.store, self.inputs(self.vision.media_files)
@@ -158,7 +158,9 @@ class Build:
         """Bring the recipe's export up to the published version."""
         recipe = self.recipe
         return (
-            keep_current(Dataset.open(recipe.output), recipe.export, recipe.keep_versions)
+            keep_current(
+                Dataset.open(recipe.output), recipe.export, recipe.keep_versions, versions.pins(self.store)
+            )
             if recipe.export
             else None
         )

@@ -14,13 +14,14 @@ from lmcore.documents.files import InputFile
 from lmcore.documents.fingerprints import FingerprintJob, fingerprint_files
 from lmcore.documents.readers.archives import COMPRESSED_NAME
 from lmcore.documents.units import Unit
+from lmcore.export.writing import is_current
 from lmcore.recipe import Recipe
 from lmcore.tokenizer.vocabulary import check_not_outgrown
 from lmcore.training.runs import Run, shaping_settings
 from lmcore.vision.settings import TOKEN_SIDE
 
-# Rough sizes, for each byte of text: as it is packed in its file, in the cache of documents, and as ids.
-PACKED, CACHED, TOKENIZED = 1 / 3, 0.5, 0.45
+# Rough sizes, for each byte of text: as it is packed in its file, in the cache of documents, as ids, and exported.
+PACKED, CACHED, TOKENIZED, EXPORTED = 1 / 3, 0.5, 0.45, 0.8
 PIXEL_BYTES_A_FILE_BYTE = 20
 
 
@@ -70,6 +71,19 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
         inputs.files["media"] = before.files.get("media", {}) | inputs.files.get("media", {})
     changes = differences(before, inputs)
     reasons = _reasons(build, rebuild_vocab, unexplained=any(stages.values()) and not changes)
+    if recipe.export and (
+        changes
+        or any(stages.values())
+        or not build.previous
+        or not is_current(build.previous.id, recipe.export)
+    ):
+        if not (changes or any(stages.values()) or reasons):
+            reasons.append("the export is missing, damaged or of another version")
+        stages["export"] = 1
+        whole = build.previous and not is_current(build.previous.id, recipe.export)
+        disk += EXPORTED * (
+            sum(map(_text_bytes, text.units if whole or recipe.export.format == "bin" else to_tokenize))
+        )
     up_to_date = not (any(stages.values()) or changes or reasons)
     files = sum(map(len, inputs.files.values()))
     return {

@@ -41,7 +41,7 @@ class ObjectStore(Store):
         self._written: dict[str, StoredFile] = {}
 
     def path(self, name: str) -> str:
-        return f"{self.root}/{self.places.get(name, name)}".removesuffix("/.")
+        return f"{self.root}/{os.path.normpath(self.places.get(name, name))}".removesuffix("/.")
 
     def walk(self, folder: str) -> list[str]:
         if self.places:

@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from lmcore.arrays import list_values
+from lmcore.arrays import list_values, open_parquet
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import SampleFile, TokenFile
 from lmcore.dataset.store import StoredFile
@@ -30,7 +29,7 @@ def find_problems(dataset: Dataset) -> list[str]:
 
 def _groups(dataset: Dataset, file: StoredFile, columns: list[str]) -> Iterator[pa.Table]:
     with dataset.store.open(file.path) as stream:
-        parquet = pq.ParquetFile(stream)
+        parquet = open_parquet(stream)
         for group in range(parquet.num_row_groups):
             yield parquet.read_row_group(group, columns, use_threads=False)
 

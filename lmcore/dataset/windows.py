@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from lmcore.arrays import Ragged, list_values, offsets_of
+from lmcore.arrays import Ragged, list_values, offsets_of, open_parquet
 from lmcore.dataset.manifest import TokenFile
 from lmcore.dataset.store import Store
 from lmcore.errors import DamagedError
@@ -43,7 +42,7 @@ class _Block(NamedTuple):
 def read_group(store: Store, path: str, group: int, columns: list[str] | None = None) -> pa.Table:
     try:
         with store.open(path) as stream:
-            parquet = pq.ParquetFile(stream, page_checksum_verification=True)
+            parquet = open_parquet(stream)
             return parquet.read_row_group(group, columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
         raise DamagedError(

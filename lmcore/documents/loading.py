@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import xxhash
 
 from lmcore import stopping
-from lmcore.arrays import string_bytes
+from lmcore.arrays import open_parquet, string_bytes
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.files import InputFile
 from lmcore.documents.readers import fault, read_records
@@ -95,7 +95,7 @@ def load_unit(job: LoadJob) -> LoadedUnit:
 
 def read_part(store: Store, part: Part, columns: list[str] | None = None) -> Iterator[pa.Table]:
     with store.open(part.file.path) as stream:
-        file = pq.ParquetFile(stream)
+        file = open_parquet(stream)
         for index in range(file.num_row_groups):
             stopping.check()
             yield file.read_row_group(index, columns, use_threads=False)
@@ -103,7 +103,7 @@ def read_part(store: Store, part: Part, columns: list[str] | None = None) -> Ite
 
 def read_column(store: Store, part: Part, column: str) -> np.ndarray:
     with store.open(part.file.path) as stream:
-        return pq.ParquetFile(stream).read([column], use_threads=False)[column].to_numpy()
+        return open_parquet(stream).read([column], use_threads=False)[column].to_numpy()
 
 
 class BadRecords:

@@ -1,7 +1,10 @@
 """Putting an export in place: once into a folder, or as a stage that keeps a link current."""
 
 import os
+import re
+from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,9 @@ from lmcore.export.settings import EXPORT_FORMATS, ExportSettings
 from lmcore.hashing import digest
 
 RECORD, SCRATCH = ".export", ".scratch"
+FILE_NAME = re.compile(
+    r"(train|val)\.bin|meta\.pkl|blend(-validation)?\.txt|(train|validation)-\d{5,}-.*\.(bin|idx|tfrecord)"
+)
 
 
 class _Written(Stored):
@@ -57,6 +63,17 @@ def _holder(settings: ExportSettings) -> Store:
     return open_store(f"{parent}/.{name}.versions", "export")
 
 
+def _version(dataset_id: str, settings: ExportSettings) -> str:
+    return digest(dataset_id, settings.format, settings.path)[:16]
+
+
+def is_current(dataset_id: str, settings: ExportSettings) -> bool:
+    store = _holder(settings)
+    linked = os.path.realpath(settings.path) == os.path.realpath(store.path(_version(dataset_id, settings)))
+    written = store.load_record(RECORD, _Written) if linked else None
+    return bool(written and all(map(Integrity(store).intact, chain(*written.pieces.values()))))
+
+
 def check_destination(settings: ExportSettings) -> None:
     path, holder = settings.path, _holder(settings)
     holder.check_ours()
@@ -68,11 +85,13 @@ def check_destination(settings: ExportSettings) -> None:
         )
 
 
-def keep_current(dataset: Dataset, settings: ExportSettings, keep: int) -> dict[str, Any]:
+def keep_current(
+    dataset: Dataset, settings: ExportSettings, keep: int, pinned: Sequence[str]
+) -> dict[str, Any]:
     """Switch the link at `settings.path` to an export of `dataset`, sharing the files that have not changed."""
     check_destination(settings)
     store = _holder(settings)
-    version = digest(dataset.id, settings.format, settings.path)[:16]
+    version = _version(dataset.id, settings)
     planned = pieces(dataset, settings.format, store.path(version))
     store.claim()
     with locks.hold(store, "export", "exporting"):
@@ -102,9 +121,16 @@ def keep_current(dataset: Dataset, settings: ExportSettings, keep: int) -> dict[
         if os.path.isdir(settings.path) and not os.path.islink(settings.path):
             os.rmdir(settings.path)
         store.point(f"../{os.path.basename(settings.path)}", f"{os.path.basename(store.root)}/{version}")
-        for name in history[keep:]:
-            store.remove(name)
-        store.save_record(RECORD, _Written(pieces=now, older=history[:keep]))
+        kept = list(
+            dict.fromkeys(
+                [*history[:keep], *(name for id in pinned if (name := _version(id, settings)) in history)]
+            )
+        )
+        for old_version in set(history) - set(kept):
+            store.remove_files(
+                [f"{old_version}/{name}" for name in store.names(old_version) if FILE_NAME.fullmatch(name)]
+            )
+        store.save_record(RECORD, _Written(pieces=now, older=kept))
         integrity.save()
     names = [name for piece in planned for name in piece.names]
     return {"format": settings.format, "path": settings.path, "files": names, "written": written}

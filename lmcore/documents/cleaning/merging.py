@@ -10,11 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow.parquet as pq
 import xxhash
 
 from lmcore import stopping
-from lmcore.arrays import offsets_of
+from lmcore.arrays import offsets_of, open_parquet
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.cleaning.minhash import COLUMNS, find_near_copies
 from lmcore.documents.cleaning.parts import CONTAMINATED, Filtered
@@ -150,7 +149,7 @@ class Verdicts:
 
     def _group(self, place: int, group: int) -> Any:
         with self.store.open(self.candidates[place].part.file.path) as stream:
-            return pq.ParquetFile(stream).read_row_group(group, ["path", "line", "text"], use_threads=False)
+            return open_parquet(stream).read_row_group(group, ["path", "line", "text"], use_threads=False)
 
     def _document(self, read_group: Any, number: int) -> dict[str, Any]:
         place = int(np.searchsorted(self.starts, number, "right")) - 1

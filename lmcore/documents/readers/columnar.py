@@ -9,9 +9,9 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from lmcore import stopping
+from lmcore.arrays import open_parquet
 from lmcore.documents.readers.fields import matching, no_such_field
 from lmcore.documents.readers.records import (
     BATCH_BYTES,
@@ -68,7 +68,7 @@ def _columns(schema: pa.Schema, request: Request) -> list[str]:
 
 
 def _parquet_batches(stream: IO[bytes], request: Request, span: Span | None) -> Iterator[pa.RecordBatch]:
-    file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    file = open_parquet(stream, buffer_size=1 << 20)
     columns = _columns(file.schema_arrow, request)
     for index in range(span.start, span.end) if span else range(file.num_row_groups):
         group = file.metadata.row_group(index)
