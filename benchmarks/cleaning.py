@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from lmcore import Dataset
 from lmcore.dataset.store import Store, StoredFile
 from lmcore.documents.cleaning import c4, gopher
-from lmcore.documents.cleaning.english import may_be_english, split_words
+from lmcore.documents.cleaning.english import may_be_english
 from lmcore.documents.cleaning.merging import Candidate, Verdicts
 from lmcore.documents.cleaning.minhash import HASHES
 from lmcore.documents.cleaning.settings import CleanSettings
@@ -38,10 +38,10 @@ def agreement(bench: Bench) -> None:
     )
     theirs = json.loads((bench.work / "judged.json").read_text())
     text = pa.array(texts, pa.large_string())
-    words, (c4_reasons, cleaned) = split_words(text), c4.clean(text)
+    c4_reasons, cleaned = c4.clean(text)
     ours = {
-        "gopher_repetition": gopher.repetition(text, words),
-        "gopher_quality": gopher.quality(text, words),
+        "gopher_repetition": gopher.judge(text, quality=False),
+        "gopher_quality": gopher.judge(text, repetition=False),
         "c4": c4_reasons,
     }
     header(f"Rules, on {len(texts)} web documents", "datatrove drops", "lmcore drops", "Same verdict")

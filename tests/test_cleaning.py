@@ -12,7 +12,6 @@ from lmcore import Dataset
 from lmcore.dataset.dropped import dropped_examples
 from lmcore.documents import units
 from lmcore.documents.cleaning import c4, gopher, minhash
-from lmcore.documents.cleaning.english import split_words
 from lmcore.errors import InputError
 
 import support
@@ -139,25 +138,25 @@ def test_a_chain_of_small_edits_does_not_take_unlike_texts():
 @pytest.mark.parametrize(
     ("rule", "text", "reason"),
     [
-        (gopher.quality, PROSE, ""),
-        (gopher.quality, PROSE[:200], "gopher_few_words"),
-        (gopher.quality, "the of a b " * 20, "gopher_word_length"),
-        (gopher.quality, PROSE + " #tag" * 10, "gopher_hashes"),
-        (gopher.quality, "- " + PROSE.replace("\n", "\n- "), "gopher_bullets"),
-        (gopher.quality, PROSE.replace(".\n", "...\n"), "gopher_lines_trail_off"),
-        (gopher.quality, PROSE + " 1234" * 20, "gopher_few_letters"),
-        (gopher.quality, "einige deutsche Worte " * 20, "gopher_stop_words"),
-        (gopher.repetition, PROSE, ""),
-        (gopher.repetition, "one", ""),
-        (gopher.repetition, PROSE + "\n\nMenu" * 5, "gopher_repeated_paragraphs"),
-        (gopher.repetition, PROSE + "\nMenu" * 5, "gopher_repeated_lines"),
-        (gopher.repetition, PROSE + " buy now" * 20, "gopher_top_ngram"),
-        (gopher.repetition, PROSE + " " + PROSE[:100].replace("\n", " "), "gopher_repeated_ngrams"),
+        ("quality", PROSE, ""),
+        ("quality", PROSE[:200], "gopher_few_words"),
+        ("quality", "the of a b " * 20, "gopher_word_length"),
+        ("quality", PROSE + " #tag" * 10, "gopher_hashes"),
+        ("quality", "- " + PROSE.replace("\n", "\n- "), "gopher_bullets"),
+        ("quality", PROSE.replace(".\n", "...\n"), "gopher_lines_trail_off"),
+        ("quality", PROSE + " 1234" * 20, "gopher_few_letters"),
+        ("quality", "einige deutsche Worte " * 20, "gopher_stop_words"),
+        ("repetition", PROSE, ""),
+        ("repetition", "one", ""),
+        ("repetition", PROSE + "\n\nMenu" * 5, "gopher_repeated_paragraphs"),
+        ("repetition", PROSE + "\nMenu" * 5, "gopher_repeated_lines"),
+        ("repetition", PROSE + " buy now" * 20, "gopher_top_ngram"),
+        ("repetition", PROSE + " " + PROSE[:100].replace("\n", " "), "gopher_repeated_ngrams"),
     ],
 )
 def test_gophers_rules(rule, text, reason):
     batch = pa.array([PROSE, text, PROSE], pa.large_string())
-    assert rule(batch, split_words(batch)).tolist() == ["", reason, ""]
+    assert gopher.judge(batch, rule == "quality", rule == "repetition").tolist() == ["", reason, ""]
 
 
 def test_c4_keeps_the_lines_that_read_as_prose():

@@ -1,10 +1,14 @@
 """manifest.json: all that a version holds. docs/format.md describes it for other tools."""
 
 import json
+from array import array
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+import xxhash
+from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
 
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.settings import SPLITS, Split
@@ -12,6 +16,8 @@ from lmcore.errors import DamagedError, InputError
 from lmcore.hashing import digest
 
 FORMAT_VERSION = 1
+# A list in JSON, but packed in memory: a large dataset has millions of these numbers.
+Counted = Annotated[Sequence[int], PlainValidator(lambda numbers: array("I", numbers)), PlainSerializer(list)]
 
 
 class Vocabulary(Stored):
@@ -46,12 +52,10 @@ class TokenFile(StoredFile):
     rows: int
     text_bytes: int
     fallback_tokens: int
-    lengths: list[int]  # item n counts the rows of 2**n tokens or more, and fewer than twice that
-    row_groups: list[int]  # tokens in each
+    lengths: Counted  # item n counts the rows of 2**n tokens or more, and fewer than twice that
+    row_groups: Counted  # tokens in each
 
-    @property
-    def tokens(self) -> int:
-        return sum(self.row_groups)
+    tokens: int
 
 
 class SampleFile(StoredFile):
@@ -154,16 +158,32 @@ def health_of(files: list[TokenFile]) -> Health | None:
     )
 
 
+_last_read: dict[str, Manifest] = {}
+
+
 def read_manifest(store: Store, version: str) -> Manifest:
-    """Raises FileNotFoundError if the folder `version` has none."""
+    """Raises FileNotFoundError if the folder `version` has none. A large one is slow, so the last is remembered."""
     name = f"{version}/manifest.json"
+    content = store.read(name)
+    if known := _last_read.get(key := xxhash.xxh3_128_hexdigest(content)):
+        return known
     try:
-        content = json.loads(store.read(name))
-        if (found := content["format_version"]) > FORMAT_VERSION:
+        parsed = json.loads(content, object_hook=_packed)
+        if (found := parsed["format_version"]) > FORMAT_VERSION:
             raise InputError(
                 f"{store.path(name)} has format version {found}, but this lmcore reads up to version "
                 f"{FORMAT_VERSION}. Upgrade lmcore to use it."
             )
-        return Manifest.model_validate(content)
-    except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, KeyError, TypeError):
+        manifest = Manifest.model_validate(parsed)
+    except (json.JSONDecodeError, UnicodeDecodeError, ValidationError, KeyError, TypeError, OverflowError):
         raise DamagedError(f"{store.path(name)} is damaged. `lmcore prepare` writes it again.") from None
+    _last_read.clear()
+    _last_read[key] = manifest
+    return manifest
+
+
+def _packed(entry: dict[str, Any]) -> Any:
+    """Each shard as it is parsed, so that all their numbers are never Python objects at once."""
+    with suppress(ValidationError):  # which may be a newer format's, and is reported later if not
+        return TokenFile.model_validate(entry) if "row_groups" in entry else entry
+    return entry

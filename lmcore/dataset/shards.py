@@ -147,4 +147,5 @@ class _TokenWriter:
             fallback_tokens=self.fallback_tokens,
             lengths=np.trim_zeros(self.lengths, "b").tolist(),
             row_groups=self.row_groups,
+            tokens=sum(self.row_groups),
         )

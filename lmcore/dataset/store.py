@@ -1,12 +1,13 @@
 """All reading and writing of an output goes through here. A file appears whole or not at all."""
 
 import errno
+import functools
 import os
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import fsspec
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -23,6 +24,15 @@ class Stored(BaseModel):
     """A record that rests as JSON."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def model_post_init(self, context: object) -> None:
+        # pydantic gives each record its own set of field names, which is larger than the record.
+        object.__setattr__(self, "__pydantic_fields_set__", _field_names(type(self)))
+
+
+@functools.cache
+def _field_names(kind: Any) -> set[str]:
+    return set(kind.model_fields)
 
 
 class StoredFile(Stored):

@@ -70,7 +70,7 @@ def _check_ids(dataset: Dataset, file: TokenFile | SampleFile) -> Iterator[str]:
             yield "a sample points to a media file that the manifest does not list"
     if (rows, sum(sizes)) != (file.rows, file.tokens):
         yield f"it has {rows:,} rows and {sum(sizes):,} tokens, but should have {file.rows:,} and {file.tokens:,}"
-    if isinstance(file, TokenFile) and sizes != file.row_groups:
+    if isinstance(file, TokenFile) and sizes != list(file.row_groups):
         yield "its row groups are not the sizes that the manifest gives"
 
 

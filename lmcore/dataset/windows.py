@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,7 @@ class WindowStream:
         self.store, self.files, self.length, self.seed = store, files, seq_length, seed
         counts = [len(file.row_groups) for file in files]
         self._first_group = offsets_of(counts)
-        self._group_tokens = np.array([size for file in files for size in file.row_groups], np.int64)
+        self._group_tokens = np.fromiter(chain.from_iterable(file.row_groups for file in files), np.uint32)
         self.tokens = int(self._group_tokens.sum())
         # In stored order, the last window runs on into the first, so that validation can cover every token.
         self.per_epoch = -(-self.tokens // seq_length) if seed is None else max(1, self.tokens // seq_length)
@@ -101,7 +102,11 @@ class WindowStream:
 
     def _pieces(self, epoch: int, start: int, count: int) -> list[tuple[int, int, int]]:
         if epoch != self._ring_epoch:
-            self._ring_epoch, self._ring, self._offset = epoch, np.arange(len(self._group_tokens)), 0
+            self._ring_epoch, self._ring, self._offset = (
+                epoch,
+                np.arange(len(self._group_tokens), dtype=np.uint32),
+                0,
+            )
             if self.seed is not None:
                 random = np.random.default_rng([self.seed, epoch, 0])
                 random.shuffle(self._ring)

@@ -1,12 +1,14 @@
 """Finding a source's files, and telling whether one has changed without reading it."""
 
 import glob
+import io
 import json
 import os
 import re
 import stat
+import threading
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -31,6 +33,9 @@ COMPANION = re.compile(
 # These are companions only beside a dataset_info.json, in a dataset saved by Hugging Face or TFDS.
 DATASET_COMPANION = re.compile(r"state\.json|features\.json|cache-[0-9a-f_of]+\.arrow")
 
+READ_WHOLE_BYTES, TINY_BYTES = 1 << 16, 1 << 14
+_turn = threading.Lock()
+
 
 @dataclass(frozen=True, slots=True)
 class InputFile:
@@ -41,7 +46,14 @@ class InputFile:
 
     def open(self) -> IO[bytes]:
         if "://" not in self.location:
-            return open(self.location, "rb")
+            if self.size > READ_WHOLE_BYTES:
+                return open(self.location, "rb")
+            # With very many small files, each call to the system counts. One that has grown fails check_unchanged.
+            descriptor = os.open(self.location, os.O_RDONLY)
+            try:
+                return io.BytesIO(os.read(descriptor, self.size + 1))
+            finally:
+                os.close(descriptor)
         fs, path = filesystem(self.location)
         return fs.open(
             path, "rb", **({"block_size": 8 << 20, "size": self.size} if "s3" in fs.protocol else {})
@@ -56,6 +68,16 @@ class InputFile:
             raise FileChangedError(
                 f"{self.location} changed while it was being read. Run again once it is complete."
             )
+
+
+def taking_turns(files: Sequence[InputFile]) -> AbstractContextManager[object]:
+    """Threads that each go through many tiny files pass Python's lock at every one, and are slower than one."""
+    tiny = (
+        len(files) > 100
+        and "://" not in files[0].location
+        and sum(f.size for f in files) < len(files) * TINY_BYTES
+    )
+    return _turn if tiny else nullcontext()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import xxhash
 
 from lmcore.dataset.integrity import CLOCK_TICK_SECONDS
 from lmcore.dataset.store import Store, Stored
-from lmcore.documents.files import InputFile
+from lmcore.documents.files import InputFile, taking_turns
 from lmcore.documents.readers import fault, file_format
 from lmcore.documents.readers.records import Request, Span
 from lmcore.documents.readers.streams import count_lines, read_chunks
@@ -47,15 +47,17 @@ def name_files(source: str, files: Sequence[InputFile]) -> str:
 
 def fingerprint_files(job: FingerprintJob) -> list[Fingerprint]:
     _wait_until_edits_would_show(job.files)
-    found = []
-    for file in job.files:
-        try:
-            found.append(_fingerprint(file, job.request))
-        except PermissionError as error:
-            raise fault(file, None, error.strerror or "it cannot be opened") from None
-        finally:
-            file.check_unchanged()
-    return found
+    with taking_turns(job.files):
+        return [_checked_fingerprint(file, job.request) for file in job.files]
+
+
+def _checked_fingerprint(file: InputFile, request: Request | None) -> Fingerprint:
+    try:
+        return _fingerprint(file, request)
+    except PermissionError as error:
+        raise fault(file, None, error.strerror or "it cannot be opened") from None
+    finally:
+        file.check_unchanged()
 
 
 def _wait_until_edits_would_show(files: Sequence[InputFile]) -> None:

@@ -16,7 +16,7 @@ import xxhash
 from lmcore import stopping
 from lmcore.arrays import open_parquet, string_bytes
 from lmcore.dataset.store import Store, Stored, StoredFile
-from lmcore.documents.files import InputFile
+from lmcore.documents.files import InputFile, taking_turns
 from lmcore.documents.readers import fault, read_records
 from lmcore.documents.readers.fields import document_text, metadata_text
 from lmcore.documents.readers.records import BATCH_BYTES, UNDECODABLE, Broken, Record, Texts
@@ -83,7 +83,7 @@ def record_name(unit: Unit) -> str:
 
 def load_unit(job: LoadJob) -> LoadedUnit:
     store, unit = job.store, job.unit
-    with ExitStack() as stack:
+    with taking_turns(unit.files), ExitStack() as stack:
         bad = BadRecords(store, f"cache/documents/{unit.key}-bad.jsonl", job.skip_bad_records, stack)
         # A tail split needs each file's size, so a group of files stays in one part.
         limit = PART_BYTES if len(unit.files) == 1 else float("inf")

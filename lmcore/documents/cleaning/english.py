@@ -33,7 +33,10 @@ def as_numpy(array: pa.Array) -> np.ndarray:
 
 
 def per_document(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    return np.diff(offsets_of(values)[offsets])
+    sums, filled = np.zeros(len(offsets) - 1, np.int64), np.flatnonzero(np.diff(offsets))
+    if len(filled):
+        sums[filled] = np.add.reduceat(values, offsets[filled], dtype=np.int64)
+    return sums
 
 
 def pieces(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmcore.documents.cleaning.english import Words, as_numpy, first_reason, per_document, pieces
+from lmcore.arrays import offsets_of
+from lmcore.documents.cleaning.english import Words, as_numpy, first_reason, per_document, pieces, split_words
 
 STOP_WORDS = ["the", "be", "to", "of", "and", "that", "have", "with"]
 TOP_NGRAM_SHARES = {2: 0.20, 3: 0.18, 4: 0.16}
@@ -15,7 +16,23 @@ def _matches(text: pa.Array, pattern: str) -> np.ndarray:
     return as_numpy(pc.match_substring_regex(text, pattern))
 
 
-def quality(text: pa.LargeStringArray, words: Words) -> np.ndarray:
+def judge(text: pa.LargeStringArray, quality: bool = True, repetition: bool = True) -> np.ndarray:
+    """Each document's reason to go, or "". The cheap rules come first, and the others see only what is left."""
+    reasons = _repeated_lines(text) if repetition else np.full(len(text), "", object)
+    if not len(left := np.flatnonzero(reasons == "")):
+        return reasons
+    text = text.take(left)
+    words = split_words(text)
+    found = _quality(text, words) if quality else reasons[left]
+    if repetition and (passed := found == "").any():
+        counts = np.diff(words.offsets)
+        remaining = Words(offsets_of(counts[passed]), words.ids[np.repeat(passed, counts)], words.spellings)
+        found[passed] = _repeated_ngrams(remaining, as_numpy(pc.utf8_length(text))[passed])
+    reasons[left] = found
+    return reasons
+
+
+def _quality(text: pa.LargeStringArray, words: Words) -> np.ndarray:
     def total(by_id: np.ndarray) -> np.ndarray:
         return per_document(by_id[words.ids], words.offsets)
 
@@ -52,24 +69,28 @@ def _number(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return numbers, numbers <= np.maximum.accumulate(np.concatenate([[-1], numbers[:-1]]))[: len(numbers)]
 
 
-def _repeats(
-    text: pa.LargeStringArray, separator: str, name: str, chars: np.ndarray
-) -> dict[str, np.ndarray]:
-    offsets, parts = pieces(pc.split_pattern_regex(text, separator))
+def _repeats(text: pa.LargeStringArray, separator: str, chars: np.ndarray) -> np.ndarray:
+    offsets, parts = pieces(pc.split_pattern(text, separator))
+    parts = pc.ascii_ltrim(parts, "\n")  # a longer run of line feeds is one separator too
+    lengths = as_numpy(pc.utf8_length(parts))
     documents = np.repeat(np.arange(len(text)), np.diff(offsets))
-    _, again = _number(documents * len(parts) + as_numpy(parts.dictionary_encode().indices))
-    many = per_document(again, offsets) > 0.3 * np.diff(offsets)
-    return {name: many | (per_document(again * as_numpy(pc.utf8_length(parts)), offsets) > 0.2 * chars)}
+    again = _number(documents * len(parts) + as_numpy(parts.dictionary_encode().indices))[1] & (lengths > 0)
+    many = per_document(again, offsets) > 0.3 * per_document(lengths > 0, offsets)
+    return many | (per_document(again * lengths, offsets) > 0.2 * chars)
 
 
-def repetition(text: pa.LargeStringArray, words: Words) -> np.ndarray:
+def _repeated_lines(text: pa.LargeStringArray) -> np.ndarray:
     chars = as_numpy(pc.utf8_length(text))
-    tests = _repeats(pc.utf8_trim_whitespace(text), r"\n{2,}", "gopher_repeated_paragraphs", chars)
-    tests |= _repeats(text, r"\n+", "gopher_repeated_lines", chars)
-    top, repeated = np.zeros(len(text), bool), np.zeros(len(text), bool)
+    paragraphs = _repeats(pc.utf8_trim_whitespace(text), "\n\n", chars)
+    return first_reason(
+        {"gopher_repeated_paragraphs": paragraphs, "gopher_repeated_lines": _repeats(text, "\n", chars)}
+    )
 
+
+def _repeated_ngrams(words: Words, chars: np.ndarray) -> np.ndarray:
+    top, repeated = np.zeros(len(chars), bool), np.zeros(len(chars), bool)
     offsets, ids = words.offsets, words.ids.astype(np.int64)
-    documents = np.repeat(np.arange(len(text)), np.diff(offsets))
+    documents = np.repeat(np.arange(len(chars)), np.diff(offsets))
     before = np.concatenate([[0], np.cumsum(as_numpy(pc.utf8_length(words.spellings))[ids])])
     starts = np.arange(len(ids))
     grams, _ = _number(documents * len(words.spellings) + ids)
@@ -83,7 +104,7 @@ def repetition(text: pa.LargeStringArray, words: Words) -> np.ndarray:
             np.bincount(grams)[grams],
         )
         if size in TOP_NGRAM_SHARES:
-            most = np.zeros(len(text), np.int64)
+            most = np.zeros(len(chars), np.int64)
             np.maximum.at(most, owners, counts)
             commonest = np.flatnonzero(counts == most[owners])
             first = commonest[np.unique(owners[commonest], return_index=True)[1]]
@@ -95,9 +116,9 @@ def repetition(text: pa.LargeStringArray, words: Words) -> np.ndarray:
             places = starts[again]
             opens = np.diff(places, prepend=-2) != 1
             counted = (places - np.maximum.accumulate(places * opens)) % size == 0
-            covered = np.bincount(owners[again][counted], lengths[again][counted], len(text))
+            covered = np.bincount(owners[again][counted], lengths[again][counted], len(chars))
             repeated |= covered > REPEATED_NGRAM_SHARES[size] * chars
         # What occurs once cannot start a longer repeat.
         if size >= max(TOP_NGRAM_SHARES):
             starts, grams = starts[counts > 1], grams[counts > 1]
-    return first_reason(tests | {"gopher_top_ngram": top, "gopher_repeated_ngrams": repeated})
+    return first_reason({"gopher_top_ngram": top, "gopher_repeated_ngrams": repeated})

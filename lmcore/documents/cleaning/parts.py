@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from lmcore.arrays import single
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.cleaning import c4, custom, gopher, leaks
-from lmcore.documents.cleaning.english import as_numpy, may_be_english, split_words
+from lmcore.documents.cleaning.english import as_numpy, may_be_english
 from lmcore.documents.cleaning.minhash import signatures
 from lmcore.documents.cleaning.settings import CleanSettings, Filter
 from lmcore.documents.loading import Part, metadata_column, read_part, table_of, write_parts
@@ -167,8 +167,6 @@ def _judge(job: FilterJob, one: Filter, text: pa.LargeStringArray) -> np.ndarray
     if one.function:
         function = custom.load_function(one, *job.sources[one.function])
         return np.where(custom.call_function(one, function, text), one.function, "")
-    words = split_words(text)
-    if one.rule == "gopher_quality":
-        return gopher.quality(text, words)
-    found = gopher.repetition(text, words)
-    return np.where(found == "", gopher.quality(text, words), found) if one.rule == "gopher" else found
+    return gopher.judge(
+        text, quality=one.rule != "gopher_repetition", repetition=one.rule != "gopher_quality"
+    )
