@@ -1,5 +1,6 @@
 """`lmcore prepare` on 1,000 twelve-megapixel JPEGs, against transformers' image processor on one core."""
 
+import os
 import time
 from pathlib import Path
 
@@ -44,10 +45,12 @@ def main() -> None:
         sizes = [processor(Image.open(path), return_tensors="np")["pixel_values"].nbytes for path in paths]
         return time.perf_counter() - started, sum(sizes) / len(sizes)
 
-    with bench.server():
-        pass
-    before, size = reference()
-    ours = bench.prepare({"vision": {"path": folder}, "tokenizer": {"type": "pretrained", "path": qwen}})
+    os.sync()  # or making the photographs would still be writing to the disk
+    with bench.server() as running:
+        before, size = reference()
+        ours = bench.prepare(
+            {"vision": {"path": folder}, "tokenizer": {"type": "pretrained", "path": qwen}}, running
+        )
     rate = REFERENCE_PICTURES / (before + reference()[0])
     assert ours.dataset["vision"]["samples"] == PICTURES
     stored = sum(file.stat().st_size for file in (bench.work / "out/dataset").rglob("*.parquet")) / PICTURES

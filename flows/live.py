@@ -53,6 +53,13 @@ def announce(flow_run_id: UUID | str, recipe: str) -> None:
         )
 
 
+def withdraw() -> None:
+    """This process's runs have recorded their own ends."""
+    for run in announced() if os.environ.get(TRACKING) else ():
+        if run.alive and run.pid == os.getpid():
+            (home() / "live" / str(run.id)).unlink(missing_ok=True)
+
+
 def announced() -> Iterator[Live]:
     for path in home().glob("live/[!.]*"):
         if found := read_held(path):

@@ -31,6 +31,7 @@ def connected() -> Iterator[Any]:
             wait_until_ready()
         try:
             yield pipeline
+            live.withdraw()
         except KeyboardInterrupt:
             _mark_cancelled()
             raise

@@ -16,8 +16,12 @@ def secrets() -> list[str]:
     return [value for value in named if len(value) >= SHORTEST_SECRET and not os.path.exists(value)]
 
 
-def redact(text: str, known: list[str] | None = None) -> str:
-    """Pass `known`, from secrets(), when there are many texts."""
-    for secret in secrets() if known is None else known:
-        text = text.replace(secret, "***")
-    return QUERY_IN_URL.sub(r"\1?***", USER_IN_URL.sub("***@", text)) if "://" in text else text
+def hide(text: str, values: list[str]) -> str:
+    for value in values:
+        text = text.replace(value, "***")
+    return text
+
+
+def redact(message: str) -> str:
+    message = hide(message, secrets())
+    return QUERY_IN_URL.sub(r"\1?***", USER_IN_URL.sub("***@", message))

@@ -1,5 +1,6 @@
 """The tasks that make a dataset."""
 
+from collections import UserList
 from typing import Any
 
 from lmcore.build.build import Build
@@ -17,8 +18,8 @@ from tasks.stage import stage
 
 
 @stage("check files")
-def check_files(job: fingerprints.FingerprintJob) -> list[fingerprints.Fingerprint]:
-    return fingerprints.fingerprint_files(job)
+def check_files(job: fingerprints.FingerprintJob) -> UserList[fingerprints.Fingerprint]:
+    return UserList(fingerprints.fingerprint_files(job))  # Prefect would walk through a plain list
 
 
 @stage("load documents")

@@ -1,36 +1,34 @@
 """A build hands out each stage's remaining jobs, takes their results, and publishes the version.
 
-Whoever drives it decides where the jobs run. The order is: fingerprints, loading, vocabulary, shards.
+Whoever drives it decides where the jobs run. flows/pipeline.py has the order.
 """
 
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from lmcore.build.changes import LAST_INPUTS, Inputs, differences, flatten
+from lmcore.build.assembly import assemble
+from lmcore.build.changes import LAST_INPUTS, Inputs, dataset_settings, differences
 from lmcore.build.cleaning import Cleaning
 from lmcore.build.guard import check_loss
 from lmcore.build.text import TextStages
 from lmcore.build.vision import MEDIA, TABLES, VisionStages
 from lmcore.dataset import locks, retention, versions
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.dropped import BAD_RECORDS, DROPPED
 from lmcore.dataset.integrity import Integrity
-from lmcore.dataset.manifest import Manifest, Vocabulary, health_of
+from lmcore.dataset.manifest import Vocabulary
 from lmcore.dataset.object_store import ObjectStore
-from lmcore.dataset.shards import Shard, ShardJob
-from lmcore.dataset.store import SCRATCH, StoredFile, open_store
+from lmcore.dataset.shards import ShardJob
+from lmcore.dataset.store import SCRATCH, open_store
 from lmcore.documents.files import InputFile, Listing, list_files
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
 from lmcore.errors import InputError
 from lmcore.export.formats import check_fits
 from lmcore.export.writing import check_destination, keep_current
-from lmcore.hashing import digest
 from lmcore.recipe import Recipe
 from lmcore.tokenizer import vocabulary as vocabularies
 from lmcore.tokenizer.sampling import TrainingText
-from lmcore.vision.samples import SampleJob, SampleShard, layout_for
+from lmcore.vision.samples import SampleJob, layout_for
 
 MOST_CHANGES_LISTED = 100
 
@@ -126,10 +124,10 @@ class Build:
 
     def publish(self, max_loss: float | None = None) -> dict[str, Any]:
         """Switch `dataset` to the new version, and return its summary."""
-        manifest, cached = self._manifest()
+        assert self.vocabulary
+        manifest, cached = assemble(self.text, self.vision, self.vocabulary, self.previous)
         if max_loss is not None and versions.current_id(self.store) not in (None, manifest.id):
             check_loss(self.previous, manifest, max_loss)
-        assert self.vocabulary
         store, inputs = self.store, self.inputs(self.vision.media_files)
         changes = differences(store.load_record(LAST_INPUTS, Inputs), inputs)
         keys = [self.vocabulary.key, *self.text.cache_keys(), *self.vision.cache_keys()]
@@ -156,25 +154,12 @@ class Build:
 
     def export(self) -> dict[str, Any] | None:
         """Bring the recipe's export up to the published version."""
-        recipe = self.recipe
-        return (
-            keep_current(
-                Dataset.open(recipe.output), recipe.export, recipe.keep_versions, versions.pins(self.store)
-            )
-            if recipe.export
-            else None
-        )
+        if not (settings := self.recipe.export):
+            return None
+        dataset = Dataset.open(self.recipe.output)
+        return keep_current(dataset, settings, self.recipe.keep_versions, versions.pins(self.store))
 
     def inputs(self, media: Sequence[InputFile]) -> Inputs:
-        settings = self.recipe.model_dump(
-            mode="json", include={"sources", "split", "vision", "clean", "export"}
-        )
-        settings = {
-            key: value for key, value in flatten(settings).items() if not key.endswith((".path", ".root"))
-        }
-        settings["clean.filters"] = [
-            one.rule or one.where or one.function for one in self.recipe.clean.filters
-        ]
         files = {
             name: {file.name: self.fingerprints.of(name, file)[0] for file in listing.files}
             for name, listing in self.listings.items()
@@ -183,65 +168,4 @@ class Build:
             files[label if label not in files else f"{label} (vision)"] = {
                 self.vision.short_name(file): self.fingerprints.of(name, file)[0] for file in listed
             }
-        return Inputs(settings=settings, files=files)
-
-    def _manifest(self) -> tuple[Manifest, dict[str, str]]:
-        """The new version, and where in the cache each of its files is."""
-        assert self.vocabulary
-        cached: dict[str, str] = {}
-
-        def place(file: Any, path: str) -> Any:
-            cached[path] = file.path
-            return file.model_copy(update={"path": path})
-
-        def place_all(shards: Sequence[Shard | SampleShard], folder: str) -> list[Any]:
-            return [
-                place(file, f"{folder}/{file.split}/{number:06d}-{shard.key[:12]}.parquet")
-                for number, shard in enumerate(shards)
-                for file in shard.files
-            ]
-
-        shards, sample_shards = self.text.ordered_shards(), self.vision.ordered_shards()
-        tokens = place_all(shards, "tokens")
-        sources = {name: self.text.account(name) for name in sorted(self.recipe.sources)}
-
-        other = [
-            place(self.store.describe(f"{self.vocabulary.folder}/{name}"), f"vocab/{name}")
-            for name in self.vocabulary.files
-        ]
-        loaded = [self.text.loaded[unit.key] for unit in self.text.units]
-        if set_aside := [unit.broken_file for unit in loaded if unit.broken_file] + self.vision.set_aside():
-            other.append(place(self._join(set_aside, f"cache/{BAD_RECORDS}"), BAD_RECORDS))
-        if (merged := self.cleaning.merged) and merged.examples.bytes:
-            other.append(place(merged.examples, DROPPED))
-
-        weights = {name: source.weight for name, source in sources.items() if source.weight is not None}
-        same_vocabulary = (
-            self.previous and self.previous.vocabulary.fingerprint == self.vocabulary.fingerprint
-        )
-        manifest = Manifest(
-            id=digest(
-                self.vocabulary.fingerprint,
-                [shard.key for shard in shards] + [s.key for s in sample_shards],
-                weights,
-            )[:16],
-            settings={"split": self.recipe.split.model_dump()},
-            vocabulary=self.vocabulary,
-            first_health=self.previous.first_health
-            if self.previous and same_vocabulary
-            else health_of(tokens),
-            sources=sources,
-            tokens=tokens,
-            vision=self.vision.account(),
-            samples=place_all(sample_shards, "vision"),
-            media=[place(file, path) for path, file in self.vision.media_shards().items()],
-            other_files=other,
-        )
-        return manifest, cached
-
-    def _join(self, files: Sequence[StoredFile], name: str) -> StoredFile:
-        with self.store.create(name) as joined:
-            for file in files:
-                with self.store.open(file.path) as part:
-                    shutil.copyfileobj(part, joined)
-        return self.store.describe(name)
+        return Inputs(settings=dataset_settings(self.recipe), files=files)

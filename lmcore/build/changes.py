@@ -3,6 +3,7 @@
 from typing import Any
 
 from lmcore.dataset.store import Stored
+from lmcore.recipe import Recipe
 
 LAST_INPUTS = "cache/inputs.json"
 
@@ -12,10 +13,21 @@ class Inputs(Stored):
     files: dict[str, dict[str, str]]  # source: name: checksum
 
 
-def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def dataset_settings(recipe: Recipe) -> dict[str, Any]:
+    """Without paths, which count only through the files that they match."""
+    sections = recipe.model_dump(mode="json", include={"sources", "split", "vision", "clean", "export"})
+    settings = {
+        key: value for key, value in _flatten(sections).items() if not key.endswith((".path", ".root"))
+    }
+    return settings | {
+        "clean.filters": [one.rule or one.where or one.function for one in recipe.clean.filters]
+    }
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from lmcore.build.cleaning import Cleaned, Cleaning, Loaded
 from lmcore.dataset.manifest import SourceEntry, Vocabulary
 from lmcore.dataset.shards import Shard, ShardJob
+from lmcore.dataset.store import StoredFile
 from lmcore.documents.files import Listing
 from lmcore.documents.loading import LoadedUnit, LoadJob, record_name
 from lmcore.documents.selection import Selection
@@ -114,6 +115,9 @@ class TextStages:
 
     def ordered_shards(self) -> list[Shard]:
         return [self.shards[selection.key] for selection in self.selections]
+
+    def set_aside(self) -> list[StoredFile]:
+        return [file for unit in self.units if (file := self.loaded[unit.key].broken_file)]
 
     def cache_keys(self) -> list[str]:
         return (

@@ -117,7 +117,9 @@ def list_files(paths: Sequence[str], exclude: Collection[str] = ()) -> Listing:
             )
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error.strerror}. Is it a broken link?") from None
-    return Listing(files, sorted({redact(_printable(location)) for location in finder.passed_over}))
+    return Listing(
+        files, sorted({redact(one) if "://" in one else _printable(one) for one in finder.passed_over})
+    )
 
 
 def describe_file(location: str, name: str) -> InputFile:

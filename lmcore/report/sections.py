@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterable, Mapping
 
 from lmcore.dataset.store import Stored
-from lmcore.redaction import redact, secrets
+from lmcore.redaction import hide, secrets
 from lmcore.terminal import one_line
 
 
@@ -21,7 +21,7 @@ def table(key: str, title: str, rows: Iterable[Mapping[str, object]]) -> Section
     def cell(value: object) -> str:
         if isinstance(value, int | float):
             return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-        return one_line(redact(str(value), known)) if value is not None else ""
+        return one_line(hide(str(value), known)) if value is not None else ""
 
     return Section(
         key=key, title=title, rows=[{name: cell(value) for name, value in row.items()} for row in rows]

@@ -13,6 +13,8 @@ MAX_SOURCE_PIXELS = 150_000_000
 # Not every format that Pillow knows: EPS, for one, runs a program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 
+# Pillow otherwise gives each photograph fresh memory, and faulting it in takes a third of the time to decode.
+Image.core.set_blocks_max(max(Image.core.get_blocks_max(), 8))
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_SOURCE_PIXELS decides
 
 
