@@ -125,3 +125,9 @@ def test_a_lost_vocabulary_is_never_silently_replaced(tmp_path):
         copy.write_text("{}")
     with pytest.raises(DamagedError, match="--rebuild-vocab"):
         prepare(recipe)
+
+
+def test_one_endless_word_does_not_stall_the_bpe(tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["床" * 1_000_000])
+    prepare(write_recipe(tmp_path, tokenizer={"vocab_size": 400}, split={"validation": 0}))
+    assert max(map(len, Dataset.open(tmp_path / "out").tokenizer.vocab)) <= 2048

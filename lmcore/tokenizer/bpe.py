@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import tokenizers
@@ -15,6 +15,7 @@ from lmcore.tokenizer.settings import END_OF_TEXT, RESERVED_TOKENS
 from lmcore.tokenizer.tokenizer import Tokenizer
 
 SEPARATOR = END_OF_TEXT.encode()
+LONGEST_PIECE = 2048
 # The trainer prints to stdout and cannot be interrupted, so it gets a process of its own.
 TRAINER = """
 import json, sys, gigatoken
@@ -48,11 +49,24 @@ def train_bpe(sample: Iterable[bytes], vocab_size: int) -> Tokenizer:
     return Tokenizer(backend, END_OF_TEXT)
 
 
+def _pieces(document: bytes) -> Iterator[bytes]:
+    """Cut at spaces where there are any. The trainer's time grows with the square of a word's length."""
+    start = 0
+    while len(document) - start > LONGEST_PIECE:
+        end = document.rfind(b" ", start + 1, start + LONGEST_PIECE)
+        end = end if end > 0 else start + LONGEST_PIECE
+        while document[end] & 0xC0 == 0x80:
+            end -= 1
+        yield document[start:end]
+        start = end
+    yield document[start:]
+
+
 def _find_merges(sample: Iterable[bytes], size: int) -> list[tuple[bytes, bytes]]:
     with tempfile.TemporaryDirectory() as folder:
         text, result, log = (Path(folder, name) for name in ("sample.txt", "merges.json", "log"))
         with text.open("wb") as file:
-            file.writelines(document + SEPARATOR for document in sample)
+            file.writelines(piece + SEPARATOR for document in sample for piece in _pieces(document))
         command = [sys.executable, "-P", "-c", TRAINER, str(text), END_OF_TEXT, str(size), str(result)]
         with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as trainer:
             while trainer.poll() is None:
