@@ -55,10 +55,15 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
         _row("files", f"{files['processed']:,} processed, {files['reused']:,} reused"),
     ]
     for name, source in dataset["sources"].items():
+        lines += [_row("emptied", one_line(f"{name}: {describe_documents(source)}"))] * (not source["kept"])
         lines += [
             _row("unchecked", one_line(f"{count:,} of {name} by {why}"))
             for why, count in source["unchecked"].items()
         ]
+    if short := dataset["short_evaluation_items"]:
+        lines.append(
+            _row("unchecked", f"{short:,} evaluation items have fewer words than decontaminate.ngram")
+        )
     if unused := dataset["unused_columns"]:
         lines.append(_row("not used", f"the columns {listing(unused, 8)}; see vision.columns"))
     if passed := dataset["passed_over"]:

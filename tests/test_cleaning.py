@@ -277,3 +277,43 @@ def test_drops_can_be_looked_at(lmcore, tmp_path):
         "near_duplicate": 1,
         "too_short": 1,
     }
+
+
+@pytest.mark.parametrize(
+    "condition", ["n >= 1_000", "s >= 0,65", "s > 0.2 & s < 0.8", "l != [de, fr]", "l != null"]
+)
+def test_a_mistyped_condition_is_not_compared_as_text(clean, condition):
+    with pytest.raises(InputError, match="should be one number"):
+        clean({"filters": condition})
+
+
+def test_typed_columns_keep_the_value_on_the_boundary(clean, tmp_path):
+    times = pa.array(["2020-01-02T09:00", "2020-01-02T00:00", "2020-01-03T00:00"]).cast(pa.timestamp("s"))
+    (tmp_path / "data").mkdir()
+    table = pa.table({"text": ["a", "b", "c"], "s": pa.array([0.65, 0.6, 0.9], pa.float32()), "d": times})
+    pq.write_table(table, tmp_path / "data/a.parquet")
+    assert clean({"filters": ["s >= 0.65", "d <= 2020-01-02"]})[0] == ["a"]
+
+
+def test_a_filter_written_for_datatrove_and_one_that_exits(clean, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b"])
+    (tmp_path / "mine.py").write_text(
+        "def keep(text):\n    return text == 'a' or (False, 'why')\ndef leave(text):\n    raise SystemExit"
+    )
+    assert clean({"filters": "mine:keep"})[0] == ["a"]
+    with pytest.raises(InputError, match="SystemExit"):
+        clean({"filters": "mine:leave"})
+
+
+def test_a_weighted_source_is_not_silently_emptied(clean, tmp_path):
+    for name in "ab":
+        write_jsonl(tmp_path / name / "1.jsonl", [PROSE])
+    with pytest.raises(InputError, match="nothing of the source 'b'"):
+        clean({"dedup": "exact"}, sources={"a": {"path": "a"}, "b": {"path": "b", "weight": 0.8}})
+
+
+def test_the_first_row_of_an_evaluation_table_with_no_header_counts(clean, tmp_path):
+    question = PROSE.replace("\n", " ")[:118]
+    (tmp_path / "evaluation.csv").write_text(f"{question},A\nAnother,B\n")
+    write_jsonl(tmp_path / "data/a.jsonl", [PROSE, "other"])
+    assert clean({"decontaminate": "evaluation.csv"})[0] == ["other"]

@@ -148,6 +148,7 @@ class Build:
             "changed": not self.previous or self.previous.id != manifest.id,
             "files": {"processed": processed, "reused": manifest.input_files - processed},
             "changes": changes[:MOST_CHANGES_LISTED],
+            "short_evaluation_items": self.cleaning.short_evaluation_items,
             "unused_columns": self.vision.unused_columns(),
             "passed_over": passed_over + self.vision.passed_over(),
         }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lmcore.dataset.integrity import Integrity
-from lmcore.dataset.store import Store, StoredFile
+from lmcore.dataset.store import Store
 from lmcore.documents.cleaning import custom, leaks
 from lmcore.documents.cleaning.merging import Candidate, Drops, Merged, Verdicts, write_merge
 from lmcore.documents.cleaning.parts import FILTER_VERSION, Filtered, FilterJob, Signed, SignJob
@@ -52,6 +52,7 @@ class Cleaning:
         }
         self.filtered: dict[str, Filtered] = {}  # by the loaded part's path
         self.signed: dict[str, Signed] = {}  # by the part's content
+        self.short_evaluation_items = 0
         self.merged: Merged | None = None
         self.keys: list[str] = []  # of all that it uses in the cache
 
@@ -63,23 +64,25 @@ class Cleaning:
     def fingerprint_jobs(self) -> list[FingerprintJob]:
         return self.fingerprints.jobs(EVALUATION, self.evaluation, None)
 
-    def _leak_index(self, may_write: bool) -> StoredFile | None:
+    def _leak_index(self, may_write: bool) -> leaks.Index | None:
         if not (settings := self.settings.decontaminate):
             return None
         content = sorted(self.fingerprints.of(EVALUATION, file)[0] for file in self.evaluation)
         key = digest("leaks", FILTER_VERSION, content, settings.model_dump(exclude={"path"}))
         self.keys.append(key)
         name, record = f"cache/clean/{key}.npy", f"cache/clean/{key}.json"
-        if (cached := self.store.load_record(record, StoredFile)) and self.integrity.intact(cached):
+        if (cached := self.store.load_record(record, leaks.Index)) and self.integrity.intact(cached):
             return cached
         if not may_write:
-            return StoredFile(path=name, bytes=0, checksum=key)
-        leaks.write_index(self.store, name, self.evaluation, settings)
-        self.store.save_record(record, index := self.store.describe(name))
+            return leaks.Index(path=name, bytes=0, checksum=key)
+        too_short = leaks.write_index(self.store, name, self.evaluation, settings)
+        index = leaks.Index(**self.store.describe(name).model_dump(), too_short=too_short)
+        self.store.save_record(record, index)
         return index
 
     def filter_jobs(self, parts: Sequence[Loaded], may_write: bool = True) -> list[FilterJob]:
         index, jobs = self._leak_index(may_write), []
+        self.short_evaluation_items = index.too_short if index else 0
         leaks_only = CleanSettings.model_construct(decontaminate=self.settings.decontaminate)
         for unit, part in parts:
             source = self.recipe.sources[unit.source]
@@ -173,6 +176,21 @@ class Cleaning:
                 drops.counts | {"": part.rows - sum(drops.counts.values())}
             )
         for source, counts in dropped.items():
+            by_rules = sum(count for reason, count in counts.items() if reason.startswith(("gopher_", "c4_")))
+            settings = self.recipe.sources[source]
+            relied_on = (settings.weight or settings.split == "validation") and counts.total() > counts[
+                "empty"
+            ]
+            if (
+                not counts[""]
+                and (relied_on or by_rules >= SURELY_ANOTHER_LANGUAGE[0])
+                and not counts["gopher_stop_words"]
+            ):
+                reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+counts).items())
+                raise InputError(
+                    f"Cleaning would leave nothing of the source {source!r} ({reasons}). Remove the source, or "
+                    "set `filters: false` on it."
+                )
             foreign, (fewest, share) = counts["gopher_stop_words"], SURELY_ANOTHER_LANGUAGE
             if foreign >= fewest and foreign > share * (foreign + counts[""]):
                 raise InputError(
@@ -192,5 +210,5 @@ class Cleaning:
             ):
                 raise InputError(
                     f"clean.filters: no document has a value in {one.condition['field']!r} that `{one.where}` can "
-                    "be tested on. Check the field's name; a nested one is written as metadata.language."
+                    "be tested on. Check the field's name and type; a nested one is written as metadata.language."
                 )

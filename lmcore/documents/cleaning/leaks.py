@@ -3,6 +3,7 @@
 import functools
 import io
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,7 @@ from lmcore.documents.cleaning.english import per_document
 from lmcore.documents.cleaning.settings import DecontaminateSettings
 from lmcore.documents.cleaning.shingles import shingles, word_hashes
 from lmcore.documents.files import InputFile
-from lmcore.documents.readers import fault, read_records
+from lmcore.documents.readers import fault, file_format, read_records
 from lmcore.documents.readers.fields import document_text
 from lmcore.documents.readers.records import Broken, Record, Request
 from lmcore.errors import InputError
@@ -22,10 +23,18 @@ from lmcore.errors import InputError
 RECORDS_AT_ONCE = 1024
 
 
-def write_index(store: Store, name: str, files: Sequence[InputFile], settings: DecontaminateSettings) -> None:
+class Index(StoredFile):
+    too_short: int = 0
+
+
+def write_index(store: Store, name: str, files: Sequence[InputFile], settings: DecontaminateSettings) -> int:
+    """Returns how many of the items are too short to match anything."""
+    short = 0
     texts, found = _texts(files, settings), [np.zeros(0, np.uint64)]
     while batch := list(islice(texts, RECORDS_AT_ONCE)):
-        found.append(shingles(word_hashes(pa.array(batch, pa.large_string())), settings.ngram).values)
+        offsets, hashes = shingles(word_hashes(pa.array(batch, pa.large_string())), settings.ngram)
+        found.append(hashes)
+        short += int((np.diff(offsets) == 0).sum())
     if not len(index := np.unique(np.concatenate(found))):
         raise InputError(
             f"clean.decontaminate: no text in its files has {settings.ngram} words, so nothing could match. "
@@ -33,6 +42,7 @@ def write_index(store: Store, name: str, files: Sequence[InputFile], settings: D
         )
     with store.create(name) as file:
         np.save(file, index)
+    return short
 
 
 def _texts(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[str]:
@@ -40,7 +50,9 @@ def _texts(files: Sequence[InputFile], settings: DecontaminateSettings) -> Itera
         settings.text, settings.format, settings.encoding, None, settings.quotes, whole_rows=True
     )
     for file in files:
-        for item in read_records(file, request):
+        # A table may have no header, as MMLU's have not, and reading it as text loses no row to one.
+        headless = not settings.text and file_format(file, request)[0] in ("csv", "tsv")
+        for item in read_records(file, replace(request, format="text") if headless else request):
             if isinstance(item, Record):
                 value = (
                     item.value

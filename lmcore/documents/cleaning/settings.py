@@ -11,6 +11,12 @@ from lmcore.settings import OneOrMany, Settings
 
 RULES = ("gopher", "gopher_quality", "gopher_repetition", "c4")
 CONDITION = re.compile(r"\s*(?P<field>[^<>=!]+?)\s*(?P<operator><=|>=|==|!=|<|>)\s*(?P<value>[^<>=\s].*?)\s*")
+NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")
+QUOTED, WORD = (
+    re.compile(r"'[^']*'|\"[^\"]*\""),
+    re.compile(r"(?!(null|none)$)[^\W\d][\w./:-]*", re.IGNORECASE),
+)
 FUNCTION = re.compile(r"(?P<module>[^:\s]+)[:.](?P<name>[^\W\d]\w*)")
 
 
@@ -46,8 +52,15 @@ class Filter(Settings):
         )
         if malformed or sum(map(bool, (self.rule, self.where, self.function))) != 1:
             raise ValueError(f"should be one of {', '.join(RULES)}. {others}")
-        if self.where and re.search(r"\s(and|or|&&|\|\|)\s.*[<>=]", self.where):
-            raise ValueError(f"{self.where!r} is several conditions. List each as a filter of its own")
+        if condition := self.condition:
+            value, ordered = condition["value"], condition["operator"] not in ("==", "!=")
+            # Anything else would be compared as text, and quietly keep the wrong documents.
+            plain = re.match(NUMBER, value) or DATE.fullmatch(value) or QUOTED.fullmatch(value)
+            if not plain and (ordered or not WORD.fullmatch(value)):
+                raise ValueError(
+                    f"in {self.where!r}, {value!r} should be one number, date, word or text in quotes. "
+                    "List each condition as a filter of its own"
+                )
         return self
 
     @property
