@@ -52,7 +52,8 @@ def flip_a_byte(path):
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(before.st_size // 2)
-        file.write(bytes([path.read_bytes()[before.st_size // 2] ^ 1]))
+        byte = path.read_bytes()[before.st_size // 2] if before.st_size else 0
+        file.write(bytes([byte ^ 1]))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 

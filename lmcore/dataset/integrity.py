@@ -51,7 +51,10 @@ class Integrity:
         time.sleep(CLOCK_TICK_SECONDS)
         files = {}
         for path, (before, checksum) in self._passed.items():
-            now = self.store.stamp(path)
+            try:
+                now = self.store.stamp(path)
+            except FileNotFoundError:  # it went with an old version
+                continue
             if now.rpartition(":")[0] == before.rpartition(":")[0]:
                 files[path] = (now, checksum)
         self.store.save_record(CHECKED, _Checked(files=files))
