@@ -96,6 +96,8 @@ def plot(rows: Sequence[dict[str, Any]]) -> bytes:
         axis.set_title(f"Validation {key.replace('_', ' ')} by source")
         for number, source in enumerate(checks[-1]["validation"] if checks else (), 1):
             values = [row["validation"][source][key] for row in checks]
+            if None in values:  # pictures have no bytes of text
+                continue
             # The font has few scripts, and a $ would start a formula.
             label = (
                 source
@@ -103,8 +105,10 @@ def plot(rows: Sequence[dict[str, Any]]) -> bytes:
                 else f"source {number}"
             )
             axis.plot([row["step"] for row in checks], values, "o-", markersize=3, label=label.lstrip("_"))
-        if checks:
+        if axis.lines:
             axis.legend()
+        else:
+            axis.set_visible(False)
     for axis in axes:
         axis.grid(alpha=0.3)
         axis.spines[["top", "right"]].set_visible(False)
