@@ -1,4 +1,4 @@
-"""What every task shares, and running many of them side by side."""
+"""What every task shares: its name, its retries, and errors without secrets."""
 
 import errno
 import functools
@@ -26,11 +26,12 @@ LASTING_ERRORS = {
 }
 
 
+def _is_passing(error: object) -> bool:
+    return isinstance(error, OSError) and error.errno not in LASTING_ERRORS
+
+
 def _may_pass(task: Any, run: Any, state: Any) -> bool:
-    error = state.data
-    return (
-        isinstance(error, OSError) and error.errno not in LASTING_ERRORS and not stopping.requested.is_set()
-    )
+    return _is_passing(state.data) and not stopping.requested.is_set()
 
 
 def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
@@ -65,9 +66,7 @@ def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
                 raise
             if isinstance(error, LmcoreError):
                 raise error from None
-            kind = (
-                OSError if isinstance(error, OSError) and error.errno not in LASTING_ERRORS else LmcoreError
-            )
+            kind = OSError if _is_passing(error) else LmcoreError
             raise kind(redact(f"{type(error).__name__}: {error}")) from None
 
     return guarded
