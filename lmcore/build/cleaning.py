@@ -19,10 +19,8 @@ from lmcore.hashing import digest
 from lmcore.recipe import Recipe
 
 EVALUATION = "\0evaluation"  # a name for the fingerprints that no source can have by accident
-SURELY_ANOTHER_LANGUAGE = (
-    20,
-    0.9,
-)  # so many documents, and this share of those judged, lack English stop words
+ENOUGH_TO_JUDGE = 20  # documents
+SURELY_ANOTHER_LANGUAGE = 0.9  # the share of those judged that lack English stop words
 
 
 class Loaded(NamedTuple):
@@ -171,32 +169,31 @@ class Cleaning:
     def check_filters_applied(self, loaded: Sequence[Loaded], cleaned: Sequence[Cleaned]) -> None:
         """Refuse the two ways in which a filter does not do what was meant, and the counts would not say so."""
         dropped: dict[str, Counter[str]] = {}
+        kept = Counter[str]()
         for unit, part, drops in cleaned:
-            dropped.setdefault(unit.source, Counter()).update(
-                drops.counts | {"": part.rows - sum(drops.counts.values())}
-            )
+            dropped.setdefault(unit.source, Counter()).update(drops.counts)
+            kept[unit.source] += part.rows - sum(drops.counts.values())
         for source, counts in dropped.items():
-            by_rules = sum(count for reason, count in counts.items() if reason.startswith(("gopher_", "c4_")))
-            settings = self.recipe.sources[source]
-            relied_on = (settings.weight or settings.split == "validation") and counts.total() > counts[
-                "empty"
-            ]
-            if (
-                not counts[""]
-                and (relied_on or by_rules >= SURELY_ANOTHER_LANGUAGE[0])
-                and not counts["gopher_stop_words"]
-            ):
-                reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+counts).items())
-                raise InputError(
-                    f"Cleaning would leave nothing of the source {source!r} ({reasons}). Remove the source, or "
-                    "set `filters: false` on it."
-                )
-            foreign, (fewest, share) = counts["gopher_stop_words"], SURELY_ANOTHER_LANGUAGE
-            if foreign >= fewest and foreign > share * (foreign + counts[""]):
-                raise InputError(
-                    f"Gopher's rules are for English, and would leave {counts['']:,} documents of the source "
-                    f"{source!r}: {foreign:,} have no English stop words. Set `filters: false` on that source."
-                )
+            self._check_source_survives(source, kept[source], counts)
+        self._check_conditions_tested(loaded)
+
+    def _check_source_survives(self, source: str, kept: int, dropped: Counter[str]) -> None:
+        settings, foreign = self.recipe.sources[source], dropped["gopher_stop_words"]
+        by_rules = sum(count for reason, count in dropped.items() if reason.startswith(("gopher_", "c4_")))
+        relied_on = (settings.weight or settings.split == "validation") and dropped.total() > dropped["empty"]
+        if not kept and not foreign and (relied_on or by_rules >= ENOUGH_TO_JUDGE):
+            reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+dropped).items())
+            raise InputError(
+                f"Cleaning would leave nothing of the source {source!r} ({reasons}). Remove the source, or "
+                "set `filters: false` on it."
+            )
+        if foreign >= ENOUGH_TO_JUDGE and foreign > SURELY_ANOTHER_LANGUAGE * (foreign + kept):
+            raise InputError(
+                f"Gopher's rules are for English, and would leave {kept:,} documents of the source "
+                f"{source!r}: {foreign:,} have no English stop words. Set `filters: false` on that source."
+            )
+
+    def _check_conditions_tested(self, loaded: Sequence[Loaded]) -> None:
         for one in self.settings.filters:
             tested = sum(
                 self.filtered[part.file.path].tested.get(one.where or "", 0)
