@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from lmcore import load_tokenizer
+from lmcore import Dataset, load_tokenizer
 from lmcore.arrays import Ragged
 from lmcore.errors import InputError, LmcoreError
 from lmcore.hub import hub_folder
@@ -78,11 +78,17 @@ def test_what_python_calls_normal_the_reference_leaves_alone():
     assert tokenizers.normalizers.NFC().normalize_str(normal) == normal
 
 
-def test_an_engine_that_goes_wrong_stops_the_run(monkeypatch):
-    encoder, right = DocumentEncoder(load_tokenizer(GPT2)), FastEngine._encode
+def test_an_engine_that_goes_wrong_stops_the_run(monkeypatch, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(3))
+    recipe, right = write_recipe(tmp_path, tokenizer={"type": "pretrained", "path": GPT2}), FastEngine._encode
+    published = prepare(recipe)["id"]
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(4))
     monkeypatch.setattr(FastEngine, "_encode", lambda *given: Ragged(right(*given)[0], right(*given)[1] + 1))
     with pytest.raises(LmcoreError, match="engine: reference"):
-        encode(encoder, sentences(3))
+        prepare(recipe)
+    monkeypatch.undo()
+    assert Dataset.open(tmp_path / "out").id == published
+    assert prepare(recipe)["files"]["processed"] == 1
 
 
 @pytest.mark.parametrize("name", [GPT2, T5, MINILM])

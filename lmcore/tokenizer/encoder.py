@@ -16,7 +16,7 @@ from lmcore.tokenizer.reference import ReferenceEngine
 from lmcore.tokenizer.settings import Engine
 from lmcore.tokenizer.tokenizer import Tokenizer
 
-TRIPWIRE_SHARE = 0.0005  # the reference is 40 times slower, so this adds about 2%
+TRIPWIRE_SHARE = 0.0005  # the reference is so much slower that this adds a twentieth
 # An engine that gets one of these wrong is not used for that tokenizer.
 PROBES = [
     "It's 12345.678, isn't it? I'LL see  two   spaces\tand\r\n\r\n  lines\n\n1 ",
@@ -46,8 +46,6 @@ class DocumentEncoder:
 
     def encode(self, text: pa.LargeStringArray) -> Ragged:
         offsets, ids = (self._fast or self._reference)(text)
-        if self._fast:
-            self._tripwire(text)
         # Seen as bytes, wrapping every row is a string join.
         width = self.dtype.itemsize
         buffers = [None, pa.py_buffer(offsets * width), pa.py_buffer(ids.astype(self.dtype, copy=False))]
@@ -60,7 +58,8 @@ class DocumentEncoder:
         runs = self._fallback_runs
         if len(runs) > 4:
             return int(np.isin(ids, np.concatenate(runs), kind="table").sum())
-        return sum(int(np.count_nonzero((ids >= int(run[0])) & (ids <= int(run[-1])))) for run in runs)
+        # Unsigned, so an id below a run wraps round to a large number.
+        return sum(int(np.count_nonzero(ids - ids.dtype.type(run[0]) < len(run))) for run in runs)
 
     def _fastest(self, spec: dict, tokenizer: Tokenizer) -> Callable[[pa.LargeStringArray], Ragged] | None:
         if CharTable.suits(spec):
@@ -84,12 +83,16 @@ class DocumentEncoder:
         array = pa.array(texts, pa.large_string())
         return all(map(np.array_equal, engine(array), self._reference(array)))
 
-    def _tripwire(self, text: pa.LargeStringArray) -> None:
-        utf8 = string_bytes(text).values
-        middle = utf8[len(utf8) // 2 :][: 64 + int(len(utf8) * TRIPWIRE_SHARE)]
-        sample = middle.tobytes().decode(errors="ignore")
-        if self._fast and not self._agrees(self._fast, [sample]):
+    def check_agreement(self, samples: list[str]) -> None:
+        """The tripwire. `samples` are from `tripwire_sample`."""
+        if self._fast and not self._agrees(self._fast, samples):
+            wrong = next((one for one in samples if not self._agrees(self._fast, [one])), samples[0])
             raise LmcoreError(
-                f"The fast engine and tokenizers disagree on text that starts {sample[:60]!r}. Nothing was "
+                f"The fast engine and tokenizers disagree on text that starts {wrong[:60]!r}. Nothing was "
                 "published. Set `tokenizer.engine: reference` to use tokenizers alone, which is slower."
             )
+
+
+def tripwire_sample(text: pa.LargeStringArray) -> str:
+    utf8 = string_bytes(text).values
+    return utf8[len(utf8) // 2 :][: 64 + int(len(utf8) * TRIPWIRE_SHARE)].tobytes().decode(errors="ignore")

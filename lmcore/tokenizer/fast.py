@@ -66,15 +66,16 @@ class FastEngine:
     def _prepare(self, text: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
         """The text as gigatoken should see it, and which documents it should not see at all."""
         offsets, utf8 = string_bytes(text)
-        doubtful = np.zeros(len(text), bool)
-        filled = np.flatnonzero(np.diff(offsets))
-        rows = filled[np.maximum.reduceat(utf8, offsets[filled]) >= 0x80] if len(filled) else filled
-        if not len(rows):
-            return text, doubtful
-        beyond_ascii = text if len(rows) == len(text) else text.take(rows)
-        doubtful[rows] = pc.match_substring_regex(beyond_ascii, NEWER_LETTERS).to_numpy(zero_copy_only=False)
+        doubtful, highest = np.zeros(len(text), bool), np.zeros(len(text), np.uint8)
+        if len(filled := np.flatnonzero(np.diff(offsets))):
+            highest[filled] = np.maximum.reduceat(utf8, offsets[filled])
+        rows = np.flatnonzero(highest >= 0xE0)
+        if len(rows) and len(suspects := rows[_may_have_newer_letters(text.take(rows))]):
+            found = pc.match_substring_regex(text.take(suspects), NEWER_LETTERS)
+            doubtful[suspects] = found.to_numpy(zero_copy_only=False)
+        rows = np.flatnonzero(highest >= 0x80)
         changed, replacements = np.zeros(len(text), bool), []
-        for row, document in zip(rows, beyond_ascii.to_pylist(), strict=True) if self.nfc else ():
+        for row, document in zip(rows, text.take(rows).to_pylist(), strict=True) if self.nfc else ():
             # Python's tables are newer than the reference's, so what is normal here is normal there.
             if not unicodedata.is_normalized("NFC", document):
                 normal = _normalize(document)
@@ -99,6 +100,15 @@ class FastEngine:
         ids = engine.encode_batch(ak.Array(strings), parallel=False).layout
         self._idle.put(engine)
         return Ragged(np.asarray(ids.offsets.data), np.asarray(ids.content.data))
+
+
+def _may_have_newer_letters(text: pa.LargeStringArray) -> np.ndarray:
+    """For each document, none of them empty. Most Chinese has none of their three first bytes in UTF-8."""
+    offsets, utf8 = string_bytes(text)
+    return (
+        np.maximum.reduceat(((utf8 == 0xE0) | (utf8 == 0xEA) | (utf8 == 0xF0)).view(np.uint8), offsets[:-1])
+        > 0
+    )
 
 
 def _normalize(document: str) -> str:
