@@ -10,14 +10,22 @@ import tracemalloc
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lmcore import Dataset
+from lmcore.compression import zstd
 from lmcore.documents import fingerprints
 from lmcore.documents.files import list_files
-from lmcore.documents.readers import json_lines, json_values, plain_text, read_records, streams, tfrecord
-from lmcore.documents.readers.archives import zstd
+from lmcore.documents.readers import (
+    joined_files,
+    json_lines,
+    json_values,
+    plain_text,
+    read_records,
+    streams,
+    tfrecord,
+)
 from lmcore.documents.readers.fields import document_text
 from lmcore.documents.readers.records import Broken, Record, Request
 from lmcore.errors import InputError
@@ -365,3 +373,38 @@ def test_padding_between_members_hides_nothing(read):
 )
 def test_tables_as_other_tools_leave_them(read, name, content, settings, expected):
     assert read(name, content, **settings) == expected
+
+
+LINES = st.sampled_from(
+    [
+        *[b'{"text": "a"}', b'{"id": 1, "text": "\\u5e8a\\n"}', '{"text": "é\u2028"}\r'.encode()] * 12,
+        *[b"", b'{"text": null}', b'{"Text": "b"}', b'{"text": "\xff"}', b'{"id": "\xff", "text": "c"}'],
+        *[b'{"text": "d"', b'{"text": "e"}{"text": "f"}', b'{"text": "g", "x": [', b'{"text": "h"}]}'],
+        *[b'\xef\xbb\xbf{"text": "i"}', b'{"text": "j", "text": "k"}', b'{"text": "\\ud800"}'],
+    ]
+)
+
+
+@given(st.lists(st.tuples(st.lists(LINES, max_size=3), st.booleans()), min_size=2, max_size=4))
+@example([([b'{"text": "g", "x": ['], True), ([b'{"text": "h"}]}', b'{"text": "e"}{"text": "f"}'], True)])
+def test_small_files_read_together_give_what_each_gives_alone(tmp_path_factory, contents):
+    folder = tmp_path_factory.mktemp("small")
+    for number, (lines, ended) in enumerate(contents):
+        (folder / f"{number}.jsonl").write_bytes(b"\n".join(lines) + b"\n" * ended)
+    files = list_files([str(folder)]).files
+    if joined := joined_files.read(files, Request()):
+        names, (lines, texts) = joined
+        assert list(zip(names.to_pylist(), lines, texts.to_pylist(), strict=True)) == [
+            (file.name, record.line, record.value["text"])
+            for file in files
+            for record in read_records(file, Request())
+        ]
+    else:
+        assert not all(lines and set(lines) == {b'{"text": "a"}'} for lines, _ in contents)
+
+
+def test_spanish_is_not_taken_for_a_tar_file(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "a" * 255 + " gustar mucho")
+    assert [one.value for one in read_records(list_files([str(tmp_path)]).files[0], Request())] == [
+        text.encode()
+    ]

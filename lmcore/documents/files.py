@@ -46,18 +46,24 @@ class InputFile:
 
     def open(self) -> IO[bytes]:
         if "://" not in self.location:
-            if self.size > READ_WHOLE_BYTES:
-                return open(self.location, "rb")
-            # With very many small files, each call to the system counts. One that has grown fails check_unchanged.
-            descriptor = os.open(self.location, os.O_RDONLY)
-            try:
-                return io.BytesIO(os.read(descriptor, self.size + 1))
-            finally:
-                os.close(descriptor)
+            return open(self.location, "rb") if self.size > READ_WHOLE_BYTES else io.BytesIO(self.read())
         fs, path = filesystem(self.location)
         return fs.open(
             path, "rb", **({"block_size": 8 << 20, "size": self.size} if "s3" in fs.protocol else {})
         )
+
+    def read(self) -> bytes:
+        """All of a small file. One that has grown fails `check_unchanged`."""
+        if "://" in self.location or self.size > READ_WHOLE_BYTES:
+            with self.open() as stream:
+                return stream.read(self.size + 1)
+        descriptor = os.open(
+            self.location, os.O_RDONLY
+        )  # with very many files, each call to the system counts
+        try:
+            return os.read(descriptor, self.size + 1)
+        finally:
+            os.close(descriptor)
 
     def check_unchanged(self) -> None:
         try:
@@ -128,7 +134,7 @@ def describe_file(location: str, name: str) -> InputFile:
 
 def _printable(name: str) -> str:
     """A file name need not be valid UTF-8, but a Parquet string must."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _describe(location: str) -> tuple[int, str]:

@@ -11,7 +11,7 @@ import xxhash
 
 from lmcore.dataset.integrity import CLOCK_TICK_SECONDS
 from lmcore.dataset.store import Store, Stored
-from lmcore.documents.files import InputFile, taking_turns
+from lmcore.documents.files import READ_WHOLE_BYTES, InputFile, taking_turns
 from lmcore.documents.readers import fault, file_format
 from lmcore.documents.readers.records import Request, Span
 from lmcore.documents.readers.streams import count_lines, read_chunks
@@ -70,6 +70,8 @@ def _wait_until_edits_would_show(files: Sequence[InputFile]) -> None:
 
 def _fingerprint(file: InputFile, request: Request | None) -> Fingerprint:
     format, compressed = file_format(file, request) if request and file.size > SPAN_BYTES else ("", False)
+    if not format and file.size <= READ_WHOLE_BYTES and "://" not in file.location:
+        return xxhash.xxh3_128_hexdigest(file.read()), ()
     with file.open() as stream:
         if request and format == "jsonl" and not compressed:
             two_byte = stream.read(2) in (b"\xff\xfe", b"\xfe\xff")

@@ -1,10 +1,11 @@
 """Loading a unit: its documents are parsed once and cached as Parquet, in parts that suit one task each."""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import itemgetter
 from typing import IO
 
 import numpy as np
@@ -14,10 +15,10 @@ import pyarrow.parquet as pq
 import xxhash
 
 from lmcore import stopping
-from lmcore.arrays import open_parquet, string_bytes
+from lmcore.arrays import offsets_of, open_parquet, string_bytes
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.files import InputFile, taking_turns
-from lmcore.documents.readers import fault, read_records
+from lmcore.documents.readers import fault, joined_files, read_records
 from lmcore.documents.readers.fields import document_text, metadata_text
 from lmcore.documents.readers.records import BATCH_BYTES, UNDECODABLE, Broken, Record, Texts
 from lmcore.documents.units import Unit
@@ -83,11 +84,12 @@ def record_name(unit: Unit) -> str:
 
 def load_unit(job: LoadJob) -> LoadedUnit:
     store, unit = job.store, job.unit
-    with taking_turns(unit.files), ExitStack() as stack:
+    with ExitStack() as stack:
         bad = BadRecords(store, f"cache/documents/{unit.key}-bad.jsonl", job.skip_bad_records, stack)
         # A tail split needs each file's size, so a group of files stays in one part.
         limit = PART_BYTES if len(unit.files) == 1 else float("inf")
-        parts = list(write_parts(store, f"cache/documents/{unit.key}", _batches(unit, bad), limit))
+        batches = stack.enter_context(closing(_batches(unit, bad)))
+        parts = list(write_parts(store, f"cache/documents/{unit.key}", batches, limit))
     loaded = LoadedUnit(parts=parts, broken=bad.count, broken_file=bad.describe(), first_fault=bad.first)
     store.save_record(record_name(unit), loaded)
     return loaded
@@ -153,10 +155,21 @@ def _documents(unit: Unit, file: InputFile, bad: BadRecords) -> Iterator[Record 
         file.check_unchanged()  # a file caught half written also looks broken, which would mislead
 
 
-def _batches(unit: Unit, bad: BadRecords) -> Iterator[pa.Table]:
+def _batches(unit: Unit, bad: BadRecords) -> Generator[pa.Table, None, None]:
+    batch_of_each = (offsets_of([file.size for file in unit.files])[:-1] // BATCH_BYTES).tolist()
+    for _, run in groupby(zip(batch_of_each, unit.files, strict=True), itemgetter(0)):
+        files = [file for _, file in run]
+        if joined := joined_files.read(files, unit.request):
+            yield table_of(joined[0], *joined[1])
+            continue
+        with taking_turns(files):
+            yield from _file_by_file(unit, files, bad)
+
+
+def _file_by_file(unit: Unit, files: list[InputFile], bad: BadRecords) -> Iterator[pa.Table]:
     rows: list[tuple] = []
     size = 0
-    for file in unit.files:
+    for file in files:
         for item in _documents(unit, file, bad):
             if isinstance(item, Record):
                 rows.append((file.name, item.line, *item.value))

@@ -1,5 +1,6 @@
 """Cutting a source into units of work, at boundaries that depend only on its files."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import TypeVar
@@ -51,11 +52,11 @@ def plan_units(
 
 
 def _groups(files: Sequence[InputFile]) -> Iterator[list[InputFile]]:
-    def boundary(file: InputFile) -> tuple[str, int]:
-        return file.name, next((length for size, length in GROUP_LENGTHS if file.size < size), 1)
-
-    yield from ([file] for file in files if boundary(file)[1] == 1)
-    yield from grouped([file for file in files if boundary(file)[1] > 1], boundary)
+    sizes, lengths = [size for size, _ in GROUP_LENGTHS], [length for _, length in GROUP_LENGTHS]
+    alone_from = max(sizes, default=0)
+    yield from ([file] for file in files if file.size >= alone_from)
+    small = [file for file in files if file.size < alone_from]
+    yield from grouped(small, lambda file: (file.name, lengths[bisect_right(sizes, file.size)]))
 
 
 def grouped(items: Iterable[T], boundary: Callable[[T], tuple[str, int]]) -> Iterator[list[T]]:

@@ -1,5 +1,6 @@
 """One streaming reader for each format, behind one function."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -53,11 +54,16 @@ def read_records(
                     yield from json_lines.read(recode(read_chunks(stream), request.encoding), request)
                 else:
                     text = decode(read_chunks(stream), request.encoding)
-                    yield from TEXT_READERS[format](text, replace(request, format=format))
+                    yield from TEXT_READERS[format](text, _as_format(request, format))
     except Unreadable as error:
         raise fault(file, error.line, str(error)) from None
     except (PermissionError, FileNotFoundError) as error:
         raise fault(file, None, error.strerror or "it cannot be opened") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _as_format(request: Request, format: str) -> Request:
+    return replace(request, format=format)
 
 
 def file_format(file: InputFile, request: Request) -> tuple[str, bool]:

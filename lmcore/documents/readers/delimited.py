@@ -24,6 +24,7 @@ from lmcore.errors import listing
 
 DELIMITERS = ",\t;|"
 HEADER_LINES = 30  # how far down a header may be
+GUESSED_HEADER_LINES = 5  # and in a file that is not said to be a table
 HEADER_CHARS = 1 << 16
 NO_DELIMITER = "\x1f"
 NOT_A_NAME = re.compile(r".{60,}|[-+\d.,:/ ]+|.*[.!?。！？]", re.DOTALL)
@@ -104,10 +105,16 @@ def find_header(top: Sequence[str], request: Request) -> Header | None:
 def is_table(start: str, request: Request) -> bool:
     """Whether a file that may well be prose has a row of names over rows just as wide."""
     top = start.split("\n", HEADER_LINES)[:-1]
-    if request.fields and not any(fold(field) in fold(start[:2000]) for field in request.fields):
+    heading = fold(" ".join(top[:GUESSED_HEADER_LINES])[:2000])
+    if request.fields and not any(fold(field) in heading for field in request.fields):
         return False
-    header = find_header([line + "\n" for line in top], request)
-    if not header or header.line > 5 or len(header.names) < 2 or not _all_names(header.names):
+    header = find_header([line + "\n" for line in top[: GUESSED_HEADER_LINES + 1]], request)
+    if (
+        not header
+        or header.line > GUESSED_HEADER_LINES
+        or len(header.names) < 2
+        or not _all_names(header.names)
+    ):
         return False
     if header.delimiter != "\t" and header.delimiter + " " in top[header.line - 1]:
         return False

@@ -35,7 +35,7 @@ REFUSED = [
     ("a PDF; extract its text first", ".pdf", rb"%PDF-"),
     ("a spreadsheet; save it as CSV", ".xlsx .xls .ods .numbers", None),
     ("a word processor's file; save it as plain text", ".docx .doc .odt .rtf .epub .pptx", rb"\{\\rtf1"),
-    ("an archive of files; unpack it first", ".zip .tar .tgz .7z .rar", rb"PK\x03\x04|.{257}ustar[\x00 ]"),
+    ("an archive of files; unpack it first", ".zip .tar .tgz .7z .rar", rb"PK\x03\x04|.{257}ustar(  )?\x00"),
     (
         "a database or an array",
         ".sqlite .db .npy .npz .orc .pickle .pkl .pt .safetensors",
@@ -44,6 +44,7 @@ REFUSED = [
 ]
 REFUSED_SUFFIXES = {suffix: kind for kind, suffixes, _ in REFUSED for suffix in suffixes.split()}
 REFUSED_STARTS = [(kind, re.compile(start, re.DOTALL)) for kind, _, start in REFUSED if start]
+ANY_REFUSED_START = re.compile(b"|".join(start.pattern for _, start in REFUSED_STARTS), re.DOTALL)
 MEDIAWIKI = re.compile(r"(<\?xml[^>]*>\s*)?<mediawiki\b")
 OBJECT_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
@@ -56,7 +57,8 @@ def detect(name: str, head: bytes, request: Request) -> str:
     if format == "auto":
         format = _binary_format(name, head) or BY_SUFFIX.get(suffix, "auto")
     kind = REFUSED_SUFFIXES.get(suffix) if format == "auto" else None
-    if kind := kind or next((kind for kind, start in REFUSED_STARTS if start.match(head)), None):
+    if kind or ANY_REFUSED_START.match(head):
+        kind = kind or next(kind for kind, start in REFUSED_STARTS if start.match(head))
         raise Unreadable(f"no reader takes this file, which is {kind}. A glob in `path` can leave it out")
     if format in BINARY_FORMATS:
         return format

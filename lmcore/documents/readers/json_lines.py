@@ -19,20 +19,24 @@ DECODER = json.JSONDecoder(strict=False, parse_int=lambda text: int(text) if len
 
 
 def read(utf8: Iterable[bytes], request: Request, first_line: int = 1) -> Iterator[Record | Texts | Broken]:
-    simple = not (request.whole_rows or request.metadata) and len(request.fields) == 1
+    simple = wants_one_field(request)
     for block in line_blocks(utf8, first_line):
         if isinstance(block, Broken):
             yield block
             continue
         line, data = block
-        text = _parse_block(data, request.fields[0]) if simple and len(data) in ARROW_BLOCK_BYTES else None
+        text = parse_block(data, request.fields[0]) if simple and len(data) in ARROW_BLOCK_BYTES else None
         if text is None:
             yield from _parse_lines(data, line)
         else:
             yield Texts(np.arange(line, line + len(text)), text)
 
 
-def _parse_block(data: bytes, field: str) -> pa.LargeStringArray | None:
+def wants_one_field(request: Request) -> bool:
+    return not (request.whole_rows or request.metadata) and len(request.fields) == 1
+
+
+def parse_block(data: bytes, field: str) -> pa.LargeStringArray | None:
     """The field of every line, or None unless each line is one object that has it as a string."""
     if "." in field:
         return None
@@ -40,8 +44,10 @@ def _parse_block(data: bytes, field: str) -> pa.LargeStringArray | None:
     line_starts = np.flatnonzero(raw[:-1] == ord("\n")) + 1
     if raw[0] != ord("{") or (raw[line_starts] != ord("{")).any():
         return None
+    last = line_starts - 2 - (raw[line_starts - 2] == ord("\r"))
+    if (raw[last] != ord("}")).any():  # or else one object could run on into the next line
+        return None
     try:
-        pa.array([data], pa.large_binary()).view(pa.large_string()).validate(full=True)
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),

@@ -1,0 +1,46 @@
+"""Many small JSON Lines files parsed as one block, since setting a reader up costs more than reading one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from lmcore import stopping
+from lmcore.arrays import offsets_of
+from lmcore.documents.files import InputFile, taking_turns
+from lmcore.documents.readers.json_lines import parse_block, wants_one_field
+from lmcore.documents.readers.records import Request, Texts
+from lmcore.documents.readers.streams import count_lines
+
+SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def read(files: Sequence[InputFile], request: Request) -> tuple[pa.Array, Texts] | None:
+    """Each document's file name, and the documents. None unless all is regular: then read each file alone."""
+    suits = (
+        request.format in ("auto", "jsonl", "json")
+        and request.encoding == "utf-8"
+        and wants_one_field(request)
+    )
+    if not (suits and len(files) > 1 and all(file.name.endswith(SUFFIXES) for file in files)):
+        return None
+    contents = []
+    with taking_turns(files):
+        for file in files:
+            stopping.check()
+            try:
+                content = file.read()
+            except (PermissionError, FileNotFoundError):
+                return None
+            if not content.startswith(b'{"'):
+                return None
+            file.check_unchanged()
+            contents.append(content if content.endswith(b"\n") else content + b"\n")
+    if (text := parse_block(b"".join(contents), request.fields[0])) is None:
+        return None
+    counts = (
+        np.ones(len(files), int) if len(text) == len(files) else np.array(list(map(count_lines, contents)))
+    )
+    lines = np.arange(1, len(text) + 1) - np.repeat(offsets_of(counts)[:-1], counts)
+    names = pa.array([file.name for file in files], pa.string())
+    return names.take(np.repeat(np.arange(len(files)), counts)), Texts(lines, text)
