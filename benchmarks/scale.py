@@ -13,6 +13,7 @@ from pathlib import Path
 from lmcore.build.build import Build
 from lmcore.dataset.shards import write_shard
 from lmcore.dataset.store import StoredFile
+from lmcore.documents.cleaning.merging import write_merge
 from lmcore.documents.loading import load_unit, record_name
 from lmcore.hashing import digest
 from lmcore.recipe import load_recipe
@@ -58,6 +59,8 @@ def simulate(bench: Bench, folder: Path) -> None:
             own = part.model_copy(update={"file": file, "content": load.unit.key})
             store.save_record(record_name(load.unit), loaded := real.model_copy(update={"parts": [own]}))
             build.text.add_loaded(load, loaded)
+        for merge in build.cleaning.merge_jobs(build.text.parts):
+            build.cleaning.add_merged(merge, write_merge(merge))
         build.text.settle_selections()
         jobs = build.shard_jobs()
         (tokens,) = (first := write_shard(jobs[0])).files

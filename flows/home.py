@@ -7,6 +7,7 @@ from pathlib import Path
 from lmcore.errors import InputError
 
 LOOPBACK = "127.0.0.1"
+RECORD_EVERY_SECONDS = 1
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -66,6 +67,9 @@ def server_environment(port: int) -> dict[str, str]:
         "PREFECT_SERVER_API_AUTH_STRING": credentials(),
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://{LOOPBACK}:{port}",
         "LMCORE_HOME": str(home()),
+        # One at a time, recording a task's states costs the server more than many a task does.
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "500",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": str(RECORD_EVERY_SECONDS),
         "PREFECT_SERVER_UI_API_URL": "/api",  # so that it works as localhost, and through a tunnel
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "ui"),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",

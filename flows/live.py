@@ -3,13 +3,14 @@
 import fcntl
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from uuid import UUID
 
-from flows.home import home
+from flows.home import RECORD_EVERY_SECONDS, home
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
@@ -82,6 +83,9 @@ def close_run(client: "SyncPrefectClient", id: UUID, cancelled: bool = False) ->
                 else Crashed(message="Its process was killed. The next run resumes its work.")
             )
             client.set_flow_run_state(id, ended, force=True)
+            time.sleep(
+                1.5 * RECORD_EVERY_SECONDS
+            )  # until the server has stored what it last heard of the tasks
             for task in client.read_task_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[id]))):
                 if not (task.state and task.state.is_final()):
                     client.set_task_run_state(task.id, Cancelled() if cancelled else Crashed(), force=True)

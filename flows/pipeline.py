@@ -14,19 +14,23 @@ from lmcore.build.build import Build
 from lmcore.dataset.dataset import Dataset
 from lmcore.errors import FileChangedError
 from lmcore.recipe import Recipe, load_recipe
+from lmcore.report.dataset import report_job
 from lmcore.schedule import DEFAULT_MAX_LOSS
 from lmcore.terminal import one_line
 from lmcore.training.launch import check_settings
 from tasks.dataset import (
     build_vocabulary,
+    check_cache,
     check_files,
     decode_media,
     export_dataset,
     filter_documents,
+    index_evaluation,
     load_documents,
     load_samples,
     make_vision_inputs,
     publish_dataset,
+    report_dataset,
     select_documents,
     sign_documents,
     tokenize_shard,
@@ -110,14 +114,17 @@ def _build(recipe: Recipe, rebuild_vocab: bool, max_loss: float | None, until: s
     with Build.start(recipe, rebuild_vocab) as build, workers_for(recipe) as workers:
         each = workers.each
         text, cleaning, vision = build.text, build.cleaning, build.vision
+        each(check_cache, build.checksum_jobs(), build.integrity.add)
         each(check_files, build.fingerprint_jobs(), build.fingerprints.add)
         each(load_samples, vision.table_jobs(), vision.add_table)
         each(check_files, vision.media_fingerprint_jobs(), build.fingerprints.add)
         build.fingerprints.save()
         each(load_documents, text.load_jobs(), text.add_loaded)
+        each(index_evaluation, cleaning.index_jobs(), cleaning.add_index)
         each(filter_documents, cleaning.filter_jobs(text.parts), cleaning.add_filtered)
         each(sign_documents, cleaning.sign_jobs(text.parts), cleaning.add_signed)
-        select_documents(build)
+        each(select_documents, cleaning.merge_jobs(text.parts), cleaning.add_merged)
+        text.settle_selections()
         each(decode_media, vision.media_jobs(), vision.add_media)
         each(build_vocabulary, build.vocabulary_jobs(), build.add_vocabulary)
         if until == "vocab":
@@ -125,5 +132,6 @@ def _build(recipe: Recipe, rebuild_vocab: bool, max_loss: float | None, until: s
         each(tokenize_shard, build.shard_jobs(), text.add_shard)
         each(make_vision_inputs, build.sample_jobs(), vision.add_samples)
         dataset = publish_dataset(build, max_loss)
+        each(report_dataset, [report_job(build, dataset)])
         workers.progress.show_progress(1, "Published")
         return {"dataset": dataset, "export": recipe.export and export_dataset(build), "training": None}

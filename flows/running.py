@@ -21,6 +21,7 @@ def connected() -> Iterator[Any]:
         from flows import pipeline
 
         gc.freeze()
+        gc.set_threshold(50_000)  # so does reading a vocabulary, or listing many files
         gc.enable()
         import httpx
         from prefect.exceptions import ObjectNotFound

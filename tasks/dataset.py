@@ -1,81 +1,42 @@
-"""The tasks that make a dataset."""
+"""The tasks that make a dataset. Those that take jobs run on the workers, and only they read documents."""
 
-from collections import UserList
 from typing import Any
 
 from lmcore.build.build import Build
-from lmcore.dataset import shards
-from lmcore.dataset.manifest import Vocabulary
+from lmcore.dataset import integrity, shards
 from lmcore.documents import fingerprints, loading
-from lmcore.documents.cleaning import parts
-from lmcore.report.dataset import dataset_sections
-from lmcore.report.page import update_page
+from lmcore.documents.cleaning import leaks, merging, parts
+from lmcore.report.dataset import ReportJob, write_report
 from lmcore.tokenizer import vocabulary
 from lmcore.vision import media, samples, tables
 from tasks.artifacts import Artifact
 from tasks.progress import progress_bar
-from tasks.stage import stage
+from tasks.stage import stage, stage_of_jobs
 
 
-@stage("check files")
-def check_files(job: fingerprints.FingerprintJob) -> UserList[fingerprints.Fingerprint]:
-    return UserList(fingerprints.fingerprint_files(job))  # Prefect would walk through a plain list
+def _report(job: ReportJob) -> None:
+    for section in write_report(job):
+        Artifact(section.key).show(section)
 
 
-@stage("load documents")
-def load_documents(job: loading.LoadJob) -> loading.LoadedUnit:
-    return loading.load_unit(job)
-
-
-@stage("filter")
-def filter_documents(job: parts.FilterJob) -> parts.Filtered:
-    return parts.filter_part(job)
-
-
-@stage("sign")
-def sign_documents(job: parts.SignJob) -> parts.Signed:
-    return parts.sign_part(job)
-
-
-@stage("select documents")
-def select_documents(build: Build) -> None:
-    with progress_bar("Select documents"):
-        build.text.settle_selections()
-
-
-@stage("build vocabulary")
-def build_vocabulary(job: vocabulary.VocabularyJob) -> Vocabulary:
-    return vocabulary.build(job)
-
-
-@stage("tokenize")
-def tokenize_shard(job: shards.ShardJob) -> shards.Shard:
-    return shards.write_shard(job)
-
-
-@stage("load samples")
-def load_samples(job: tables.TableJob) -> tables.LoadedTable:
-    return tables.load_table(job)
-
-
-@stage("decode media")
-def decode_media(job: media.MediaJob) -> media.MediaShard:
-    return media.write_media(job)
-
-
-@stage("make vision inputs")
-def make_vision_inputs(job: samples.SampleJob) -> samples.SampleShard:
-    return samples.write_samples(job)
+check_cache = stage_of_jobs("check cache", integrity.sum_files)
+check_files = stage_of_jobs("check files", fingerprints.fingerprint_files)
+load_documents = stage_of_jobs("load documents", loading.load_unit)
+index_evaluation = stage_of_jobs("index evaluation files", leaks.write_index)
+filter_documents = stage_of_jobs("filter", parts.filter_part)
+sign_documents = stage_of_jobs("sign", parts.sign_part)
+select_documents = stage_of_jobs("select documents", merging.write_merge)
+build_vocabulary = stage_of_jobs("build vocabulary", vocabulary.build)
+tokenize_shard = stage_of_jobs("tokenize", shards.write_shard)
+load_samples = stage_of_jobs("load samples", tables.load_table)
+decode_media = stage_of_jobs("decode media", media.write_media)
+make_vision_inputs = stage_of_jobs("make vision inputs", samples.write_samples)
+report_dataset = stage_of_jobs("report", _report)
 
 
 @stage("publish")
 def publish_dataset(build: Build, max_loss: float | None) -> dict[str, Any]:
-    summary = build.publish(max_loss)
-    sections = dataset_sections(build, summary)
-    for section in sections:
-        Artifact(section.key).show(section)
-    update_page(build.store, build.recipe.file.stem, "dataset", sections)
-    return summary
+    return build.publish(max_loss)
 
 
 @stage("export")

@@ -13,6 +13,7 @@ from lmcore import stopping
 from lmcore.errors import LmcoreError
 from lmcore.redaction import redact
 from lmcore.terminal import one_line
+from tasks.batching import Batch, Done, run_batch
 
 RETRY_DELAYS_SECONDS = [1.0, 4.0, 16.0]
 LASTING_ERRORS = {
@@ -38,8 +39,8 @@ def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
     """A task that retries passing I/O errors. lmcore's own store decides what is reused, not Prefect's cache."""
 
     def run_name(parameters: dict[str, Any]) -> str:
-        job = parameters.get("job")
-        return f"{name} {one_line(getattr(job, 'value', job).label)}" if job else name
+        batch = parameters.get("batch")
+        return f"{name} {one_line(batch.label)}".rstrip() if batch else name
 
     declare = task(
         name=name,
@@ -51,6 +52,16 @@ def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
         retry_condition_fn=_may_pass,
     )
     return lambda function: declare(_without_secrets(function))
+
+
+def stage_of_jobs(name: str, work: Callable[[Any], Any]) -> Task:
+    """A task for `Workers.each`, which runs `work` on each job of a batch."""
+
+    def run(batch: Batch) -> Done:
+        return run_batch(work, batch)
+
+    run.__name__ = run.__qualname__ = name.replace(" ", "_")  # Prefect tells tasks apart by it
+    return stage(name)(run)
 
 
 def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:

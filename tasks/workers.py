@@ -4,29 +4,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from prefect import Task
 from prefect.futures import PrefectFuture
-from prefect.utilities.annotations import opaque
 
 from lmcore import stopping
+from lmcore.allocation import reuse_freed_memory
 from lmcore.errors import InputError, LmcoreError
 from lmcore.recipe import Recipe
 from tasks.artifacts import Artifact
+from tasks.batching import Batch, Batcher, J
 from tasks.progress import progress_bar
 
 CONNECT_SECONDS = 20
 
 
-class Job(Protocol):
-    @property
-    def size(self) -> int: ...
-    @property
-    def label(self) -> str: ...
-
-
-J = TypeVar("J", bound=Job)
+def _ignore(job: object, result: object) -> None:
+    pass
 
 
 @dataclass
@@ -35,25 +30,28 @@ class Workers:
     slots: Callable[[], int]
     progress: Artifact
 
-    def each(self, stage: Task, jobs: Sequence[J], take: Callable[[J, Any], None]) -> None:
+    def each(self, stage: Task, jobs: Sequence[J], take: Callable[[J, Any], None] = _ignore) -> None:
         """Run `stage` on each job, and hand each result to `take`. A failure stops the rest."""
-        waiting = sorted(jobs, key=lambda job: job.size)  # the largest first, so that none finishes alone
-        running: dict[int, tuple[J, PrefectFuture]] = {}
+        batcher = Batcher(jobs)
+        running: dict[int, tuple[Batch[J], PrefectFuture]] = {}
         finished: SimpleQueue[int] = SimpleQueue()
         size = sum(job.size for job in jobs)
         with progress_bar(
             stage.name.capitalize(), size or (None if jobs else 0), "bytes", self.progress
         ) as bar:
             try:
-                while waiting or running:
-                    for _ in range(min(len(waiting), self.slots() - len(running))):
-                        job, number = waiting.pop(), len(waiting)
-                        future = self.submit(stage, job)
-                        running[number] = (job, future)
+                while batcher.waiting or running:
+                    slots = self.slots()
+                    while batcher.waiting and len(running) < slots:
+                        batch, number = batcher.take(slots), len(batcher.waiting)
+                        future = self.submit(stage, batch)
+                        running[number] = (batch, future)
                         future.add_done_callback(lambda _, number=number: finished.put(number))  # type: ignore[misc]
-                    job, future = running.pop(finished.get())
-                    take(job, future.result())
-                    bar.advance(job.size)
+                    batch, future = running.pop(finished.get())
+                    batcher.learn(done := future.result())
+                    for job, result in zip(batch.jobs, done.results, strict=True):
+                        take(job, result)
+                    bar.advance(sum(job.size for job in batch.jobs))
             finally:
                 if running:
                     with stopping.everything():
@@ -70,8 +68,8 @@ class Workers:
 def workers_for(recipe: Recipe) -> Iterator[Workers]:
     progress = Artifact("prepare-progress")
     if not recipe.cluster:
-        # Opaque, or Prefect would walk through every file's name.
-        yield Workers(lambda stage, job: stage.submit(opaque(job)), lambda: recipe.worker_count, progress)
+        reuse_freed_memory()
+        yield Workers(lambda stage, batch: stage.submit(batch), lambda: recipe.worker_count, progress)
         return
     try:
         from prefect_dask import DaskTaskRunner
@@ -82,6 +80,7 @@ def workers_for(recipe: Recipe) -> Iterator[Workers]:
         "threads_per_worker": 1,
         "host": "127.0.0.1",
         "dashboard_address": None,
+        "memory_limit": 0,  # one worker's share of the machine may be too little for the merge
     }
     where = {"cluster_kwargs": local} if recipe.cluster == "local" else {"address": recipe.cluster}
     with DaskTaskRunner(**where, client_kwargs={"timeout": CONNECT_SECONDS}) as runner:
@@ -94,4 +93,4 @@ def workers_for(recipe: Recipe) -> Iterator[Workers]:
             """Asked again and again, since workers come and go. Twice as many keeps each one's next task ready."""
             return max(1, 2 * sum(client.nthreads().values()))
 
-        yield Workers(lambda stage, job: runner.submit(stage, {"job": job}), slots, progress)
+        yield Workers(lambda stage, batch: runner.submit(stage, {"batch": batch}), slots, progress)

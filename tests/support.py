@@ -13,7 +13,10 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from lmcore.build.build import Build
+from lmcore.dataset.integrity import sum_files
 from lmcore.dataset.shards import write_shard
+from lmcore.documents.cleaning.leaks import write_index
+from lmcore.documents.cleaning.merging import write_merge
 from lmcore.documents.cleaning.parts import filter_part, sign_part
 from lmcore.documents.fingerprints import fingerprint_files
 from lmcore.documents.loading import load_unit
@@ -51,13 +54,16 @@ def prepare(recipe_file, *overrides, rebuild_vocab=False):
                 take(job, result)
 
         text, vision = build.text, build.vision
+        run(sum_files, build.checksum_jobs(), build.integrity.add)
         run(fingerprint_files, build.fingerprint_jobs(), build.fingerprints.add)
         run(load_table, vision.table_jobs(), vision.add_table)
         run(fingerprint_files, vision.media_fingerprint_jobs(), build.fingerprints.add)
         build.fingerprints.save()
         run(load_unit, text.load_jobs(), text.add_loaded)
+        run(write_index, build.cleaning.index_jobs(), build.cleaning.add_index)
         run(filter_part, build.cleaning.filter_jobs(text.parts), build.cleaning.add_filtered)
         run(sign_part, build.cleaning.sign_jobs(text.parts), build.cleaning.add_signed)
+        run(write_merge, build.cleaning.merge_jobs(text.parts), build.cleaning.add_merged)
         text.settle_selections()
         run(write_media, vision.media_jobs(), vision.add_media)
         run(vocabulary.build, build.vocabulary_jobs(), build.add_vocabulary)

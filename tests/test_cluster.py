@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import prepare, rows_of, sentences, wait_for, write_jsonl, write_picture, write_recipe
+from support import api, prepare, rows_of, sentences, wait_for, write_jsonl, write_picture, write_recipe
 
 DASK = str(Path(sys.executable).with_name("dask"))
 # A filter runs where the documents are, so it can tell which processes see them, and kill one midway.
@@ -22,6 +22,14 @@ def keep(texts):
         return [True] * len(texts)
     os.kill(os.getpid(), signal.SIGKILL)
 """
+# The real command, which notes every file that its own process opens.
+WATCHED = """#!{python}
+import sys
+from flows.cli import main
+log = open("opened.txt", "a", buffering=1)
+sys.addaudithook(lambda event, details: event == "open" and print(details[0], file=log))
+main()
+"""
 
 
 @pytest.fixture
@@ -31,8 +39,10 @@ def recipe(tmp_path):
         write_jsonl(tmp_path / name / "1.jsonl", sentences(300, start=250 * number))
     write_picture(tmp_path / "pictures/a.png", 1)
     (tmp_path / "spy.py").write_text(SPY)
-    keys = {"clean": {"dedup": "near", "filters": "spy:keep"}, "vision": {"path": "pictures", "size": 32}}
-    return write_recipe(tmp_path, sources=sources, tokenizer={"vocab_size": 300}, workers=2, **keys)
+    write_jsonl(tmp_path / "exam.jsonl", sentences(2))
+    clean = {"dedup": "near", "filters": "spy:keep", "decontaminate": {"path": "exam.jsonl", "ngram": 8}}
+    keys = {"clean": clean, "vision": {"path": "pictures", "size": 32}}
+    return write_recipe(tmp_path, "spread", sources=sources, tokenizer={"vocab_size": 300}, workers=2, **keys)
 
 
 def test_a_scheduler_gives_the_one_machine_dataset_though_a_worker_is_killed(
@@ -55,11 +65,26 @@ def test_a_scheduler_gives_the_one_machine_dataset_though_a_worker_is_killed(
             wait_for(lambda: (path := tmp_path / "scheduler.json").exists() and path.read_text())
         )["address"]
         (tmp_path / "doomed").touch()
-        result = lmcore("prepare", recipe, f"cluster={address}", "--json")
+        (watched := tmp_path / "watched").write_text(WATCHED.format(python=sys.executable))
+        watched.chmod(0o755)
+        result = lmcore("prepare", recipe, f"cluster={address}", "--json", command=watched)
         assert sorted(worker.poll() or 0 for worker in processes[1:]) == [-9, 0]
         assert {int(path.name[8:]) for path in tmp_path.glob("seen-by-*")} == {
             worker.pid for worker in processes[1:]
         }
+
+        (tmp_path / "out/cache/checked.json").unlink()  # as after a kill, when all the cache is read again
+        again = lmcore("prepare", recipe, f"cluster={address}", "--json", command=watched)
+        assert again["dataset"]["files"]["processed"] == 0
+        opened = [Path(line) for line in (tmp_path / "opened.txt").read_text().splitlines()]
+        assert recipe in opened
+        assert not [
+            p for p in opened if p.name in ("1.jsonl", "exam.jsonl", "a.png") or p.suffix == ".parquet"
+        ]
+        (shown,) = api(
+            server, "artifacts/latest/filter", {"artifacts": {"key": {"any_": ["spread-samples"]}}}
+        )
+        assert "Document" in shown["data"]
 
         (tmp_path / "a/2.jsonl").write_text("broken")
         assert "2.jsonl, line 1" in lmcore("prepare", recipe, f"cluster={address}", status=2).stderr

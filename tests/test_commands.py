@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from conftest import LMCORE
-from support import TINY_MODEL, api, sentences, wait_for, write_jsonl, write_recipe
+from support import TINY_MODEL, api, prepare, sentences, wait_for, write_jsonl, write_recipe
 
 TINY = {"model": TINY_MODEL, "train": {"steps": 2, "seq_length": 16, "batch_size": 2}}
 
@@ -122,3 +122,15 @@ def test_the_temporary_server_is_private_and_ends_with_the_command(server, home,
         assert command.communicate()[1] == b""
         assert command.returncode == 0
         assert not child.is_running()
+
+
+def test_many_quick_jobs_share_tasks_and_give_the_same_dataset(lmcore, server, tmp_path):
+    for number in range(30):
+        write_jsonl(tmp_path / f"{number}.jsonl", sentences(3, start=3 * number))
+    sources = {f"s{number}": {"path": f"{number}.jsonl"} for number in range(30)}
+    recipe = write_recipe(tmp_path, "batched", sources=sources, workers=2)
+    assert lmcore("prepare", recipe, "--json")["dataset"]["id"] == prepare(recipe, "output=alone")["id"]
+    query = {"flow_runs": {"name": {"any_": ["prepare batched"]}}}
+    wait_for(lambda: "report" in [task["name"] for task in api(server, "task_runs/filter", query)])
+    names = [task["name"] for task in api(server, "task_runs/filter", query) if "load" in task["name"]]
+    assert len(names) < sum(1 + int((re.findall(r"then (\d+) more", name) or [0])[0]) for name in names) == 30

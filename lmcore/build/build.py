@@ -15,7 +15,7 @@ from lmcore.build.text import TextStages
 from lmcore.build.vision import MEDIA, TABLES, VisionStages
 from lmcore.dataset import locks, retention, versions
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.integrity import Integrity
+from lmcore.dataset.integrity import ChecksumJob, Integrity
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.dataset.object_store import ObjectStore
 from lmcore.dataset.shards import ShardJob
@@ -92,6 +92,9 @@ class Build:
             build.cleaning.check_functions()
             yield build
 
+    def checksum_jobs(self) -> list[ChecksumJob]:
+        return self.integrity.jobs(f"cache/{folder}" for folder in retention.RESULT_FOLDERS)
+
     def fingerprint_jobs(self) -> list[FingerprintJob]:
         jobs = self.vision.fingerprint_jobs() + self.cleaning.fingerprint_jobs()
         for name, listing in self.listings.items():
@@ -137,10 +140,9 @@ class Build:
         else:
             versions.publish(store, manifest, cached)
         store.save_record(LAST_INPUTS, inputs)
-        retention.remove(
-            store, retention.find_garbage(store, self.recipe.keep_versions, vocabularies.latest_key(store))
-        )
-        self.integrity.save()
+        garbage = retention.find_garbage(store, self.recipe.keep_versions, vocabularies.latest_key(store))
+        retention.remove(store, garbage)
+        self.integrity.save(removed=garbage.files)
         processed = self.text.files_redone() + self.vision.files_redone()
         passed_over = [path for listing in self.listings.values() for path in listing.passed_over]
         return manifest.summary() | {
@@ -148,7 +150,7 @@ class Build:
             "changed": not self.previous or self.previous.id != manifest.id,
             "files": {"processed": processed, "reused": manifest.input_files - processed},
             "changes": changes[:MOST_CHANGES_LISTED],
-            "short_evaluation_items": self.cleaning.short_evaluation_items,
+            "short_evaluation_items": self.cleaning.index.too_short if self.cleaning.index else 0,
             "unused_columns": self.vision.unused_columns(),
             "passed_over": passed_over + self.vision.passed_over(),
         }

@@ -7,20 +7,17 @@ from typing import NamedTuple
 from lmcore.dataset.integrity import Integrity
 from lmcore.dataset.store import Store
 from lmcore.documents.cleaning import custom, leaks
-from lmcore.documents.cleaning.merging import Candidate, Drops, Merged, Verdicts, write_merge
+from lmcore.documents.cleaning.merging import Candidate, Drops, Merged, MergeJob, Verdicts
 from lmcore.documents.cleaning.parts import FILTER_VERSION, Filtered, FilterJob, Signed, SignJob
 from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.files import InputFile
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
 from lmcore.documents.loading import Part
 from lmcore.documents.units import Unit
-from lmcore.errors import InputError
 from lmcore.hashing import digest
 from lmcore.recipe import Recipe
 
 EVALUATION = "\0evaluation"  # a name for the fingerprints that no source can have by accident
-ENOUGH_TO_JUDGE = 20  # documents
-SURELY_ANOTHER_LANGUAGE = 0.9  # the share of those judged that lack English stop words
 
 
 class Loaded(NamedTuple):
@@ -50,8 +47,9 @@ class Cleaning:
         }
         self.filtered: dict[str, Filtered] = {}  # by the loaded part's path
         self.signed: dict[str, Signed] = {}  # by the part's content
-        self.short_evaluation_items = 0
+        self.index: leaks.Index | None = None
         self.merged: Merged | None = None
+        self._merge: MergeJob | None = None
         self.keys: list[str] = []  # of all that it uses in the cache
 
     def check_functions(self) -> None:
@@ -62,31 +60,31 @@ class Cleaning:
     def fingerprint_jobs(self) -> list[FingerprintJob]:
         return self.fingerprints.jobs(EVALUATION, self.evaluation, None)
 
-    def _leak_index(self, may_write: bool) -> leaks.Index | None:
+    def index_jobs(self) -> list[leaks.IndexJob]:
         if not (settings := self.settings.decontaminate):
-            return None
+            return []
         content = sorted(self.fingerprints.of(EVALUATION, file)[0] for file in self.evaluation)
         key = digest("leaks", FILTER_VERSION, content, settings.model_dump(exclude={"path"}))
         self.keys.append(key)
-        name, record = f"cache/clean/{key}.npy", f"cache/clean/{key}.json"
-        if (cached := self.store.load_record(record, leaks.Index)) and self.integrity.intact(cached):
-            return cached
-        if not may_write:
-            return leaks.Index(path=name, bytes=0, checksum=key)
-        too_short = leaks.write_index(self.store, name, self.evaluation, settings)
-        index = leaks.Index(**self.store.describe(name).model_dump(), too_short=too_short)
-        self.store.save_record(record, index)
-        return index
+        job = leaks.IndexJob(self.store, key, self.evaluation, settings)
+        if (cached := self.store.load_record(job.record_name, leaks.Index)) and self.integrity.intact(cached):
+            self.index = cached
+            return []
+        self.index = leaks.Index(path="", bytes=0, checksum=key)  # so that a plan finds every part unchecked
+        return [job]
 
-    def filter_jobs(self, parts: Sequence[Loaded], may_write: bool = True) -> list[FilterJob]:
-        index, jobs = self._leak_index(may_write), []
-        self.short_evaluation_items = index.too_short if index else 0
+    def add_index(self, job: leaks.IndexJob, index: leaks.Index) -> None:
+        self.index = index
+        self.integrity.trust([index])
+
+    def filter_jobs(self, parts: Sequence[Loaded]) -> list[FilterJob]:
+        jobs = []
         leaks_only = CleanSettings.model_construct(decontaminate=self.settings.decontaminate)
         for unit, part in parts:
             source = self.recipe.sources[unit.source]
             settings, own_index = (
                 self.settings if source.filters else leaks_only,
-                None if source.split == "validation" else index,
+                None if source.split == "validation" else self.index,
             )
             if settings.has_filters or own_index:
                 job = FilterJob(self.store, unit.label, part, settings, self.code, own_index)
@@ -119,14 +117,17 @@ class Cleaning:
         self.signed[job.part.content] = signed
         self.integrity.trust(signed.files)
 
-    def merge(self, parts: Sequence[Loaded], may_write: bool = True) -> list[Cleaned]:
-        """Needs every part filtered and signed."""
-        sources, split = self.recipe.sources, self.recipe.split
-        order = sorted(
+    def _in_order_of_precedence(self, parts: Sequence[Loaded]) -> list[int]:
+        """Of copies, one in a source that validates stays."""
+        sources = self.recipe.sources
+        return sorted(
             range(len(parts)), key=lambda place: sources[parts[place].unit.source].split != "validation"
         )
-        candidates = []
-        for unit, loaded in (parts[place] for place in order):
+
+    def merge_jobs(self, parts: Sequence[Loaded]) -> list[MergeJob]:
+        """Needs every part filtered and signed."""
+        sources, split, candidates = self.recipe.sources, self.recipe.split, []
+        for unit, loaded in (parts[place] for place in self._in_order_of_precedence(parts)):
             part, hashed = (
                 self.after_filters(loaded),
                 split.by == "document" and not sources[unit.source].split,
@@ -147,16 +148,25 @@ class Cleaning:
         ]
         key = digest("merge", FILTER_VERSION, described, self.settings.dedup, self.settings.similarity)
         self.keys.append(key)
-        self.merged = self.integrity.reusable(f"cache/clean/{key}.json", Merged)
+        self._merge = MergeJob(self.store, key, candidates, self.settings)
+        self.merged = self.integrity.reusable(self._merge.record_name, Merged)
+        return [] if self.merged else [self._merge]
+
+    def add_merged(self, job: MergeJob, merged: Merged) -> None:
+        self.merged = merged
+        self.integrity.trust(merged.files)
+
+    def cleaned(self, parts: Sequence[Loaded]) -> list[Cleaned]:
+        """Of the parts that `merge_jobs` had. A plan runs no job, so for one the merge is done here, unsaved."""
+        assert self._merge
+        candidates = self._merge.candidates
         if self.merged:
-            drops = self.merged.drops
-        elif may_write:
-            self.merged = write_merge(self.store, key, Verdicts(self.store, candidates, self.settings))
-            self.integrity.trust(self.merged.files)
             drops = self.merged.drops
         else:
             drops = [found for found, _ in Verdicts(self.store, candidates, self.settings).drops()]
-        found = dict(zip(order, zip(candidates, drops, strict=True), strict=True))
+        found = dict(
+            zip(self._in_order_of_precedence(parts), zip(candidates, drops, strict=True), strict=True)
+        )
         return [Cleaned(unit, found[place][0].part, found[place][1]) for place, (unit, _) in enumerate(parts)]
 
     def unchecked(self, parts: Sequence[Loaded]) -> dict[str, int]:
@@ -165,47 +175,3 @@ class Cleaning:
         for _, part in parts:
             counts.update(filtered.unchecked if (filtered := self.filtered.get(part.file.path)) else {})
         return dict(counts)
-
-    def check_filters_applied(self, loaded: Sequence[Loaded], cleaned: Sequence[Cleaned]) -> None:
-        """Refuse the two ways in which a filter does not do what was meant, and the counts would not say so."""
-        dropped: dict[str, Counter[str]] = {}
-        kept = Counter[str]()
-        for unit, part, drops in cleaned:
-            dropped.setdefault(unit.source, Counter()).update(drops.counts)
-            kept[unit.source] += part.rows - sum(drops.counts.values())
-        for source, counts in dropped.items():
-            self._check_source_survives(source, kept[source], counts)
-        self._check_conditions_tested(loaded)
-
-    def _check_source_survives(self, source: str, kept: int, dropped: Counter[str]) -> None:
-        settings, foreign = self.recipe.sources[source], dropped["gopher_stop_words"]
-        by_rules = sum(count for reason, count in dropped.items() if reason.startswith(("gopher_", "c4_")))
-        relied_on = (settings.weight or settings.split == "validation") and dropped.total() > dropped["empty"]
-        if not kept and not foreign and (relied_on or by_rules >= ENOUGH_TO_JUDGE):
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in (+dropped).items())
-            raise InputError(
-                f"Cleaning would leave nothing of the source {source!r} ({reasons}). Remove the source, or "
-                "set `filters: false` on it."
-            )
-        if foreign >= ENOUGH_TO_JUDGE and foreign > SURELY_ANOTHER_LANGUAGE * (foreign + kept):
-            raise InputError(
-                f"Gopher's rules are for English, and would leave {kept:,} documents of the source "
-                f"{source!r}: {foreign:,} have no English stop words. Set `filters: false` on that source."
-            )
-
-    def _check_conditions_tested(self, loaded: Sequence[Loaded]) -> None:
-        for one in self.settings.filters:
-            tested = sum(
-                self.filtered[part.file.path].tested.get(one.where or "", 0)
-                for _, part in loaded
-                if part.file.path in self.filtered
-            )
-            if (
-                one.condition
-                and not tested
-                and self.unchecked(loaded).get(f"{one.where}, with no such value")
-            ):
-                raise InputError(
-                    f"clean.filters: no document has a value in {one.condition['field']!r} that `{one.where}` can "
-                    "be tested on. Check the field's name and type; a nested one is written as metadata.language."
-                )

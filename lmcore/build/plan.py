@@ -33,7 +33,8 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
     to_load = [job.unit for job in text.load_jobs()]
     # What is not cleaned yet is taken to need tokenizing. Its effect on other files' duplicates cannot be known.
     cleaning, parts = build.cleaning, text.parts
-    pending = {job.part.file.path for job in cleaning.filter_jobs(parts, may_write=False)}
+    cleaning.index_jobs()
+    pending = {job.part.file.path for job in cleaning.filter_jobs(parts)}
     unsigned = {
         job.part.content
         for job in cleaning.sign_jobs([one for one in parts if one.part.file.path not in pending])
@@ -42,11 +43,9 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
         one.part.file.path in pending or cleaning.after_filters(one.part).content in unsigned for one in parts
     ]
     to_clean = [one.unit for one, waiting in zip(parts, waits, strict=True) if waiting]
-    text.select(
-        cleaning.merge(
-            [one for one, waiting in zip(parts, waits, strict=True) if not waiting], may_write=False
-        )
-    )
+    ready = [one for one, waiting in zip(parts, waits, strict=True) if not waiting]
+    cleaning.merge_jobs(ready)
+    text.select(cleaning.cleaned(ready))
     selections = text.selections
     stale = [job.selection for job in text.shard_jobs(build.vocabulary)] if build.vocabulary else selections
     to_tokenize = to_load + to_clean + list(map(text.unit_of, stale))

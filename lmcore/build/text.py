@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from lmcore.build.cleaning import Cleaned, Cleaning, Loaded
+from lmcore.build.cleaning_checks import check_outcome
 from lmcore.dataset.manifest import SourceEntry, Vocabulary
 from lmcore.dataset.shards import Shard, ShardJob
 from lmcore.dataset.store import StoredFile
@@ -62,20 +63,14 @@ class TextStages:
         ]
 
     def settle_selections(self) -> None:
-        """Needs every unit loaded, filtered and signed."""
+        """Needs every unit loaded, and the merge done."""
         for name in self.recipe.sources:
             loaded = self._loaded_of(name)
             faults = [unit.first_fault for unit in loaded if unit.first_fault]
             if faults and not any(unit.parts for unit in loaded):
                 raise InputError(f"Every record of the source {name!r} is broken. The first: {faults[0]}")
-        cleaned = self.cleaning.merge(self.parts)
-        self.cleaning.check_filters_applied(self.parts, cleaned)
-        dropped = sum((Counter(one.drops.counts) for one in cleaned), Counter())
-        if self.recipe.sources and dropped.total() == sum(one.part.rows for one in cleaned):
-            counts = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
-            raise InputError(
-                f"No document is left: {f'all were dropped ({counts})' if counts else 'the files are empty'}."
-            )
+        cleaned = self.cleaning.cleaned(self.parts)
+        check_outcome(self.recipe, cleaned, self.cleaning.filtered.values())
         self.select(cleaned)
 
     def select(self, cleaned: Sequence[Cleaned]) -> None:

@@ -55,6 +55,10 @@ class ObjectStore(Store):
     def stamp(self, name: str) -> str:
         return f"{remote_stamp(self.fs.info(self.path(name)))}:"
 
+    def stamps(self, folder: str) -> Iterator[tuple[str, int, str]]:
+        for path, info in self.fs.find(self.path(folder), detail=True).items():
+            yield f"{folder}/{os.path.basename(path)}", info["size"], f"{remote_stamp(info)}:"
+
     def age_seconds(self, name: str) -> float:
         return (datetime.now(UTC) - self.fs.info(self.path(name))["LastModified"]).total_seconds()
 

@@ -18,7 +18,8 @@ VERSION_FILE = re.compile(
     r"manifest\.json|(bad_records|dropped)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
     r"|(tokens|vision)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
 )
-CACHE_FOLDERS = ("documents", "clean", "tokens", "samples", "media", "vision", "vocab", "builds")
+RESULT_FOLDERS = ("documents", "clean", "tokens", "samples", "media", "vision")
+CACHE_FOLDERS = (*RESULT_FOLDERS, "vocab", "builds")
 CACHE_FILE = re.compile(
     r"(?P<key>[0-9a-f]{32}|[0-9a-f]{16})((-(\d+|train|validation|bad))?\.(json|jsonl|parquet|pack|npy)"
     r"|/(tokenizer\.json|tokenizer_config\.json|vocab\.txt))"

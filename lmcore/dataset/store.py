@@ -102,6 +102,13 @@ class Store:
     def stamp(self, name: str) -> str:
         return stamp_of(os.stat(self.path(name)))
 
+    def stamps(self, folder: str) -> Iterator[tuple[str, int, str]]:
+        """The name, size and stamp of each file in a folder."""
+        with suppress(FileNotFoundError), os.scandir(self.path(folder)) as entries:
+            for entry in filter(os.DirEntry.is_file, entries):
+                status = entry.stat()
+                yield f"{folder}/{entry.name}", status.st_size, stamp_of(status)
+
     def fetch(self, name: str) -> str:
         """A local path with the content of a file or a folder, for a library that needs one."""
         return self.path(name)

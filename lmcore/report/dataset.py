@@ -1,6 +1,7 @@
 """The report's sections about a version that has just been published."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import groupby, islice, zip_longest
 from typing import Any
 
@@ -10,8 +11,10 @@ from lmcore.build.build import Build
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import drop_reasons, dropped_examples
 from lmcore.dataset.manifest import Counts, Manifest, health_of
+from lmcore.dataset.store import Store
 from lmcore.documents.loading import read_part
 from lmcore.documents.selection import Selection
+from lmcore.report.page import update_page
 from lmcore.report.sections import Section, picture, table
 from lmcore.vision.reading import SampleReader
 from lmcore.vision.showing import contact_sheet
@@ -19,23 +22,40 @@ from lmcore.vision.showing import contact_sheet
 SAMPLE_DOCUMENTS, SAMPLE_CHARS, SAMPLE_PICTURES, BAR_WIDTH, DROPPED_EXAMPLES = 8, 300, 12, 30, 3
 
 
-def dataset_sections(build: Build, summary: dict[str, Any]) -> list[Section]:
-    dataset = Dataset.open(build.recipe.output)
+@dataclass(frozen=True)
+class ReportJob:
+    store: Store
+    title: str
+    changes: Section
+    firsts: list[Selection]  # of each source
+    size, label = 0, ""
+
+
+def report_job(build: Build, summary: dict[str, Any]) -> ReportJob:
+    changes = _changes(build.previous, Dataset.open(build.recipe.output).manifest, summary)
+    firsts = [next(parts) for _, parts in groupby(build.text.selections, lambda selection: selection.source)]
+    section = table("changes", "What changed since the last version", changes)
+    return ReportJob(build.store, build.recipe.file.stem, section, firsts[:SAMPLE_DOCUMENTS])
+
+
+def write_report(job: ReportJob) -> list[Section]:
+    dataset = Dataset.open(job.store.root)
     manifest = dataset.manifest
     sections = [
         table("documents", "Documents by source", _counts(manifest)),
-        table("changes", "What changed since the last version", _changes(build.previous, manifest, summary)),
+        job.changes,
         table("vocabulary", "Vocabulary health", _vocabulary(manifest)),
     ]
     if manifest.tokens:
         sections.append(table("lengths", "Document lengths", _lengths(manifest)))
-        sections.append(table("samples", "Sample documents", _samples(build)))
+        sections.append(table("samples", "Sample documents", _samples(job.store, job.firsts)))
     if dropped := list(_dropped(dataset)):
         sections.append(table("dropped", "Examples of what was dropped", dropped))
     if manifest.vision:
         reader = SampleReader(dataset.store, manifest, None, seed=0)
         samples = [reader.sample(number) for number in range(min(SAMPLE_PICTURES, len(reader)))]
         sections.append(picture("contact-sheet", "What the model sees", contact_sheet(samples)))
+    update_page(job.store, job.title, "dataset", sections)
     return sections
 
 
@@ -117,18 +137,17 @@ def _lengths(manifest: Manifest) -> Iterator[dict[str, object]]:
         yield {"tokens": f"{1 << power:,} to {(2 << power) - 1:,}", "documents": counts[power], "share": bar}
 
 
-def _samples(build: Build) -> Iterator[dict[str, object]]:
+def _samples(store: Store, firsts: list[Selection]) -> Iterator[dict[str, object]]:
     """From the cache of documents, so that a run with nothing to do need not load the tokenizer."""
 
     def first_of(selection: Selection) -> Iterator[dict[str, object]]:
-        batch = next(read_part(build.store, selection.part))
-        for row in np.flatnonzero(selection.kept(build.store)[: len(batch)]):
+        batch = next(read_part(store, selection.part))
+        for row in np.flatnonzero(selection.kept(store)[: len(batch)]):
             start = (
                 batch["text"][int(row)].as_buffer()[: 4 * SAMPLE_CHARS].to_pybytes().decode(errors="ignore")
             )
             place = f"{selection.source}: {batch['path'][int(row)]}, line {batch['line'][int(row)]}"
             yield {"from": place, "text": start[:SAMPLE_CHARS]}
 
-    firsts = [next(parts) for _, parts in groupby(build.text.selections, lambda selection: selection.source)]
-    in_turn = zip_longest(*map(first_of, firsts[:SAMPLE_DOCUMENTS]))
+    in_turn = zip_longest(*map(first_of, firsts))
     return islice((row for rows in in_turn for row in rows if row), SAMPLE_DOCUMENTS)

@@ -3,7 +3,7 @@
 import functools
 import io
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -24,13 +24,29 @@ RECORDS_AT_ONCE = 1024
 
 
 class Index(StoredFile):
-    too_short: int = 0
+    too_short: int = 0  # items that cannot match anything
 
 
-def write_index(store: Store, name: str, files: Sequence[InputFile], settings: DecontaminateSettings) -> int:
-    """Returns how many of the items are too short to match anything."""
-    short = 0
-    texts, found = _texts(files, settings), [np.zeros(0, np.uint64)]
+@dataclass(frozen=True)
+class IndexJob:
+    store: Store
+    key: str
+    files: Sequence[InputFile]
+    settings: DecontaminateSettings
+    label = ""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def record_name(self) -> str:
+        return f"cache/clean/{self.key}.json"
+
+
+def write_index(job: IndexJob) -> Index:
+    store, settings, name, short = job.store, job.settings, f"cache/clean/{job.key}.npy", 0
+    texts, found = _texts(job.files, settings), [np.zeros(0, np.uint64)]
     while batch := list(islice(texts, RECORDS_AT_ONCE)):
         offsets, hashes = shingles(word_hashes(pa.array(batch, pa.large_string())), settings.ngram)
         found.append(hashes)
@@ -42,7 +58,9 @@ def write_index(store: Store, name: str, files: Sequence[InputFile], settings: D
         )
     with store.create(name) as file:
         np.save(file, index)
-    return short
+    written = Index(**store.describe(name).model_dump(), too_short=short)
+    store.save_record(job.record_name, written)
+    return written
 
 
 def _texts(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[str]:

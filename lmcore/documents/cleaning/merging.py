@@ -7,6 +7,7 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,7 +166,21 @@ class Verdicts:
         }
 
 
-def write_merge(store: Store, key: str, verdicts: Verdicts) -> Merged:
+@dataclass(frozen=True)
+class MergeJob:
+    store: Store
+    key: str
+    candidates: Sequence[Candidate]
+    settings: CleanSettings
+    size, label = 0, ""  # how long it takes is not known
+
+    @property
+    def record_name(self) -> str:
+        return f"cache/clean/{self.key}.json"
+
+
+def write_merge(job: MergeJob) -> Merged:
+    store, key, verdicts = job.store, job.key, Verdicts(job.store, job.candidates, job.settings)
     rows, examples, drops = f"cache/clean/{key}.pack", f"cache/clean/{key}.jsonl", []
     with store.create(rows) as file:
         for found, dropped in verdicts.drops():
@@ -174,5 +189,5 @@ def write_merge(store: Store, key: str, verdicts: Verdicts) -> Merged:
     with store.create(examples) as file:
         file.writelines(json.dumps(one, ensure_ascii=False).encode() + b"\n" for one in verdicts.examples())
     merged = Merged(rows=store.describe(rows), examples=store.describe(examples), drops=drops)
-    store.save_record(f"cache/clean/{key}.json", merged)
+    store.save_record(job.record_name, merged)
     return merged
