@@ -1,6 +1,7 @@
 """What the benchmarks share: their inputs, their peer, and timing a whole command."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -56,6 +57,14 @@ def measure(command: Sequence[object], env: dict[str, str] | None = None) -> Mea
         return Measured(seconds, peak, stdout.read())
 
 
+def warm(folder: Path) -> Path:
+    """Have the files in the system's cache and no writes pending, so that each command starts alike."""
+    for file in folder.rglob("*.*"):
+        file.read_bytes()
+    os.sync()
+    return folder
+
+
 def median(runs: Sequence[Measured]) -> Measured:
     """The run of median time, with the highest peak of any."""
     middle = sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
@@ -81,7 +90,7 @@ class Bench:
         parser.add_argument(
             "--work", type=Path, default=Path("out/benchmarks"), help="for inputs and outputs"
         )
-        parser.add_argument("--repeat", type=int, default=3, help="runs of each short lmcore command")
+        parser.add_argument("--repeat", type=int, default=3, help="runs of each lmcore command")
         if cases:
             parser.add_argument("--only", nargs="+", choices=cases, default=cases)
         self.arguments = parser.parse_args()
@@ -90,6 +99,8 @@ class Bench:
         self.cores = len(os.sched_getaffinity(0))
         os.environ.pop("PREFECT_API_URL", None)
         os.environ["LMCORE_HOME"] = str(self.work / "home")
+        for package in ("flows", "tasks", "lmcore"):  # as pip does for any install but an editable one
+            compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
         print(f"{self.cores} cores, {platform.machine()}, Python {platform.python_version()}")
 
     @contextmanager
@@ -121,7 +132,9 @@ class Bench:
     def datatrove(self, corpus: Path, tokenizer_json: Path) -> Measured:
         shutil.rmtree(self.work / "datatrove-out", ignore_errors=True)
         script = self.shared / "bench/run_datatrove.py"
-        return measure([self.peer_python(), script, corpus, tokenizer_json, self.work / "datatrove-out"])
+        return measure(
+            [self.peer_python(), script, warm(corpus), tokenizer_json, self.work / "datatrove-out"]
+        )
 
     @contextmanager
     def server(self) -> Iterator[dict[str, str]]:
@@ -142,4 +155,9 @@ class Bench:
         return measure([LMCORE, "prepare", self.work / "recipe.yaml", "--json"], env)
 
     def prepare_often(self, recipe: dict[str, Any], env: dict[str, str] | None = None) -> Measured:
-        return median([self.prepare(recipe, env) for _ in range(self.arguments.repeat)])
+        runs = []
+        for _ in range(self.arguments.repeat):
+            for source in recipe["sources"].values():
+                warm(Path(source["path"]))
+            runs.append(self.prepare(recipe, env))
+        return median(runs)

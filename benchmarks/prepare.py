@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 import sys
 import time
 from collections import Counter
@@ -38,24 +37,24 @@ def texts_of(file: Path) -> pa.LargeStringArray:
     return pyarrow.json.read_json(file)["text"].combine_chunks().cast(pa.large_string())
 
 
-def bare_encoding(bench: Bench, folder: Path) -> float:
+def bare_encoding(bench: Bench, folder: Path) -> Measured:
     """gigatoken alone, on all cores, on text that is already in memory."""
-    tokenizer = load_tokenizer(bench.gpt2())
-    engines = [FastEngine(tokenizer.plain_spec) for _ in range(bench.cores)]
-    batches = [
-        text[n : n + 500]
-        for text in map(texts_of, sorted(folder.iterdir()))
-        for n in range(0, len(text), 500)
-    ]
-    started = time.perf_counter()
-    with ThreadPoolExecutor(bench.cores) as pool:
-        list(
-            pool.map(
-                lambda n: sum(len(engines[n]._encode(b).values) for b in batches[n :: bench.cores]),
-                range(bench.cores),
-            )
-        )
-    return time.perf_counter() - started
+    spec = load_tokenizer(bench.gpt2()).plain_spec
+    texts = map(texts_of, sorted(folder.iterdir()))
+    batches = [text[n : n + 500] for text in texts for n in range(0, len(text), 500)]
+
+    def encode_share(engine: FastEngine, number: int) -> None:
+        for batch in batches[number :: bench.cores]:
+            engine._encode(batch)
+
+    def once() -> Measured:
+        engines = [FastEngine(spec) for _ in range(bench.cores)]  # new ones, whose caches are empty
+        started = time.perf_counter()
+        with ThreadPoolExecutor(bench.cores) as pool:
+            list(pool.map(encode_share, engines, range(bench.cores)))
+        return Measured(time.perf_counter() - started, 0, "")
+
+    return median([once() for _ in range(bench.arguments.repeat)])
 
 
 def same_ids(bench: Bench) -> bool:
@@ -86,26 +85,28 @@ def one_file(bench: Bench) -> Path:
     return bench.work / "one"
 
 
-def tiny_files(bench: Bench) -> Path:
-    """The same text, cut into equal pieces, each a JSON Lines file of one record."""
-    if not (bench.work / "tiny").exists():
+def tiny_files(bench: Bench, suffix: str) -> Path:
+    """The same text, cut into equal pieces, each a file of one document."""
+    if not (bench.work / f"tiny-{suffix}").exists():
         text = "".join(
             text for file in sorted(bench.corpus().iterdir()) for text in texts_of(file).to_pylist()
         )
-        with bench.making("tiny") as folder:
+        with bench.making(f"tiny-{suffix}") as folder:
             for number in range(TINY_FILES):
                 piece = text[len(text) * number // TINY_FILES : len(text) * (number + 1) // TINY_FILES]
+                content = piece if suffix == "txt" else json.dumps({"text": piece}, ensure_ascii=False) + "\n"
                 (folder / f"{number // 1000:03}").mkdir(exist_ok=True)
-                path = folder / f"{number // 1000:03}/{number:06}.jsonl"
-                path.write_text(json.dumps({"text": piece}, ensure_ascii=False) + "\n", encoding="utf-8")
-    return bench.work / "tiny"
+                (folder / f"{number // 1000:03}/{number:06}.{suffix}").write_text(content, encoding="utf-8")
+    return bench.work / f"tiny-{suffix}"
 
 
 def tokenizing(bench: Bench, cases: list[str]) -> None:
     corpus = bench.corpus()
-    inputs = {"large": ten_copies, "shapes": one_file, "tiny": tiny_files}
-    made = {name: make(bench) for name, make in inputs.items() if name.replace("tiny", "shapes") in cases}
-    subprocess.run(["sync"], check=True)
+    copies = ten_copies(bench) if "large" in cases else None
+    shapes = {}
+    if "shapes" in cases:
+        shapes["As one file"] = one_file(bench)
+        shapes |= {f"As 100,000 .{suffix} files": tiny_files(bench, suffix) for suffix in ("jsonl", "txt")}
     peer = bench.datatrove(corpus, bench.gpt2() / "tokenizer.json")
     header("Command", "Seconds", "Times datatrove's rate", "Peak MB", "Compared with")
 
@@ -115,35 +116,33 @@ def tokenizing(bench: Bench, cases: list[str]) -> None:
 
     show("datatrove", peer, "2.00 bytes a token")
     with bench.server() as running:
-        bare = Measured(bare_encoding(bench, corpus), 0, "")
+        bare = bare_encoding(bench, corpus)
         show("Bare encoding", bare)
         small = bench.prepare_often(recipe(bench, corpus), running)
         tokens = sum(small.dataset["tokens"].values())
         size = sum(file.stat().st_size for file in (bench.work / "out/dataset").glob("tokens/*/*"))
         show("Corpus, a server running", small, f"{size / tokens:.2f} bytes a token")
         same = same_ids(bench)
-        if "large" in cases:
-            bare = Measured(bare_encoding(bench, made["large"]), 0, "")
+        if copies:
+            bare = bare_encoding(bench, copies)
             show("Ten times: bare encoding", bare, size=COPIES)
-            large = bench.prepare(recipe(bench, made["large"]), running)
+            large = bench.prepare_often(recipe(bench, copies), running)
             ratios = f"{large.seconds / bare.seconds:.1f}× bare encoding, "
             ratios += f"{large.peak_bytes / small.peak_bytes:.2f}× the memory"
             show("Ten times: full build", large, ratios, COPIES)
             for name in ("nothing changed", "one new file"):
                 if name == "one new file":
-                    shutil.copy(corpus / "part-000.jsonl", made["large"] / "new.jsonl")
-                again = bench.prepare(recipe(bench, made["large"]), running, fresh=False)
-                (made["large"] / "new.jsonl").unlink(missing_ok=True)
+                    shutil.copy(corpus / "part-000.jsonl", copies / "new.jsonl")
+                again = bench.prepare(recipe(bench, copies), running, fresh=False)
+                (copies / "new.jsonl").unlink(missing_ok=True)
                 show(f"Ten times: {name}", again, f"{again.seconds / large.seconds:.0%} of the full build", 0)
-        for name, key in (
-            (("As one file", "shapes"), ("As 100,000 files", "tiny")) if "shapes" in cases else ()
-        ):
-            run = bench.prepare(recipe(bench, made[key]), running)
+        for name, folder in shapes.items():
+            run = bench.prepare_often(recipe(bench, folder), running)
             show(name, run, f"{run.seconds / small.seconds:.2f}× the time for 16 files")
         if "tokenizers" in cases:
             qwen = {"type": "pretrained", "path": bench.shared / "tokenizers/qwen3-vl"}
             for name, tokenizer in (("Qwen's tokenizer", qwen), ("Characters, built too", {"type": "char"})):
-                run = bench.prepare(recipe(bench, corpus, **tokenizer), running)
+                run = bench.prepare_often(recipe(bench, corpus, **tokenizer), running)
                 show(name, run, f"{run.seconds / small.seconds:.2f}× the time for GPT-2's", 0)
     show("Corpus, starting its own server", bench.prepare_often(recipe(bench, corpus)))
     print(f"\n{tokens:,} tokens; every document has datatrove's ids: {same}")
