@@ -45,6 +45,7 @@ def connected() -> Iterator[Any]:
             ) from None
         finally:
             _flush()
+            gc.freeze()  # or the interpreter would search it all for garbage as it exits
 
 
 def _mark_cancelled() -> None:

@@ -50,3 +50,7 @@ def listing(names: Iterable[object], limit: int = 20) -> str:
 
 def matches_nothing(path: str) -> str:
     return f"The path {path} matches no file. Relative paths start at the recipe's folder."
+
+
+def needs_extra(what: str, extra: str) -> str:
+    return f"{what} needs the extra lmcore[{extra}]. From lmcore's checkout: pip install '.[{extra}]'"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
+from lmcore.cores import available_cores
 from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.settings import FileSettings, Source, SplitSettings
 from lmcore.errors import InputError, matches_nothing, unknown
@@ -112,10 +113,6 @@ class Recipe(Settings):
         if weights and None not in weights and given == 0:
             raise ValueError("every source has weight 0, so there is nothing to train on")
         return self
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequence[str] = ()) -> Recipe:

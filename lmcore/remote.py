@@ -6,7 +6,7 @@ from typing import Any
 
 import fsspec
 
-from lmcore.errors import InputError, LmcoreError
+from lmcore.errors import InputError, LmcoreError, needs_extra
 from lmcore.hashing import digest
 
 UNRELIABLE = "?"  # ends a stamp that is only a size, and so cannot stand for the content
@@ -17,7 +17,7 @@ def filesystem(url: str) -> tuple[Any, str]:
         # A listing that is remembered would hide a change.
         return fsspec.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
-        way_out = "It needs the extra: pip install '.[s3]'" if url.startswith("s3://") else error
+        way_out = needs_extra("It", "s3") if url.startswith("s3://") else error
         raise InputError(f"Cannot open {url}. {way_out}") from None
 
 

@@ -11,7 +11,7 @@ from prefect.futures import PrefectFuture
 
 from lmcore import stopping
 from lmcore.allocation import reuse_freed_memory
-from lmcore.errors import InputError, LmcoreError
+from lmcore.errors import InputError, LmcoreError, needs_extra
 from lmcore.recipe import Recipe
 from tasks.artifacts import Artifact
 from tasks.batching import Batch, Batcher, J
@@ -74,7 +74,7 @@ def workers_for(recipe: Recipe) -> Iterator[Workers]:
     try:
         from prefect_dask import DaskTaskRunner
     except ImportError:
-        raise InputError("`cluster` needs the extra: pip install '.[dask]'") from None
+        raise InputError(needs_extra("`cluster`", "dask")) from None
     local = {
         "n_workers": recipe.worker_count,
         "threads_per_worker": 1,

@@ -118,3 +118,22 @@ def test_shipped_recipes_and_their_profiles_load(file):
 )
 def test_a_separator_means_line_breaks_however_it_is_quoted(load, typed, meant):
     assert load(f"sources: {{docs: {{path: data, separator: {typed}}}}}").sources["docs"].separator == meant
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 96),
+        ({"cpu.max": "max 100000"}, 96),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 96),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_workers_default_to_a_containers_share_of_the_cores(load, tmp_path, monkeypatch, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(content + "\n")
+    monkeypatch.setattr("lmcore.cores.CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96), raising=False)
+    assert load(SOURCES).worker_count == expected

@@ -7,14 +7,12 @@ import numpy as np
 
 from lmcore.dataset.mixture import Mixture
 from lmcore.dataset.passes import Passes
+from lmcore.errors import needs_extra
 
 try:
     import tensorflow as tf
 except ImportError as error:
-    raise ImportError(
-        "tf.data datasets need TensorFlow, which comes with the extra lmcore[tf]. "
-        "From lmcore's checkout: pip install '.[tf]'"
-    ) from error
+    raise ImportError(needs_extra("tf.data", "tf")) from error
 
 
 def text_dataset(documents: Callable[[], Iterator[str]], count: int) -> Any:

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmcore.arrays import list_values, open_parquet
+from lmcore.cores import available_cores
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import SampleFile, TokenFile
 from lmcore.dataset.store import StoredFile
 from lmcore.errors import LmcoreError
-from lmcore.recipe import available_cores
 
 
 def find_problems(dataset: Dataset) -> list[str]:

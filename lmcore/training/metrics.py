@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from lmcore.dataset.store import explaining_full_disk
-from lmcore.errors import InputError
+from lmcore.errors import InputError, needs_extra
 from lmcore.training.runs import Run
 
 MOST_POINTS = 1000
@@ -72,7 +72,7 @@ def _tensorboard(folder: str, first_step: int) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        raise InputError("train.tensorboard needs the extra: pip install '.[tensorboard]'") from None
+        raise InputError(needs_extra("train.tensorboard", "tensorboard")) from None
     return SummaryWriter(folder, purge_step=first_step)
 
 

@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from lmcore import stopping
+from lmcore.cores import available_cores
 from lmcore.errors import InputError, LmcoreError
-from lmcore.recipe import Recipe, available_cores
+from lmcore.recipe import Recipe
 
 
 def train_in_processes(recipe: Recipe, report: Callable[[dict[str, Any]], None]) -> None:
