@@ -91,6 +91,7 @@ def test_a_bucket_gives_the_same_dataset_and_notices_changes_without_downloading
     assert not [
         path for method, path in s3.requests if method == "GET" and path.endswith((".jsonl", ".parquet"))
     ]
+    assert not [path for _, path in s3.requests if path.endswith(".parquet")]  # one listing covers them all
 
     s3.fs.pipe_file(
         f"{bucket}/data/a.jsonl", (tmp_path / "data/a.jsonl").read_bytes().replace(b"says", b"sees")

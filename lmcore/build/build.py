@@ -142,7 +142,7 @@ class Build:
         store.save_record(LAST_INPUTS, inputs)
         garbage = retention.find_garbage(store, self.recipe.keep_versions, vocabularies.latest_key(store))
         retention.remove(store, garbage)
-        self.integrity.save(removed=garbage.files)
+        self.integrity.save()
         processed = self.text.files_redone() + self.vision.files_redone()
         passed_over = [path for listing in self.listings.values() for path in listing.passed_over]
         return manifest.summary() | {

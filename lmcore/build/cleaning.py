@@ -1,14 +1,14 @@
 """The clean stage of a build: filters and signatures for each part, then one merge over all of them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from lmcore.dataset.integrity import Integrity
-from lmcore.dataset.store import Store
+from lmcore.dataset.store import R, Store
 from lmcore.documents.cleaning import custom, leaks
 from lmcore.documents.cleaning.merging import Candidate, Drops, Merged, MergeJob, Verdicts
-from lmcore.documents.cleaning.parts import FILTER_VERSION, Filtered, FilterJob, Signed, SignJob
+from lmcore.documents.cleaning.parts import FILTER_VERSION, Filtered, FilterJob, PartJob, Signed, SignJob
 from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.files import InputFile
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
@@ -87,13 +87,14 @@ class Cleaning:
                 None if source.split == "validation" else self.index,
             )
             if settings.has_filters or own_index:
-                job = FilterJob(self.store, unit.label, part, settings, self.code, own_index)
-                self.keys.append(job.key)
-                if cached := self.integrity.reusable(job.record_name, Filtered):
-                    self.filtered[part.file.path] = cached
-                else:
-                    jobs.append(job)
-        return jobs
+                jobs.append(FilterJob(self.store, unit.label, part, settings, self.code, own_index))
+        self.filtered = {job.part.file.path: cached for job, cached in self._cached(jobs, Filtered)}
+        return [job for job in jobs if job.part.file.path not in self.filtered]
+
+    def _cached(self, jobs: Sequence[PartJob], kind: type[R]) -> Iterator[tuple[PartJob, R]]:
+        self.keys += [job.key for job in jobs]
+        records = self.integrity.reusable((job.record_name for job in jobs), kind)
+        return ((job, cached) for job, cached in zip(jobs, records, strict=True) if cached)
 
     def add_filtered(self, job: FilterJob, filtered: Filtered) -> None:
         self.filtered[job.part.file.path] = filtered
@@ -103,15 +104,11 @@ class Cleaning:
         return filtered.part if (filtered := self.filtered.get(part.file.path)) else part
 
     def sign_jobs(self, parts: Sequence[Loaded]) -> list[SignJob]:
-        jobs = {}
-        for unit, part in parts if self.settings.dedup == "near" else ():
-            job = SignJob(self.store, unit.label, self.after_filters(part))
-            self.keys.append(job.key)
-            if cached := self.integrity.reusable(job.record_name, Signed):
-                self.signed[job.part.content] = cached
-            else:
-                jobs[job.key] = job
-        return list(jobs.values())
+        if self.settings.dedup != "near":
+            return []
+        jobs = [SignJob(self.store, unit.label, self.after_filters(part)) for unit, part in parts]
+        self.signed = {job.part.content: cached for job, cached in self._cached(jobs, Signed)}
+        return list({job.key: job for job in jobs if job.part.content not in self.signed}.values())
 
     def add_signed(self, job: SignJob, signed: Signed) -> None:
         self.signed[job.part.content] = signed
@@ -149,7 +146,7 @@ class Cleaning:
         key = digest("merge", FILTER_VERSION, described, self.settings.dedup, self.settings.similarity)
         self.keys.append(key)
         self._merge = MergeJob(self.store, key, candidates, self.settings)
-        self.merged = self.integrity.reusable(self._merge.record_name, Merged)
+        (self.merged,) = self.integrity.reusable([self._merge.record_name], Merged)
         return [] if self.merged else [self._merge]
 
     def add_merged(self, job: MergeJob, merged: Merged) -> None:

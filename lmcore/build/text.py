@@ -41,10 +41,9 @@ class TextStages:
 
     def load_jobs(self) -> list[LoadJob]:
         skip = self.recipe.bad_records == "skip"
-        for unit in self.units:
-            if (cached := self.integrity.reusable(record_name(unit), LoadedUnit)) and (
-                skip or not cached.broken
-            ):
+        records = self.integrity.reusable(map(record_name, self.units), LoadedUnit)
+        for unit, cached in zip(self.units, records, strict=True):
+            if cached and (skip or not cached.broken):
                 self.loaded[unit.key] = cached
         return [LoadJob(self.store, unit, skip) for unit in self.units if unit.key not in self.loaded]
 
@@ -88,14 +87,12 @@ class TextStages:
                 self._unit_of[self.selections[-1].key] = unit
 
     def shard_jobs(self, vocabulary: Vocabulary) -> list[ShardJob]:
-        jobs = []
-        for selection in self.selections:
-            job = ShardJob(self.store, selection, vocabulary, self.recipe.tokenizer.engine)
-            if cached := self.integrity.reusable(job.record_name, Shard):
-                self.shards[selection.key] = cached
-            else:
-                jobs.append(job)
-        return jobs
+        jobs = [
+            ShardJob(self.store, one, vocabulary, self.recipe.tokenizer.engine) for one in self.selections
+        ]
+        records = self.integrity.reusable((job.record_name for job in jobs), Shard)
+        self.shards = {job.selection.key: cached for job, cached in zip(jobs, records, strict=True) if cached}
+        return [job for job in jobs if job.selection.key not in self.shards]
 
     def add_shard(self, job: ShardJob, shard: Shard) -> None:
         self.shards[job.selection.key] = shard

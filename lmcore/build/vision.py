@@ -82,10 +82,9 @@ class VisionStages:
         return jobs
 
     def table_jobs(self) -> list[TableJob]:
-        for job in self.tables:
-            if (cached := self.integrity.reusable(job.record_name, LoadedTable)) and (
-                self.skip or not cached.broken
-            ):
+        records = self.integrity.reusable((job.record_name for job in self.tables), LoadedTable)
+        for job, cached in zip(self.tables, records, strict=True):
+            if cached and (self.skip or not cached.broken):
                 self.loaded[job.key] = cached
         return [job for job in self.tables if job.key not in self.loaded]
 
@@ -166,8 +165,8 @@ class VisionStages:
         ]
 
     def media_jobs(self) -> list[MediaJob]:
-        for job in self._media_jobs:
-            cached = self.store.load_record(job.record_name, MediaShard)
+        records = self.store.load_records((job.record_name for job in self._media_jobs), MediaShard)
+        for job, cached in zip(self._media_jobs, records, strict=True):
             whole = cached and (self.skip or not any(isinstance(item, str) for item in cached.items))
             if cached and whole and self.integrity.intact(cached.file):
                 self.media[job.key] = cached
@@ -217,8 +216,8 @@ class VisionStages:
         self._sample_jobs = [
             SampleJob(self.store, one, vocabulary, self.settings, self.skip) for one in self.selections
         ]
-        for job in self._sample_jobs:
-            cached = self.store.load_record(job.record_name, SampleShard)
+        records = self.store.load_records((job.record_name for job in self._sample_jobs), SampleShard)
+        for job, cached in zip(self._sample_jobs, records, strict=True):
             if (
                 cached
                 and (self.skip or not cached.broken)

@@ -1,7 +1,8 @@
 """Noticing damage to cached files without reading them all on every run."""
 
+import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,23 +78,34 @@ class Integrity:
             self._known[file.path] = unchanged or (stamp, self.store.describe(file.path).checksum)
         return self._known[file.path][1] == file.checksum
 
-    def reusable(self, name: str, kind: type[R]) -> R | None:
-        """A cached record, if it and all the `files` that it lists are whole."""
-        record: Any = self.store.load_record(name, kind)
-        return record if record and all(map(self.intact, record.files)) else None
+    def reusable(self, names: Iterable[str], kind: type[R]) -> Iterator[R | None]:
+        """Each cached record, if it and all the `files` that it lists are whole."""
+        record: Any
+        for record in self.store.load_records(names, kind):
+            yield record if record and all(map(self.intact, record.files)) else None
 
     def trust(self, files: Iterable[StoredFile]) -> None:
         """Note files that were written and summed a moment ago."""
         for file in files:
-            self._known[file.path] = (self.store.stamp(file.path), file.checksum)
+            self._known[file.path] = (
+                self.store.stamp(file.path) if self.store.is_local else "",
+                file.checksum,
+            )
 
-    def save(self, removed: Iterable[str] = ()) -> None:
+    def save(self) -> None:
         """Call after linking and unlinking, which change a local file's ctime but not its content."""
-        for path in removed:
-            self._known.pop(path, None)
-        files = self._restamped() if self.store.is_local else self._known
+        files = self._restamped() if self.store.is_local else self._listed()
         if files != self._earlier:
             self.store.save_record(CHECKED, _Checked.model_construct(files=files))
+
+    def _listed(self) -> dict[str, tuple[str, str]]:
+        """New objects get their stamps from a listing, which saves a request for each."""
+        return {
+            path: (known[0] or stamp, known[1])
+            for folder in {os.path.dirname(path) for path in self._known}
+            for path, _, stamp in self.store.stamps(folder)
+            if (known := self._known.get(path))
+        }
 
     def _restamped(self) -> dict[str, tuple[str, str]]:
         time.sleep(CLOCK_TICK_SECONDS)

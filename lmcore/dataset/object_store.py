@@ -7,9 +7,10 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import islice
 from typing import IO
 
 from lmcore.dataset.store import OUTPUT_MARKER, SCRATCH, Store, StoredFile, explaining_full_disk
@@ -18,6 +19,7 @@ from lmcore.hashing import checksum, digest
 from lmcore.remote import filesystem, reaching, remote_stamp
 
 READ_AHEAD_BYTES = 4 << 20
+REQUESTS_AT_ONCE = 64
 
 
 @functools.cache
@@ -51,6 +53,14 @@ class ObjectStore(Store):
 
     def open(self, name: str) -> IO[bytes]:
         return self.fs.open(self.path(name), "rb", block_size=READ_AHEAD_BYTES)
+
+    def read_each(self, names: Iterable[str]) -> Iterator[bytes]:
+        remaining = map(self.path, names)
+        while paths := list(islice(remaining, REQUESTS_AT_ONCE)):
+            for found in self.fs.cat_ranges(paths, None, None, on_error="return"):
+                if isinstance(found, Exception) and not isinstance(found, FileNotFoundError):
+                    raise found
+                yield found if isinstance(found, bytes) else b""
 
     def stamp(self, name: str) -> str:
         return f"{remote_stamp(self.fs.info(self.path(name)))}:"

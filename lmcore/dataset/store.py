@@ -5,7 +5,7 @@ import functools
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
@@ -98,6 +98,14 @@ class Store:
 
     def read(self, name: str) -> bytes:
         return self.fs.cat_file(self.path(name))
+
+    def read_each(self, names: Iterable[str]) -> Iterator[bytes]:
+        """Small files, of which a missing one reads as empty."""
+        for name in names:
+            try:
+                yield self.read(name)
+            except FileNotFoundError:
+                yield b""
 
     def stamp(self, name: str) -> str:
         return stamp_of(os.stat(self.path(name)))
@@ -219,11 +227,16 @@ class Store:
 
     def load_record(self, name: str, kind: type[R]) -> R | None:
         """A cached record, or None if it is missing or damaged."""
-        try:
-            expected, _, text = self.read(name).decode().partition("\n")
-            return kind.model_validate_json(text) if digest(text) == expected else None
-        except (FileNotFoundError, UnicodeDecodeError, ValidationError):
-            return None
+        return next(self.load_records([name], kind))
+
+    def load_records(self, names: Iterable[str], kind: type[R]) -> Iterator[R | None]:
+        for content in self.read_each(names):
+            try:
+                expected, _, text = content.decode().partition("\n")
+                record = kind.model_validate_json(text) if digest(text) == expected else None
+            except (UnicodeDecodeError, ValidationError):
+                record = None
+            yield record
 
 
 def open_store(root: str | os.PathLike[str], kind: str = "output") -> Store:

@@ -1,5 +1,6 @@
 """What cleaning does to each part alone, and caches: filtering it, and signing it for near duplicates."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,14 +44,14 @@ class Signed(Stored):
 
 
 @dataclass(frozen=True)
-class SignJob:
+class PartJob(ABC):
     store: Store
     label: str
     part: Part
 
     @property
-    def key(self) -> str:
-        return digest("signatures", SIGNATURE_VERSION, self.part.content)
+    @abstractmethod
+    def key(self) -> str: ...
 
     @property
     def record_name(self) -> str:
@@ -61,8 +62,14 @@ class SignJob:
         return self.part.text_bytes
 
 
+class SignJob(PartJob):
+    @property
+    def key(self) -> str:
+        return digest("signatures", SIGNATURE_VERSION, self.part.content)
+
+
 @dataclass(frozen=True)
-class FilterJob(SignJob):
+class FilterJob(PartJob):
     settings: CleanSettings
     sources: dict[str, tuple[str, str]]  # by function: its module's path and content
     leak_index: StoredFile | None
