@@ -9,7 +9,7 @@ import typer
 
 from flows import views
 from flows.summary import describe_result
-from lmcore.errors import DamagedError, InputError, LmcoreError
+from lmcore.errors import MENDING, DamagedError, InputError, LmcoreError, is_from_a_storage_client
 from lmcore.redaction import redact
 from lmcore.terminal import printable
 
@@ -164,9 +164,7 @@ def verify(output: Output, version: Version = None, as_json: AsJson = False) -> 
         show(result, f"Dataset {dataset.id} is whole: {files:,} files checked.", as_json)
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:50])
-        raise DamagedError(
-            f"Dataset {dataset.id} is damaged:{listed}\n`lmcore prepare` rebuilds damaged files."
-        )
+        raise DamagedError(f"Dataset {dataset.id} is damaged:{listed}\n{MENDING}")
 
 
 @app.command()
@@ -270,15 +268,16 @@ def trace(
 @app.command()
 def export(
     output: Output,
-    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder, or an earlier export.")],
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder, or an earlier export.")],
     format: Annotated[str, typer.Option(help="bin (nanoGPT), megatron or tfrecord.")],
     as_json: AsJson = False,
 ) -> None:
     """Write the dataset in another trainer's format."""
     from lmcore import Dataset
+    from lmcore.export.settings import local_only
     from lmcore.export.writing import export_once
 
-    result = {"export": export_once(Dataset.open(_folder(output)), destination, format)}
+    result = {"export": export_once(Dataset.open(_folder(output)), Path(local_only(destination)), format)}
     show(result, describe_result(result), as_json)
 
 
@@ -310,9 +309,12 @@ def generate(
 
 def _folder(output: str) -> str:
     """A recipe stands for its output."""
+    from lmcore.dataset.store import open_store
     from lmcore.recipe import load_recipe
 
-    return load_recipe(output).output if Path(output).is_file() else output
+    folder = load_recipe(output).output if Path(output).is_file() else output
+    open_store(folder).check_reachable()
+    return folder
 
 
 def _run_flow(
@@ -340,6 +342,8 @@ def main() -> None:
     except LmcoreError as error:
         print(f"lmcore: {printable(error)}", file=sys.stderr)
         sys.exit(error.exit_status)
-    except OSError as error:
+    except Exception as error:
+        if not (isinstance(error, OSError) or is_from_a_storage_client(error)):
+            raise
         print(f"lmcore: {printable(redact(str(error)))}", file=sys.stderr)
         sys.exit(1)

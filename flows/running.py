@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -52,6 +53,9 @@ def _mark_cancelled() -> None:
     """Prefect calls a run that got Ctrl-C crashed."""
     from prefect import get_client
 
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # which `lmcore serve` sends to a run that it sees cancelled
     with get_client(sync_client=True) as client:
         for run in live.announced() if os.environ.get(live.TRACKING) else ():
             if run.pid == os.getpid() and run.alive:

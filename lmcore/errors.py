@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 from lmcore.redaction import redact
 
+MENDING = "`lmcore prepare` rebuilds the current version's files, but not an older one's."
+
 
 class LmcoreError(Exception):
     """A failure that lmcore can explain. The command exits with `exit_status`."""
@@ -33,6 +35,11 @@ class FileChangedError(LmcoreError):
     """An input file was written to while it was being read."""
 
 
+def is_from_a_storage_client(error: BaseException) -> bool:
+    """When a connection fails, the clients under fsspec raise errors of their own that are no OSError."""
+    return type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp")
+
+
 def unknown(kind: str, found: object, known: Iterable[str]) -> str:
     """Word the refusal of a name: the nearest known one, then all of them."""
     names = list(known)
@@ -49,7 +56,9 @@ def listing(names: Iterable[object], limit: int = 20) -> str:
 
 
 def matches_nothing(path: str) -> str:
-    return f"The path {path} matches no file. Relative paths start at the recipe's folder."
+    return f"The path {path} matches no file." + " Relative paths start at the recipe's folder." * (
+        "://" not in path
+    )
 
 
 def needs_extra(what: str, extra: str) -> str:

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # The other keys of these sections depend on their type.
 TYPED_SECTIONS = ("tokenizer", "model")
+CLUSTER = re.compile(r"local|((tcp|tls|wss?|ucxx?)://)?[^/\s]+:\d{1,5}")
 
 
 class Recipe(Settings):
@@ -80,6 +82,13 @@ class Recipe(Settings):
     @classmethod
     def _auto_workers(cls, workers: object) -> object:
         return None if workers == "auto" else workers
+
+    @field_validator("cluster")
+    @classmethod
+    def _local_or_an_address(cls, cluster: str) -> str:
+        if not CLUSTER.fullmatch(cluster):
+            raise ValueError(f"should be local or an address such as tcp://HOST:8786, but is {cluster!r}")
+        return cluster
 
     @field_validator("sources", mode="before")
     @classmethod

@@ -15,6 +15,10 @@ UNRELIABLE = "?"  # ends a stamp that is only a size, and so cannot stand for th
 def filesystem(url: str) -> tuple[Any, str]:
     try:
         # A listing that is remembered would hide a change.
+        if url.count("://") == 1 and "::" in url.partition("://")[2].partition("/")[2]:
+            # Here it is part of a name, where fsspec would take it for a chain of file systems.
+            fs, _ = fsspec.url_to_fs(url.rpartition("/")[0].partition("::")[0], use_listings_cache=False)
+            return fs, fs._strip_protocol(url)
         return fsspec.url_to_fs(url, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         way_out = needs_extra("It", "s3") if url.startswith("s3://") else error

@@ -10,7 +10,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
 from lmcore import stopping
-from lmcore.errors import LmcoreError
+from lmcore.errors import LmcoreError, is_from_a_storage_client
 from lmcore.redaction import redact
 from lmcore.terminal import one_line
 from tasks.batching import Batch, Done, run_batch
@@ -72,6 +72,8 @@ def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*arguments, **keywords)
         except Exception as error:
+            if is_from_a_storage_client(error):
+                raise ConnectionError(redact(str(error) or type(error).__name__)) from None
             story = "".join(traceback.format_exception(error))
             if redact(story) == story:
                 raise

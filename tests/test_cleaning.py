@@ -241,6 +241,21 @@ def test_a_users_function_and_its_source_in_the_key(clean, tmp_path):
             clean({"filters": wrong})
 
 
+def test_what_a_filter_imports_is_in_the_key_and_is_never_stale(clean, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b", "c"])
+    (tmp_path / "rules").mkdir()
+    (tmp_path / "mine.py").write_text(
+        "from rules import outer\ndef keep(text):\n    return outer.keep(text)\n"
+    )
+    (tmp_path / "rules/outer.py").write_text(
+        "def keep(text):\n    from .inner import BAD\n    return text != BAD\n"
+    )
+    for bad, kept in (("a", ["b", "c"]), ("b", ["a", "c"]), ("a", ["b", "c"])):
+        (tmp_path / "rules/inner.py").write_text(f"BAD = {bad!r}")
+        assert clean({"filters": "mine:keep"})[0] == kept
+
+
 def test_training_documents_that_quote_an_evaluation_file_go(clean, tmp_path):
     question, poem = PROSE.replace("\n", " ")[:130], "床前明月光，疑是地上霜。举头望明月，低头思故乡。"
     write_rows(tmp_path / "evaluation.jsonl", [{"question": question, "answer": 3}, {"choices": [poem]}])

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import threading
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +18,7 @@ from lmcore import Dataset
 from lmcore.build.build import Build
 from lmcore.dataset import retention
 from lmcore.dataset.verification import find_problems
+from lmcore.documents.files import list_files
 from lmcore.errors import BusyError, InputError
 from lmcore.recipe import load_recipe
 from lmcore.training.generate import Sampler
@@ -111,6 +114,66 @@ def test_a_listing_past_1000_keys(s3, bucket, tmp_path):
     assert len(Build(load_recipe(tmp_path / "recipe.yaml")).listings["docs"].files) == 1006
     with pytest.raises(InputError, match="matches no file"):
         prepare(tmp_path / "recipe.yaml", f"sources.docs.path={bucket}/nothing")
+
+
+def test_paths_in_a_bucket_match_what_they_match_on_a_disk(s3, bucket, tmp_path):
+    names = [
+        "a.txt",
+        "year=1/b.txt",
+        "year=1/deep/c.txt",
+        "run[1]/d.txt",
+        "Foo::Bar.txt",
+        ".hid/e.txt",
+        "out/f.txt",
+    ]
+    for name in names:
+        (path := tmp_path / "tree" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+        s3.fs.pipe_file(f"{bucket}/tree/{name}", name.encode())
+    s3.fs.pipe_file(f"{bucket}/tree/out", b"")  # how Hadoop marks a folder
+    for path in (
+        "",
+        "*",
+        "**",
+        "year=*",
+        "y*/",
+        "*/*.txt",
+        "**/c.txt",
+        "run[1]",
+        "run[1]/*.txt",
+        "out",
+        "out/",
+        "F*",
+    ):
+        remote, local = (list_files([f"{root}/tree/{path}"]).files for root in (bucket, tmp_path))
+        assert [(file.name, file.read()) for file in remote] == [
+            (file.name, file.read()) for file in local
+        ], path
+    assert list_files([f"{bucket}/tree"]).passed_over == [f"{bucket}/tree/.hid"]
+
+
+def test_an_export_to_a_bucket_and_a_missing_bucket_are_refused(s3, bucket, lmcore, server, tmp_path):
+    prepare(tmp_path / "recipe.yaml", "output=local", "sources.docs.path=data")
+    assert "local folder" in lmcore("export", "local", f"{bucket}/x", "--format", "bin", status=2).stderr
+    assert "bucket" in lmcore("verify", "s3://gone/out", status=2, env=server | s3.env).stderr
+
+
+def test_a_task_outlasts_a_lost_connection_and_a_command_names_it(s3, bucket, lmcore, server, tmp_path):
+    def hang_up_once(method, path):
+        uploading = method == "PUT" and path.endswith("train.parquet")
+        if uploading and time.monotonic() < until.setdefault(0, time.monotonic() + 3):
+            raise ConnectionResetError
+
+    until, s3.intercept = {}, hang_up_once
+    hasty = server | s3.env | {"AWS_MAX_ATTEMPTS": "1"}
+    assert (
+        lmcore("prepare", tmp_path / "recipe.yaml", "--json", env=hasty)["dataset"]["documents"]["kept"]
+        == 100
+    )
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = hasty | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        assert "Could not connect" in lmcore("gc", f"{bucket}/data/out", status=1, env=down).stderr
 
 
 def test_passing_errors_are_outlasted(s3, bucket, tmp_path):

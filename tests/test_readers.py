@@ -408,3 +408,10 @@ def test_spanish_is_not_taken_for_a_tar_file(tmp_path):
     assert [one.value for one in read_records(list_files([str(tmp_path)]).files[0], Request())] == [
         text.encode()
     ]
+
+
+@pytest.mark.parametrize("content", ["id\ttext\t\n1\ta\t\n2\tb\t\n", "id\ttext\n1\ta\n  \n2\tb\n"])
+def test_an_untidy_table_named_txt_is_still_a_table(tmp_path, content):
+    (tmp_path / "a.txt").write_text(content)
+    (file,) = list_files([str(tmp_path)]).files
+    assert [record.value["text"] for record in read_records(file, Request())] == ["a", "b"]

@@ -137,3 +137,9 @@ def test_workers_default_to_a_containers_share_of_the_cores(load, tmp_path, monk
     monkeypatch.setattr("lmcore.cores.CGROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96), raising=False)
     assert load(SOURCES).worker_count == expected
+
+
+@pytest.mark.parametrize("override", ["cluster=http://host:8786", "cluster=tcp://host:87x", "cluster=lokal"])
+def test_a_cluster_is_local_or_an_address(load, override):
+    with pytest.raises(InputError, match="tcp://HOST:8786"):
+        load(SOURCES + override.replace("=", ": ", 1))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lmcore.dataset.integrity import Integrity
 from lmcore.dataset.store import R, Store
-from lmcore.documents.cleaning import custom, leaks
+from lmcore.documents.cleaning import leaks, user_code
 from lmcore.documents.cleaning.merging import Candidate, Drops, Merged, MergeJob, Verdicts
 from lmcore.documents.cleaning.parts import FILTER_VERSION, Filtered, FilterJob, PartJob, Signed, SignJob
 from lmcore.documents.cleaning.settings import CleanSettings
@@ -42,9 +42,7 @@ class Cleaning:
     ) -> None:
         self.recipe, self.settings, self.store = recipe, recipe.clean, store
         self.evaluation, self.fingerprints, self.integrity = evaluation, fingerprints, integrity
-        self.code = {
-            one.function: custom.function_source(one) for one in self.settings.filters if one.function
-        }
+        self.code = {one.function: user_code.find_code(one) for one in self.settings.filters if one.function}
         self.filtered: dict[str, Filtered] = {}  # by the loaded part's path
         self.signed: dict[str, Signed] = {}  # by the part's content
         self.index: leaks.Index | None = None
@@ -55,7 +53,7 @@ class Cleaning:
     def check_functions(self) -> None:
         for one in self.settings.filters:
             if one.function:
-                custom.load_function(one, *self.code[one.function])
+                user_code.load_function(one, self.code[one.function])
 
     def fingerprint_jobs(self) -> list[FingerprintJob]:
         return self.fingerprints.jobs(EVALUATION, self.evaluation, None)

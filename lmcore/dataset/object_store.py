@@ -75,6 +75,14 @@ class ObjectStore(Store):
     def describe(self, name: str) -> StoredFile:
         return self._written.pop(name, None) or super().describe(name)
 
+    def check_reachable(self) -> None:
+        bucket = self.root.removeprefix("s3://").partition("/")[0]
+        with reaching(self.root):
+            if not self.exists(OUTPUT_MARKER):
+                self.fs.call_s3(
+                    "list_objects_v2", Bucket=bucket, Prefix=self.root[len(f"s3://{bucket}/") :], MaxKeys=1
+                )
+
     def check_ours(self) -> None:
         with reaching(self.root):
             super().check_ours()

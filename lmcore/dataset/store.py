@@ -128,6 +128,9 @@ class Store:
         with self.open(name) as file:
             return StoredFile(path=name, checksum=checksum(file), bytes=file.tell())
 
+    def check_reachable(self) -> None:
+        """Tell a store that cannot be reached from one that is empty."""
+
     def is_ours(self) -> bool:
         return self.exists(OUTPUT_MARKER) and self.read(OUTPUT_MARKER).strip() in (b"", self.kind.encode())
 

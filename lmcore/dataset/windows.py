@@ -15,7 +15,7 @@ import pyarrow as pa
 from lmcore.arrays import Ragged, list_values, offsets_of, open_parquet
 from lmcore.dataset.manifest import TokenFile
 from lmcore.dataset.store import Store
-from lmcore.errors import DamagedError
+from lmcore.errors import MENDING, DamagedError
 
 BLOCK_TOKENS = 1 << 23
 
@@ -46,9 +46,7 @@ def read_group(store: Store, path: str, group: int, columns: list[str] | None = 
             parquet = open_parquet(stream)
             return parquet.read_row_group(group, columns, use_threads=False)
     except (OSError, pa.ArrowException) as error:
-        raise DamagedError(
-            f"{store.path(path)} is damaged or missing ({error}). `lmcore prepare` rebuilds it."
-        ) from None
+        raise DamagedError(f"{store.path(path)} is damaged or missing ({error}). {MENDING}") from None
 
 
 class WindowStream:

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from lmcore.dataset.store import OUTPUT_MARKER, stamp_of
 from lmcore.errors import FileChangedError, InputError, matches_nothing
@@ -157,12 +157,35 @@ def _is_companion(name: str, siblings: Collection[str], is_file: bool) -> bool:
     )
 
 
-def _within_companion(path: str, in_saved_dataset: bool, is_file: bool) -> bool:
+def _within_companion(path: str, in_saved_dataset: bool, is_file: bool) -> str | None:
+    """The start of `path` that is a companion, if any is."""
     *folders, name = path.split("/")
-    siblings = ["dataset_info.json"] if in_saved_dataset else []
-    return any(_is_companion(folder, [], False) for folder in folders) or _is_companion(
-        name, siblings, is_file
-    )
+    for place, folder in enumerate(folders):
+        if _is_companion(folder, [], False):
+            return "/".join(folders[: place + 1])
+    return path if _is_companion(name, ["dataset_info.json"] * in_saved_dataset, is_file) else None
+
+
+def _is_one_file(fs: Any, path: str, url: str) -> bool:
+    """In a bucket, an object and a folder may have the same name."""
+    if not fs.isfile(path):
+        return False
+    may_mark_a_folder = not url.startswith("http") and (url.endswith("/") or not fs.size(path))
+    return not (may_mark_a_folder and set(fs.find(path)) - {path})
+
+
+def _remote_entries(fs: Any, path: str) -> tuple[str, dict[str, Any]]:
+    """As on a disk: a pattern starts after the last folder that exists, and a folder that it matches is read whole."""
+    root = path
+    while glob.has_magic(root) and not fs.exists(root):
+        root = root.rpartition("/")[0]
+    if root == path:
+        return root, fs.find(path, detail=True)
+    entries = fs.glob(glob.escape(root) + path[len(root) :], detail=True)
+    folders = [name for name, info in entries.items() if info["type"] == "directory" or not info["size"]]
+    for folder in folders if not path.endswith("**") else ():
+        entries |= fs.find(folder, detail=True)
+    return root, entries
 
 
 def _stale_shards(folder: str, names: Collection[str]) -> set[str]:
@@ -204,22 +227,22 @@ class _Finder:
 
     def remote(self, url: str) -> tuple[str, list[str]]:
         fs, path = filesystem(url)
-        if fs.isfile(path):
+        if _is_one_file(fs, path, url):
             return url.partition("?")[0].rpartition("/")[0], [url]
-        pattern = re.search(r"[*?\[]", path)
-        root = path[: pattern.start()].rpartition("/")[0] if pattern else path.rstrip("/")
-        entries = fs.glob(path, detail=True) if pattern else fs.find(path, detail=True)
+        root, entries = _remote_entries(fs, path.rstrip("/"))
+        # Some tools mark a folder with an empty object of its name.
+        folders = {os.path.dirname(name) for name in entries}
         found = []
         outputs = tuple(
             name.removesuffix(OUTPUT_MARKER) for name in entries if name.endswith(f"/{OUTPUT_MARKER}")
         )
         outputs += tuple(f"{url.partition('://')[2].rstrip('/')}/" for url in self.urls)
         for name, info in entries.items():
-            if name.startswith(outputs) or name.endswith("/"):
+            if name.startswith(outputs) or name.endswith("/") or (name in folders and not info["size"]):
                 continue
             beside = f"{os.path.dirname(name)}/dataset_info.json" in entries
-            if _within_companion(name[len(root) :], beside, True):
-                self.passed_over.append(fs.unstrip_protocol(name))
+            if companion := _within_companion(name[len(root) :], beside, True):
+                self.passed_over.append(fs.unstrip_protocol(root + companion))
             elif info["type"] == "file":
                 found.append(fs.unstrip_protocol(name))
                 self.described[found[-1]] = info["size"], remote_stamp(info)

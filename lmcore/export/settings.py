@@ -2,11 +2,20 @@
 
 from typing import Annotated
 
+from pydantic import AfterValidator
+
+from lmcore.errors import InputError
 from lmcore.settings import RecipePath, Settings, one_of
 
 EXPORT_FORMATS = ("bin", "megatron", "tfrecord")
 
 
+def local_only(path: str) -> str:
+    if "://" in path:
+        raise InputError(f"An export goes to a local folder, which {path} is not.")
+    return path
+
+
 class ExportSettings(Settings):
     format: Annotated[str, one_of("export format", EXPORT_FORMATS)]
-    path: RecipePath
+    path: Annotated[RecipePath, AfterValidator(local_only)]

@@ -16,6 +16,7 @@ from lmcore.documents.cleaning import c4, custom, gopher, leaks
 from lmcore.documents.cleaning.english import as_numpy, may_be_english
 from lmcore.documents.cleaning.minhash import signatures
 from lmcore.documents.cleaning.settings import CleanSettings, Filter
+from lmcore.documents.cleaning.user_code import Code, load_function
 from lmcore.documents.loading import Part, metadata_column, read_part, table_of, write_parts
 from lmcore.hashing import digest
 
@@ -71,14 +72,14 @@ class SignJob(PartJob):
 @dataclass(frozen=True)
 class FilterJob(PartJob):
     settings: CleanSettings
-    sources: dict[str, tuple[str, str]]  # by function: its module's path and content
+    code: dict[str, Code]  # by function
     leak_index: StoredFile | None
 
     @cached_property
     def key(self) -> str:
         settings = self.settings
         filters = [(one.rule, one.where, one.function) for one in settings.filters]
-        code = [source for _, source in self.sources.values()]
+        code = [(one.source, one.helpers) for one in self.code.values()]
         index = self.leak_index and self.leak_index.checksum
         return digest(
             FILTER_VERSION,
@@ -172,7 +173,7 @@ def _filter_batch(
 
 def _judge(job: FilterJob, one: Filter, text: pa.LargeStringArray) -> np.ndarray:
     if one.function:
-        function = custom.load_function(one, *job.sources[one.function])
+        function = load_function(one, job.code[one.function])
         return np.where(custom.call_function(one, function, text), one.function, "")
     return gopher.judge(
         text, quality=one.rule != "gopher_repetition", repetition=one.rule != "gopher_quality"

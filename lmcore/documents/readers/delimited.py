@@ -109,19 +109,19 @@ def is_table(start: str, request: Request) -> bool:
     if request.fields and not any(fold(field) in heading for field in request.fields):
         return False
     header = find_header([line + "\n" for line in top[: GUESSED_HEADER_LINES + 1]], request)
-    if (
-        not header
-        or header.line > GUESSED_HEADER_LINES
-        or len(header.names) < 2
-        or not _all_names(header.names)
-    ):
+    if not header or header.line > GUESSED_HEADER_LINES:
+        return False
+    names = (
+        header.names if header.names[-1] else header.names[:-1]
+    )  # some writers end each row with a delimiter
+    if len(names) < 2 or not _all_names(names):
         return False
     if header.delimiter != "\t" and header.delimiter + " " in top[header.line - 1]:
         return False
     rows = _rows(
         (line[:HEADER_CHARS] + "\n" for line in top[header.line :]), 1, header.delimiter, request.quotes
     )
-    widths = [len(row.value) for row in rows if isinstance(row, Record) and any(row.value)]
+    widths = [len(row.value) for row in rows if isinstance(row, Record) and any(map(str.strip, row.value))]
     return len(widths) >= (1 if request.fields else 3) and set(widths) == {len(header.names)}
 
 
