@@ -14,6 +14,10 @@ class Stopped(LmcoreError):
     """The work was abandoned on request."""
 
 
+def request() -> None:
+    requested.set()
+
+
 def check() -> None:
     if requested.is_set():
         raise Stopped("Stopped before the work was finished.")

@@ -10,6 +10,7 @@ from typing import Any
 from prefect import Task
 from prefect.futures import PrefectFuture
 
+from lmcore import stopping
 from lmcore.dataset.store import OUTPUT_MARKER
 from lmcore.errors import InputError, LmcoreError, needs_extra
 from lmcore.recipe import Recipe
@@ -90,9 +91,11 @@ class Cluster:
             raise self._lost() from None
 
     def abandon(self, future: Any) -> None:
-        """A task that has started runs on, but all that it writes is whole."""
+        """On a cluster that others may share, a task that has started runs on. All that it writes is whole."""
         if self.client.status == "running":
             future.wrapped_future.cancel()
+            if self.address == "local":
+                self.client.run(stopping.request, on_error="ignore")
 
     def _vet(self, workers: list[str]) -> None:
         found = (
