@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from flows import views
-from flows.summary import describe_result
+from flows.summary import counted, describe_result
 from lmcore.errors import MENDING, DamagedError, InputError, LmcoreError, is_from_a_storage_client
 from lmcore.redaction import redact
 from lmcore.terminal import printable
@@ -25,7 +25,7 @@ app = typer.Typer(
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe, a YAML file.")]
 Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The recipe's output folder.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.lr=1e-3.")
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, such as optimizer.lr=1e-3.")
 ]
 Profile = Annotated[str | None, typer.Option(metavar="NAME", help="Lay this profile over the recipe.")]
 Version = Annotated[str | None, typer.Option(metavar="ID", help="This version, not the current one.")]
@@ -139,7 +139,7 @@ def plan(
 def serve(
     recipes: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RECIPE]... [KEY=VALUE]...", help="Recipes, then overrides."),
+        typer.Argument(metavar="RECIPE|KEY=VALUE", help="Recipes, then overrides."),
     ] = None,
     profile: Profile = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 takes any free one.")] = 4200,
@@ -161,7 +161,7 @@ def verify(output: Output, version: Version = None, as_json: AsJson = False) -> 
     problems, files = find_problems(dataset), len(dataset.manifest.files)
     if as_json or not problems:
         result = {"id": dataset.id, "files": files, "problems": problems}
-        show(result, f"Dataset {dataset.id} is whole: {files:,} files checked.", as_json)
+        show(result, f"Dataset {dataset.id} is whole: {counted(files, 'file')} checked.", as_json)
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:50])
         raise DamagedError(f"Dataset {dataset.id} is damaged:{listed}\n{MENDING}")
@@ -174,7 +174,7 @@ def gc(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Remove old versions, unused cache and finished runs' checkpoints."""
+    """Remove old versions, unused cache and spent checkpoints."""
     from lmcore.dataset.retention import collect
 
     found = collect(_folder(output), keep, dry_run)
@@ -184,9 +184,7 @@ def gc(
 @app.command()
 def pin(
     output: Output,
-    version: Annotated[
-        str | None, typer.Argument(metavar="[ID]", help="By default, the current one.")
-    ] = None,
+    version: Annotated[str | None, typer.Argument(metavar="ID", help="By default, the current one.")] = None,
     remove: Annotated[bool, typer.Option("--remove", help="Take the pin off.")] = False,
     as_json: AsJson = False,
 ) -> None:

@@ -91,6 +91,7 @@ def _supervise(
             flush=True,
         )
         supervisor = Supervisor(client, served, dashboard)
+        supervisor.check_notifiers()
         try:
             while not server or server.process.poll() is None:
                 try:

@@ -12,6 +12,10 @@ def short_path(path: str) -> str:
     return one_line(path if relative.startswith("..") else relative)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def describe_result(result: dict[str, Any]) -> str:
     lines = []
     if vocabulary := result.get("vocabulary"):
@@ -62,7 +66,9 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
         ]
     if short := dataset["short_evaluation_items"]:
         lines.append(
-            _row("unchecked", f"{short:,} evaluation items have fewer words than decontaminate.ngram")
+            _row(
+                "unchecked", f"{counted(short, 'evaluation item')} with fewer words than decontaminate.ngram"
+            )
         )
     if unused := dataset["unused_columns"]:
         lines.append(_row("not used", f"the columns {listing(unused, 8)}; see vision.columns"))
@@ -95,6 +101,8 @@ def _training(training: dict[str, Any]) -> list[str]:
     return [
         f"Run {training['id']} in {short_path(training['path'])}{state}",
         _row("model", f"{training['parameters']:,} parameters in {short_path(training['model'])}"),
+        *[_row("began with", f"the model of run {training['started_from']}")]
+        * bool(training["started_from"]),
         _row("steps", f"{training['steps']:,}, peak learning rate {training['peak_lr']:.3g}"),
         _row(
             "loss",

@@ -5,6 +5,7 @@ overlap with leases, which outlive a kill. On one machine, processes and locks t
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -53,6 +54,17 @@ class Supervisor:
                     _log(recipe.describe())
             if (due := self._due(recipe)) and os.path.realpath(recipe.file) not in busy:
                 self._start(recipe, due[0])
+
+    def check_notifiers(self) -> None:
+        """Only a warning, since blocks are made in the dashboard, which has to be running for that."""
+        for recipe in self.served:
+            if recipe.schedule and (name := recipe.schedule.notify):
+                try:
+                    load_notifier(name)
+                except ValueError:
+                    _log(
+                        f"{recipe.name}: there is no notification block {name}. Make it at {self.dashboard}/blocks"
+                    )
 
     def stop_all(self) -> None:
         """A training saves first."""
@@ -109,6 +121,9 @@ class Supervisor:
         assert state
         failed = state.is_failed() or state.is_crashed()
         outcome, cause = f"{recipe.name}: {(state.name or '').lower()}", redact(state.message or "") * failed
+        cause = re.sub(
+            r"^Flow run encountered an exception: ((Input|HeldBack|Lmcore|Busy|Damaged)Error: )?", "", cause
+        )
         _log(f"{outcome}. {cause}")
         if failed and recipe.schedule and recipe.schedule.notify:
             try:

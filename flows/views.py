@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flows.summary import describe_documents, describe_vision, describe_vocabulary, short_path
+from flows.summary import counted, describe_documents, describe_vision, describe_vocabulary, short_path
 from lmcore.terminal import one_line
 
 
@@ -16,9 +16,11 @@ def describe_starter(chosen: dict[str, Any]) -> str:
         if items:
             lines += [f"{title}:", *(f"  {one_line(item)}" for item in items[:10])]
             lines += [f"  and {len(items) - 10:,} more (see --json)"] * (len(items) > 10)
-    return "\n".join(
-        [*lines, f"Next: `lmcore inspect {recipe}` to see documents, then `lmcore run {recipe}`."]
-    )
+    steps = f"`lmcore inspect {recipe}` to see documents"
+    if "vision" in chosen:
+        steps = f"`lmcore prepare {recipe}`, and `lmcore inspect {recipe}` to see samples"
+    steps += f", then `lmcore run {recipe}`" * chosen.get("trainable", True)
+    return "\n".join([*lines, f"Next: {steps}."])
 
 
 def place(row: dict[str, Any]) -> str:
@@ -46,8 +48,9 @@ def describe_inspection(found: dict[str, Any]) -> str:
         for name, source in found["sources"].items():
             passed = f", {len(source['passed_over']):,} passed over" if source["passed_over"] else ""
             lines.append(
-                f"  {one_line(name)}: {source['bytes']:,} bytes in {source['files']:,} file(s){passed}"
+                f"  {one_line(name)}: {source['bytes']:,} bytes in {counted(source['files'], 'file')}{passed}"
             )
+        lines += ["\nVision samples show after `lmcore prepare`."] * ("vision" in found["sources"])
     lines += ["\nDocuments"] * bool(found["documents"])
     for document in found["documents"]:
         size = f" ({document['tokens']:,} tokens)" if "tokens" in document else ""
@@ -94,11 +97,11 @@ def describe_change(change: dict[str, str]) -> str:
 
 def describe_plan(plan: dict[str, Any]) -> str:
     if plan["up_to_date"]:
-        return f"Nothing to redo: all {plan['files']['reused']:,} files are reused.\nTraining: {plan['training']}"
+        return f"Nothing to redo: {counted(plan['files']['reused'], 'file')} reused.\nTraining: {plan['training']}"
     why = [*plan["reasons"], *map(describe_change, plan["changes"][:20])]
     why += [f"and {len(plan['changes']) - 20:,} more (see --json)"] * (len(plan["changes"]) > 20)
     work = [
-        stage if stage in ("build vocabulary", "export") else f"{stage}: {count:,} file(s)"
+        stage if stage in ("build vocabulary", "export") else f"{stage}: {counted(count, 'file')}"
         for stage, count in plan["stages"].items()
         if count
     ]
@@ -108,7 +111,7 @@ def describe_plan(plan: dict[str, Any]) -> str:
         [
             "Why",
             *(f"  {line}" for line in why),
-            f"To do ({plan['files']['reused']:,} files are reused)",
+            f"To do ({counted(plan['files']['reused'], 'file')} reused)",
             *(f"  {line}" for line in [*work, "publish"]),
             f"Disk: about {size(plan['disk_bytes'])} more{free}",
             f"Training: {plan['training']}",
@@ -120,7 +123,8 @@ def describe_garbage(found: dict[str, Any]) -> str:
     verb = "Would remove" if found["dry_run"] else "Removed"
     return "\n".join(
         [
-            f"{verb} {len(found['versions'])} version(s) and {found['files']:,} files, {size(found['bytes'])}.",
+            f"{verb} {counted(len(found['versions']), 'version')} and {counted(found['files'], 'file')}, "
+            f"{size(found['bytes'])}.",
             *(f"  {verb.lower()} {version}" for version in found["versions"]),
             *(f"  kept {version}: {why}" for version, why in found["kept"].items()),
         ]

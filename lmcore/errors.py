@@ -62,4 +62,7 @@ def matches_nothing(path: str) -> str:
 
 
 def needs_extra(what: str, extra: str) -> str:
-    return f"{what} needs the extra lmcore[{extra}]. From lmcore's checkout: pip install '.[{extra}]'"
+    return (
+        f"{what} needs the extra lmcore[{extra}]. Add [{extra}] to what you installed lmcore from: "
+        f"in its checkout, pip install '.[{extra}]'"
+    )

@@ -15,7 +15,7 @@ from lmcore.documents.readers import fault, read_records
 from lmcore.documents.readers.fields import document_text
 from lmcore.documents.readers.records import Broken, Record
 from lmcore.documents.settings import Source, Split
-from lmcore.errors import InputError, unknown
+from lmcore.errors import InputError, listing, unknown
 from lmcore.recipe import Recipe
 
 MOST_IDS_A_CHARACTER = 4
@@ -68,7 +68,7 @@ def inspect_dropped(
     counts = drop_reasons(dataset)
     reasons = [reason] if reason in counts else [known for known in counts if known.startswith(reason)]
     if not reasons:
-        raise InputError(f"Nothing was dropped for that: {unknown('reason', reason, counts)}")
+        raise InputError(f"Nothing was dropped as {reason!r}. Reasons in this dataset: {listing(counts)}.")
 
     def shortened(entry: dict[str, Any]) -> dict[str, Any]:
         kept = {"kept": shortened(entry["kept"])} if "kept" in entry else {}
@@ -101,18 +101,18 @@ def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) 
     """The first documents of each source, straight from its files."""
     if source and source not in recipe.sources:
         raise InputError(unknown("source", source, recipe.sources))
-    listings = {name: listing for name, listing in list_sources(recipe).items() if source in (None, name)}
-    streams = [_read(name, recipe.sources[name], listing, recipe) for name, listing in listings.items()]
+    listings = {name: listed for name, listed in list_sources(recipe).items() if source in (None, name)}
+    streams = [_read(name, recipe.sources[name], listed, recipe) for name, listed in listings.items()]
     documents = [row | {"text": row["text"][: amounts.chars]} for row in _in_turn(streams, amounts.documents)]
     if recipe.vision and not source:
         listings["vision"] = list_input(recipe, "vision")
     sources = {
         name: {
-            "files": len(listing.files),
-            "bytes": sum(file.size for file in listing.files),
-            "passed_over": listing.passed_over,
+            "files": len(listed.files),
+            "bytes": sum(file.size for file in listed.files),
+            "passed_over": listed.passed_over,
         }
-        for name, listing in listings.items()
+        for name, listed in listings.items()
     }
     return {"dataset": None, "sources": sources, "documents": documents, "windows": []}
 
@@ -121,8 +121,8 @@ def _in_turn(streams: list[Iterator[dict[str, Any]]], count: int) -> Iterator[di
     return islice((row for rows in zip_longest(*streams) for row in rows if row), count)
 
 
-def _read(name: str, source: Source, listing: Listing, recipe: Recipe) -> Iterator[dict[str, Any]]:
-    for file in listing.files:
+def _read(name: str, source: Source, listed: Listing, recipe: Recipe) -> Iterator[dict[str, Any]]:
+    for file in listed.files:
         for item in read_records(file, recipe.request_for(name)):
             if isinstance(item, Record):
                 text = document_text(item, source.text)

@@ -1,6 +1,7 @@
 """The recipe: one YAML file, with a profile and overrides laid over it, checked before any work."""
 
 import glob
+import importlib.util
 import os
 import re
 from collections.abc import Sequence
@@ -13,8 +14,8 @@ from ruamel.yaml import YAML, YAMLError
 from lmcore.cores import available_cores
 from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.settings import FileSettings, Source, SplitSettings
-from lmcore.errors import InputError, matches_nothing, unknown
-from lmcore.export.settings import ExportSettings
+from lmcore.errors import InputError, matches_nothing, needs_extra, unknown
+from lmcore.export.settings import TEXT_ONLY, ExportSettings
 from lmcore.schedule import ScheduleSettings
 from lmcore.settings import RecipePath, Settings, parse
 from lmcore.tokenizer.settings import TokenizerSettings
@@ -78,6 +79,14 @@ class Recipe(Settings):
                 if "://" not in path and not glob.has_magic(path) and not os.path.lexists(path):
                     raise InputError(f"{key}.path: {matches_nothing(path)}")
 
+    def check_extras(self, training: bool) -> None:
+        for wanted, what, module, extra in (
+            (self.cluster, "`cluster`", "prefect_dask", "dask"),
+            (training and self.train.tensorboard, "train.tensorboard", "tensorboard", "tensorboard"),
+        ):
+            if wanted and not importlib.util.find_spec(module):
+                raise InputError(needs_extra(what, extra))
+
     @field_validator("workers", mode="before")
     @classmethod
     def _auto_workers(cls, workers: object) -> object:
@@ -104,7 +113,9 @@ class Recipe(Settings):
         return self
 
     @model_validator(mode="after")
-    def _export_has_its_own_place(self) -> Self:
+    def _export_has_text_and_its_own_place(self) -> Self:
+        if self.export and not self.sources:
+            raise ValueError(TEXT_ONLY)
         own = ("dataset", "versions", "cache", "runs", "model")
         if self.export and any(f"{self.export.path}/".startswith(f"{self.output}/{name}/") for name in own):
             raise ValueError(f"export.path is inside one of the output's own folders ({', '.join(own)})")
@@ -113,11 +124,14 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _weights_are_shares(self) -> Self:
         weights = [source.weight for source in self.sources.values() if source.split != "validation"]
+        weights += [None] * bool(self.vision)
         given = sum(weight for weight in weights if weight is not None)
         if None in weights and given >= 1:
+            others = "vision samples" if self.vision else "those without one"
+            way_out = "Keep" if self.vision else "Give every source a weight, or keep"
             raise ValueError(
-                f"the sources' weights add up to {given:g}, which leaves no share for those without one. "
-                "Give every source a weight, or keep the sum under 1."
+                f"the sources' weights add up to {given:g}, which leaves no share for {others}. "
+                f"{way_out} the sum under 1."
             )
         if weights and None not in weights and given == 0:
             raise ValueError("every source has weight 0, so there is nothing to train on")
@@ -140,6 +154,11 @@ def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequenc
         given["model"] = {"type": "qwen3_vl", **(model or {})}
     saved_model = model.get("path") if isinstance(model, dict) else None
     if saved_model and isinstance(tokenizer, dict) and tokenizer.get("type", "pretrained") == "pretrained":
+        if tokenizer.get("vocab_size"):
+            raise InputError(
+                f"{file}: model.path brings its own vocabulary, so tokenizer.vocab_size cannot apply. "
+                "Remove it, or pass tokenizer=null."
+            )
         given["tokenizer"] = {"type": "pretrained", "path": saved_model, **tokenizer}
     recipe = parse(Recipe, given, f"The recipe {file} is wrong", path.parent)
     recipe._file = path

@@ -19,7 +19,7 @@ class ScheduleSettings(Settings):
     timezone: str = "UTC"
     flow: Literal["pipeline", "prepare", "train"] = "pipeline"
     max_loss: float = Field(DEFAULT_MAX_LOSS, ge=0, le=1)
-    notify: str | None = Field(None, pattern=r"^[\w-]+/[\w-]+$")
+    notify: str | None = None
 
     @field_validator("interval", mode="before")
     @classmethod
@@ -39,6 +39,15 @@ class ScheduleSettings(Settings):
         except CronSimError as error:
             raise ValueError(f"{cron!r} is not a cron expression such as '0 2 * * *' ({error})") from None
         return cron
+
+    @field_validator("notify")
+    @classmethod
+    def _names_a_block(cls, name: str) -> str:
+        if not re.fullmatch(r"[\w-]+/[\w-]+", name):
+            raise ValueError(
+                f"should be a block's type and name, such as slack-webhook/alerts, but is {name!r}"
+            )
+        return name
 
     @field_validator("timezone")
     @classmethod

@@ -11,12 +11,15 @@ import transformers
 from PIL import Image
 
 from lmcore import Dataset
+from lmcore.build.plan import plan
 from lmcore.errors import InputError
+from lmcore.export.writing import export_once
 from lmcore.inspection import inspect_samples
 from lmcore.recipe import load_recipe
 from lmcore.starter.drafting import write_starter
 from lmcore.training.generate import Sampler
 from lmcore.training.launch import train_recipe
+from lmcore.training.order import Order
 from lmcore.vision import VisionEncoder, media
 
 from support import (
@@ -305,3 +308,46 @@ def test_a_marked_prompt_a_system_column_and_a_data_url(project, tmp_path):
     )
     assert samples(tmp_path)[0]["text"] == "<|im_start|>system\nS<|im_end|>\n" + chat("Look:" + PICTURE, "A")
     assert summary["unused_columns"] == ["topic"]
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    rows = [{"image": write_picture(tmp_path / f"{n}.png", n).name, "text": "a colour"} for n in range(3)]
+    write_rows(tmp_path / "table.jsonl", rows)
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(500))
+    keys = {"split": {"validation": 0}, "train": {"seq_length": 32}}
+    return write_recipe(tmp_path, vision={"path": "table.jsonl", "size": 32}, **keys)
+
+
+def test_a_sources_weight_leaves_the_rest_of_the_tokens_to_vision(mixed, tmp_path):
+    prepare(mixed, "sources.docs.weight=0.3")
+    dataset = Dataset.open(tmp_path / "out")
+    samples, windows = Order(dataset, load_recipe(mixed).train).deal(0, 10_000)
+    (file,) = dataset.manifest.samples
+    text, vision = 32 * len(windows), len(samples) * file.tokens / file.rows
+    assert text / (text + vision) == pytest.approx(0.3, abs=0.001)
+    with pytest.raises(InputError, match="no share for vision samples"):
+        load_recipe(mixed, overrides=["sources.docs.weight=1"])
+
+
+def test_a_plan_counts_the_pictures_that_a_new_size_redoes(mixed):
+    prepare(mixed)
+    planned = plan(load_recipe(mixed, overrides=["vision.size=64"]))
+    assert planned["stages"]["decode media"] == 3
+    assert planned["files"] == prepare(mixed, "vision.size=64")["files"]
+
+
+def test_a_dataset_with_no_text_is_not_exported_as_nothing(mixed, tmp_path):
+    prepare(mixed, "sources.docs=null")
+    with pytest.raises(InputError, match="text only"):
+        export_once(Dataset.open(tmp_path / "out"), tmp_path / "export", "bin")
+    with pytest.raises(InputError, match="text only"):
+        load_recipe(mixed, overrides=["sources.docs=null", "export={format: bin, path: export}"])
+    assert not (tmp_path / "export").exists()
+
+
+def test_init_says_when_no_picture_has_a_caption(tmp_path):
+    write_picture(tmp_path / "data/a.png", 1)
+    assert not write_starter(str(tmp_path / "data"), tmp_path / "one.yaml")["trainable"]
+    (tmp_path / "data/a.txt").write_text("a colour")
+    assert write_starter(str(tmp_path / "data"), tmp_path / "two.yaml")["trainable"]

@@ -23,9 +23,11 @@ from lmcore.vision.settings import TOKEN_SIDE
 # Rough sizes, for each byte of text: as it is packed in its file, in the cache of documents, as ids, and exported.
 PACKED, CACHED, TOKENIZED, EXPORTED = 1 / 3, 0.5, 0.45, 0.8
 PIXEL_BYTES_A_FILE_BYTE = 20
+PIXEL_SETTINGS = ("vision.max_pixels", "vision.size")
 
 
 def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
+    recipe.check_extras(training=True)
     build = Build(recipe, rebuild_vocab)
     _fingerprint(build, build.fingerprint_jobs())
     text, stages = build.text, {}
@@ -69,6 +71,11 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
     if stages.get("load samples") and before:  # which media the changed tables name is not known yet
         inputs.files["media"] = before.files.get("media", {}) | inputs.files.get("media", {})
     changes = differences(before, inputs)
+    if recipe.vision and any(change["what"] in PIXEL_SETTINGS for change in changes):
+        unseen = max(0, len(inputs.files["media"]) - len(media))  # named before, so most likely still
+        stages["decode media"] += unseen
+        processed += unseen
+        disk += unseen * 3 * (recipe.vision.size**2 if recipe.vision.size else recipe.vision.max_pixels)
     reasons = _reasons(build, rebuild_vocab, unexplained=any(stages.values()) and not changes)
     if recipe.export and (
         changes
@@ -142,7 +149,8 @@ def _plan_vision(build: Build) -> tuple[Sequence[InputFile], dict[str, int], flo
 
 def _reasons(build: Build, rebuild_vocab: bool, unexplained: bool) -> list[str]:
     if not build.previous:
-        return ["nothing is published yet, or its manifest is damaged"]
+        published = build.store.names("versions")
+        return ["the current manifest is damaged or missing" if published else "nothing is published yet"]
     reasons = []
     if not build.vocabulary or build.vocabulary.fingerprint != build.previous.vocabulary.fingerprint:
         reasons.append(

@@ -39,6 +39,8 @@ class Dataset:
     @classmethod
     def open(cls, output: str | os.PathLike[str], version: str | None = None) -> "Dataset":
         """Open an output's current version, or the one with the id `version`, or a version's own folder."""
+        if os.path.isfile(output):
+            raise InputError(f"{output} is a file. Dataset.open takes a recipe's output folder.")
         store = open_store(output)
         folder = f"versions/{version}" if version else CURRENT
         if version and not store.exists(f"{folder}/manifest.json"):

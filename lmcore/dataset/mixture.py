@@ -13,14 +13,27 @@ from lmcore.errors import InputError
 
 
 def source_shares(manifest: Manifest, split: Split = "train") -> dict[str, float]:
-    """Each source's share of the tokens. Those without a weight divide what is left by their sizes."""
-    sizes = {name: size for name in manifest.sources if (size := manifest.token_count(split, name))}
-    given = {name: manifest.sources[name].weight if split == "train" else None for name in sizes}
-    left = 1 - sum(weight or 0 for weight in given.values())
-    unweighted = sum(size for name, size in sizes.items() if given[name] is None)
-    shares = {name: left * sizes[name] / unweighted if w is None else w for name, w in given.items()}
+    """Each source's share of the text's tokens."""
+    shares, _ = _divide(manifest, split)
     total = sum(shares.values())
     return {name: share / total for name, share in shares.items() if share}
+
+
+def vision_share(manifest: Manifest) -> float:
+    """Of all training tokens."""
+    shares, vision = _divide(manifest, "train")
+    return vision / (vision + sum(shares.values())) if vision else 0
+
+
+def _divide(manifest: Manifest, split: Split) -> tuple[dict[str, float], float]:
+    """Vision samples and the sources without a weight divide what is left by their sizes."""
+    sizes = {name: size for name in manifest.sources if (size := manifest.token_count(split, name))}
+    given = {name: manifest.sources[name].weight if split == "train" else None for name in sizes}
+    left = max(0, 1 - sum(weight or 0 for weight in given.values()))
+    vision = sum(file.tokens * file.answered / file.rows for file in manifest.sample_files(split))
+    unweighted = vision + sum(size for name, size in sizes.items() if given[name] is None)
+    shares = {name: left * sizes[name] / unweighted if w is None else w for name, w in given.items()}
+    return shares, left * vision / unweighted if vision else 0
 
 
 class Mixture:
@@ -30,6 +43,8 @@ class Mixture:
         self, store: Store, manifest: Manifest, split: Split, seq_length: int, seed: int | None
     ) -> None:
         self.shares = source_shares(manifest, split)
+        if manifest.vision and not manifest.tokens:
+            raise InputError("This dataset has only vision samples, which `vision_batches` gives.")
         if not self.shares:
             way_out = "Lower" if split == "train" else "Raise"
             raise InputError(

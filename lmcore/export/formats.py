@@ -20,6 +20,7 @@ from lmcore.documents.readers.tfrecord import example_class, frame
 from lmcore.documents.settings import SPLITS
 from lmcore.documents.units import grouped
 from lmcore.errors import InputError
+from lmcore.export.settings import TEXT_ONLY
 from lmcore.hashing import digest
 
 GPT2_VOCAB_SIZE = 50257
@@ -46,6 +47,8 @@ def check_fits(format: str, vocab_size: int) -> None:
 
 def pieces(dataset: Dataset, format: str, folder: str) -> list[Piece]:
     """`folder` is where the files will be read from."""
+    if not dataset.manifest.tokens:
+        raise InputError(TEXT_ONLY)
     check_fits(format, dataset.manifest.vocabulary.size)
     if format == "megatron":
         return list(_megatron(dataset, folder))

@@ -8,6 +8,7 @@ from lmcore.errors import InputError
 from lmcore.settings import RecipePath, Settings, one_of
 
 EXPORT_FORMATS = ("bin", "megatron", "tfrecord")
+TEXT_ONLY = "An export holds text only, and this dataset has no text sources."
 
 
 def local_only(path: str) -> str:

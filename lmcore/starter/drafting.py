@@ -14,6 +14,7 @@ from lmcore.recipe import load_recipe
 from lmcore.starter.media import vision_source
 from lmcore.starter.survey import Group, Survey, cover, survey
 from lmcore.terminal import one_line
+from lmcore.vision.locating import sort_files
 
 HAN = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 TEXT_BYTES_A_TOKEN_TYPE = 500
@@ -49,7 +50,7 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict
     listing = list_files([path], exclude=[str(recipe_file)])
     vision = vision_source(listing, path)
     text, chosen = (
-        _vision_recipe(vision, recipe_file.parent)
+        _vision_recipe(vision, listing, recipe_file.parent)
         if vision
         else _text_recipe(listing, path, recipe_file.parent)
     )
@@ -61,14 +62,18 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict
     return {"recipe": str(recipe_file), **chosen, "passed_over": listing.passed_over}
 
 
-def _vision_recipe(settings: dict[str, Any], folder: Path) -> tuple[str, dict[str, Any]]:
+def _vision_recipe(settings: dict[str, Any], listing: Listing, folder: Path) -> tuple[str, dict[str, Any]]:
     settings = settings | {"path": _relative(settings["path"], folder)}
     text = "vision:\n" + "".join(f"  {key}: {_yaml(value)}\n" for key, value in settings.items())
     answers = settings.get("columns", {}).get("text")
     note = "vision: the files are pictures or clips" + (
         f"; the answers are in {answers!r}" if answers else ""
     )
-    return text + VISION_TRAINING, {"sources": {}, "vision": settings, "notes": [note], "left_out": []}
+    found = sort_files(listing)
+    trainable = bool(found.tables or any(caption for _, caption in found.loose))
+    note += "" if trainable else "; none has a caption in a .txt file of its name, which training needs"
+    chosen = {"sources": {}, "vision": settings, "notes": [note], "left_out": [], "trainable": trainable}
+    return text + VISION_TRAINING, chosen
 
 
 def _text_recipe(listing: Listing, path: str, folder: Path) -> tuple[str, dict[str, Any]]:

@@ -79,6 +79,8 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, parse_special: bool = True) -> list[int]:
         """With `parse_special=False`, text that spells a special token gets ordinary ids."""
+        if not isinstance(text, str):
+            raise InputError(f"encode takes one string, but got a {type(text).__name__}.")
         backend = self.backend if parse_special else self.plain
         return backend.encode(text, add_special_tokens=add_special_tokens).ids
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lmcore.errors import InputError
 from lmcore.settings import parse_section
 from lmcore.training.muon import Muon
 from lmcore.training.settings import (
@@ -21,6 +22,8 @@ NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)  # the only ones whose weights 
 
 def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -> torch.optim.Optimizer:
     """`config` is a recipe, or any mapping with its `optimizer` section."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"build_optimizer takes the model itself, but got a {type(model).__name__}.")
     config = config or {}
     settings = parse_section(OptimizerSettings, config, "optimizer")
     default_peak = FINE_TUNING_PEAK_LR if (config.get("model") or {}).get("path") else DEFAULT_PEAK_LR

@@ -1,13 +1,16 @@
 """Which samples a run's steps train on. Importing this does not load torch."""
 
+from fractions import Fraction
+
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.mixture import source_shares, vision_share
 from lmcore.errors import InputError, listing
 from lmcore.training.settings import TrainSettings
 from lmcore.vision.reading import SampleReader
 
 
 class Order:
-    """Samples are numbered from the start of the run. Vision samples and windows of text are evenly mixed."""
+    """Samples are numbered from the start of the run. Vision samples and windows of text are interleaved."""
 
     def __init__(self, dataset: Dataset, settings: TrainSettings) -> None:
         manifest = dataset.manifest
@@ -21,11 +24,18 @@ class Order:
             )
         self.manifest, self.settings = manifest, settings
         self.samples = SampleReader(dataset.store, manifest, "train", settings.seed, answered_only=True)
-        has_text = manifest.token_count("train") or not manifest.vision
+        has_text = source_shares(manifest) or not manifest.vision
         self.text = dataset.windows("train", settings.seq_length, settings.seed) if has_text else None
         self.per_epoch = len(self.samples) + (self.text.per_epoch if self.text else 0)
         if not self.per_epoch:
             raise InputError("Every sample with an answer is held out. Lower split.validation.")
+        self._vision_part = Fraction(len(self.samples), self.per_epoch)  # of the run's samples
+        weighted = any(source.weight is not None for source in manifest.sources.values())
+        if weighted and self.text and (share := vision_share(manifest)):
+            files = manifest.sample_files("train")
+            tokens_a_sample = sum(file.tokens for file in files) / sum(file.rows for file in files)
+            samples, windows = share / tokens_a_sample, (1 - share) / settings.seq_length
+            self._vision_part = Fraction(samples / (samples + windows))
 
     @property
     def steps(self) -> int:
@@ -38,7 +48,7 @@ class Order:
 
     def deal(self, first: int, count: int) -> tuple[range, range]:
         """Which vision samples, and which windows of text, these samples of the run are."""
-        start, end = (number * len(self.samples) // self.per_epoch for number in (first, first + count))
+        start, end = (int(number * self._vision_part) for number in (first, first + count))
         return range(start, end), range(first - start, first + count - end)
 
     def epochs_by_source(self) -> dict[str, float]:

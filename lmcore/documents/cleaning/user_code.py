@@ -100,7 +100,8 @@ def _load(given: Filter, code: Code) -> Callable[..., Any]:
         return getattr(module, _parts(given)["name"])
     except (Exception, SystemExit) as error:
         raise InputError(
-            f"clean.filters: cannot load {given.function}: {type(error).__name__}: {error}"
+            f"clean.filters: cannot load {given.function}: {type(error).__name__}: "
+            + str(error).replace(module.__name__, _parts(given)["module"])
         ) from None
 
 
