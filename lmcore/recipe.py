@@ -124,14 +124,11 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _weights_are_shares(self) -> Self:
         weights = [source.weight for source in self.sources.values() if source.split != "validation"]
-        weights += [None] * bool(self.vision)
         given = sum(weight for weight in weights if weight is not None)
         if None in weights and given >= 1:
-            others = "vision samples" if self.vision else "those without one"
-            way_out = "Keep" if self.vision else "Give every source a weight, or keep"
             raise ValueError(
-                f"the sources' weights add up to {given:g}, which leaves no share for {others}. "
-                f"{way_out} the sum under 1."
+                f"the sources' weights add up to {given:g}, which leaves no share for those without one. "
+                "Give every source a weight, or keep the sum under 1."
             )
         if weights and None not in weights and given == 0:
             raise ValueError("every source has weight 0, so there is nothing to train on")

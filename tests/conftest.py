@@ -63,3 +63,11 @@ def lmcore(server, tmp_path):
         return json.loads(done.stdout) if "--json" in arguments else done
 
     return run
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With several test processes, one takes all that needs Prefect, so that there is still one server."""
+    for item in items:
+        group = "prefect" if "home" in item.fixturenames else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))

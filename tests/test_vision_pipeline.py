@@ -326,8 +326,15 @@ def test_a_sources_weight_leaves_the_rest_of_the_tokens_to_vision(mixed, tmp_pat
     (file,) = dataset.manifest.samples
     text, vision = 32 * len(windows), len(samples) * file.tokens / file.rows
     assert text / (text + vision) == pytest.approx(0.3, abs=0.001)
-    with pytest.raises(InputError, match="no share for vision samples"):
-        load_recipe(mixed, overrides=["sources.docs.weight=1"])
+
+
+def test_weights_that_leave_nothing_divide_only_the_text(mixed, tmp_path):
+    sources = [
+        f"sources.{name}={{path: data, weight: {w}}}" for name, w in (("a", 0.7), ("b", 0.2), ("c", 0.1))
+    ]
+    prepare(mixed, "sources.docs.path=data", "sources.docs.weight=0", *sources)
+    order = Order(Dataset.open(tmp_path / "out"), load_recipe(mixed).train)
+    assert len(order.deal(0, order.per_epoch)[0]) == 3
 
 
 def test_a_plan_counts_the_pictures_that_a_new_size_redoes(mixed):

@@ -29,7 +29,7 @@ def _divide(manifest: Manifest, split: Split) -> tuple[dict[str, float], float]:
     """Vision samples and the sources without a weight divide what is left by their sizes."""
     sizes = {name: size for name in manifest.sources if (size := manifest.token_count(split, name))}
     given = {name: manifest.sources[name].weight if split == "train" else None for name in sizes}
-    left = max(0, 1 - sum(weight or 0 for weight in given.values()))
+    left = max(0, round(1 - sum(weight or 0 for weight in given.values()), 12))
     vision = sum(file.tokens * file.answered / file.rows for file in manifest.sample_files(split))
     unweighted = vision + sum(size for name, size in sizes.items() if given[name] is None)
     shares = {name: left * sizes[name] / unweighted if w is None else w for name, w in given.items()}

@@ -20,7 +20,7 @@ def adapt(model: Any, settings: TrainSettings) -> Any:
     frozen = _named(model, settings.freeze)
     if settings.gradient_checkpointing:
         with blaming_settings("this model has no gradient checkpointing"):
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            model.activation_checkpointing_enable(activation_checkpointing_kwargs={"use_reentrant": False})
     if lora := settings.lora:
         import peft
         from transformers.pytorch_utils import Conv1D
