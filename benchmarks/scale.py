@@ -45,7 +45,7 @@ def simulate(bench: Bench, folder: Path) -> None:
         store = build.store
 
         def linked(file: StoredFile, name: str) -> StoredFile:
-            os.symlink(folder / os.path.basename(file.path), store.path(name))
+            _link(folder / Path(file.path).parent.name, store.path(name))
             return file.model_copy(update={"path": name})
 
         for job in build.fingerprint_jobs():
@@ -53,7 +53,7 @@ def simulate(bench: Bench, folder: Path) -> None:
         build.fingerprints.save()
         loads = build.text.load_jobs()
         (part,) = (real := load_unit(loads[0])).parts
-        os.rename(store.path(part.file.path), folder / os.path.basename(part.file.path))
+        os.rename(store.path(part.file.path), folder / "documents")
         for load in loads:
             file = linked(part.file, f"cache/documents/{load.unit.key}-0.parquet")
             own = part.model_copy(update={"file": file, "content": load.unit.key})
@@ -64,21 +64,21 @@ def simulate(bench: Bench, folder: Path) -> None:
         build.text.settle_selections()
         jobs = build.shard_jobs()
         (tokens,) = (first := write_shard(jobs[0])).files
-        os.rename(store.path(tokens.path), folder / os.path.basename(tokens.path))
+        os.rename(store.path(tokens.path), folder / "tokens")
         for one in jobs:
             files = [linked(tokens, f"cache/tokens/{one.key}-train.parquet")]
             store.save_record(
                 one.record_name, shard := first.model_copy(update={"key": one.key, "files": files})
             )
             build.text.add_shard(one, shard)
-        store.link = lambda source, name: _link_again(store.path(source), store.path(name))  # type: ignore[method-assign]
+        store.link = lambda source, name: _link(folder / "tokens", store.path(name))  # type: ignore[method-assign]
         (folder / "tokens.txt").write_text(f"{build.publish()['tokens']['train']:,}")
 
 
-def _link_again(link: str, name: str) -> None:
-    """A file can have only so many hard links."""
+def _link(target: Path, name: str) -> None:
+    """A file can have only so many hard links. A short symbolic one fits its inode, and so costs what a file does."""
     os.makedirs(os.path.dirname(name), exist_ok=True)
-    os.symlink(os.readlink(link), name)
+    os.symlink(os.path.relpath(target, os.path.dirname(name)), name)
 
 
 def main() -> None:

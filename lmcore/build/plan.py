@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from lmcore.build.build import Build
@@ -160,8 +161,10 @@ def _reasons(build: Build, rebuild_vocab: bool, unexplained: bool) -> list[str]:
         reasons.append("some of the cache is damaged or missing")
     for file in build.previous.files:
         name = build.previous.locations.get(file.path, f"{CURRENT}/{file.path}")
-        if not build.store.exists(name) or build.store.size(name) != file.bytes:
-            return [*reasons, f"{name} is damaged or missing"]
+        with suppress(FileNotFoundError):
+            if build.store.size(name) == file.bytes:
+                continue
+        return [*reasons, f"{name} is damaged or missing"]
     return reasons
 
 

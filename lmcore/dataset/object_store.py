@@ -13,13 +13,19 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import IO
 
-from lmcore.dataset.store import OUTPUT_MARKER, SCRATCH, Store, StoredFile, explaining_full_disk
+from lmcore.dataset.store import (
+    FILES_AT_ONCE,
+    OUTPUT_MARKER,
+    SCRATCH,
+    Store,
+    StoredFile,
+    explaining_full_disk,
+)
 from lmcore.errors import BusyError, InputError
 from lmcore.hashing import checksum, digest
 from lmcore.remote import filesystem, reaching, remote_stamp
 
 READ_AHEAD_BYTES = 4 << 20
-REQUESTS_AT_ONCE = 64
 
 
 @functools.cache
@@ -51,12 +57,15 @@ class ObjectStore(Store):
         top = self.path(folder).removeprefix("s3://")
         return sorted(path[len(top) + 1 :] for path in self.fs.find(top))
 
+    def size(self, name: str) -> int:
+        return self.fs.size(self.path(name))
+
     def open(self, name: str) -> IO[bytes]:
         return self.fs.open(self.path(name), "rb", block_size=READ_AHEAD_BYTES)
 
     def read_each(self, names: Iterable[str]) -> Iterator[bytes]:
         remaining = map(self.path, names)
-        while paths := list(islice(remaining, REQUESTS_AT_ONCE)):
+        while paths := list(islice(remaining, FILES_AT_ONCE)):
             for found in self.fs.cat_ranges(paths, None, None, on_error="return"):
                 if isinstance(found, Exception) and not isinstance(found, FileNotFoundError):
                     raise found

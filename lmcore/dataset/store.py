@@ -6,7 +6,8 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from typing import IO, Any, TypeVar
 
 import fsspec
@@ -17,6 +18,7 @@ from lmcore.hashing import checksum, digest
 
 OUTPUT_MARKER = ".lmcore"
 SCRATCH = "cache/scratch"
+FILES_AT_ONCE = 64
 NOT_ANYONES_WORK = {".DS_Store", "lost+found", ".gitkeep", ".gitignore"}
 
 
@@ -91,7 +93,7 @@ class Store:
         )
 
     def size(self, name: str) -> int:
-        return self.fs.size(self.path(name))
+        return os.path.getsize(self.path(name))
 
     def open(self, name: str) -> IO[bytes]:
         return self.fs.open(self.path(name), "rb")
@@ -100,12 +102,13 @@ class Store:
         return self.fs.cat_file(self.path(name))
 
     def read_each(self, names: Iterable[str]) -> Iterator[bytes]:
-        """Small files, of which a missing one reads as empty."""
-        for name in names:
-            try:
-                yield self.read(name)
-            except FileNotFoundError:
-                yield b""
+        """Small files, of which a missing one reads as empty. The disk is asked for many at once."""
+        remaining = map(self.path, names)
+        while paths := list(islice(remaining, FILES_AT_ONCE)):
+            with ExitStack() as stack:
+                files = [_open_early(path, stack) for path in paths]
+                contents = [file.read() if file else b"" for file in files]
+            yield from contents
 
     def stamp(self, name: str) -> str:
         return stamp_of(os.stat(self.path(name)))
@@ -248,6 +251,16 @@ def open_store(root: str | os.PathLike[str], kind: str = "output") -> Store:
     from lmcore.dataset.object_store import ObjectStore
 
     return ObjectStore(str(root), kind)
+
+
+def _open_early(path: str, stack: ExitStack) -> IO[bytes] | None:
+    try:
+        file = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+    except FileNotFoundError:
+        return None
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+    return file
 
 
 def _remove(path: str) -> None:
