@@ -54,11 +54,18 @@ def announce(flow_run_id: UUID | str, recipe: str) -> None:
         )
 
 
+def own_runs() -> list[Live]:
+    return (
+        [run for run in announced() if run.alive and run.pid == os.getpid()]
+        if os.environ.get(TRACKING)
+        else []
+    )
+
+
 def withdraw() -> None:
     """This process's runs have recorded their own ends."""
-    for run in announced() if os.environ.get(TRACKING) else ():
-        if run.alive and run.pid == os.getpid():
-            (home() / "live" / str(run.id)).unlink(missing_ok=True)
+    for run in own_runs():
+        (home() / "live" / str(run.id)).unlink(missing_ok=True)
 
 
 def announced() -> Iterator[Live]:
@@ -83,9 +90,8 @@ def close_run(client: "SyncPrefectClient", id: UUID, cancelled: bool = False) ->
                 else Crashed(message="Its process was killed. The next run resumes its work.")
             )
             client.set_flow_run_state(id, ended, force=True)
-            time.sleep(
-                1.5 * RECORD_EVERY_SECONDS
-            )  # until the server has stored what it last heard of the tasks
+            # Until the server has stored what it last heard of the tasks.
+            time.sleep(1.5 * RECORD_EVERY_SECONDS)
             for task in client.read_task_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[id]))):
                 if not (task.state and task.state.is_final()):
                     client.set_task_run_state(task.id, Cancelled() if cancelled else Crashed(), force=True)

@@ -53,13 +53,11 @@ def _mark_cancelled() -> None:
     """Prefect calls a run that got Ctrl-C crashed."""
     from prefect import get_client
 
-    signal.signal(
-        signal.SIGTERM, signal.SIG_IGN
-    )  # which `lmcore serve` sends to a run that it sees cancelled
+    # `lmcore serve` sends this to a run that it sees cancelled.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with get_client(sync_client=True) as client:
-        for run in live.announced() if os.environ.get(live.TRACKING) else ():
-            if run.pid == os.getpid() and run.alive:
-                live.close_run(client, run.id, cancelled=True)
+        for run in live.own_runs():
+            live.close_run(client, run.id, cancelled=True)
 
 
 def _flush() -> None:

@@ -79,10 +79,10 @@ class Recipe(Settings):
                 if "://" not in path and not glob.has_magic(path) and not os.path.lexists(path):
                     raise InputError(f"{key}.path: {matches_nothing(path)}")
 
-    def check_extras(self, training: bool) -> None:
+    def check_extras(self) -> None:
         for wanted, what, module, extra in (
             (self.cluster, "`cluster`", "prefect_dask", "dask"),
-            (training and self.train.tensorboard, "train.tensorboard", "tensorboard", "tensorboard"),
+            (self.train.tensorboard, "train.tensorboard", "tensorboard", "tensorboard"),
         ):
             if wanted and not importlib.util.find_spec(module):
                 raise InputError(needs_extra(what, extra))

@@ -13,8 +13,8 @@ UNRELIABLE = "?"  # ends a stamp that is only a size, and so cannot stand for th
 
 
 def filesystem(url: str) -> tuple[Any, str]:
+    # A listing that is remembered would hide a change.
     try:
-        # A listing that is remembered would hide a change.
         if url.count("://") == 1 and "::" in url.partition("://")[2].partition("/")[2]:
             # Here it is part of a name, where fsspec would take it for a chain of file systems.
             fs, _ = fsspec.url_to_fs(url.rpartition("/")[0].partition("::")[0], use_listings_cache=False)

@@ -28,7 +28,7 @@ PIXEL_SETTINGS = ("vision.max_pixels", "vision.size")
 
 
 def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
-    recipe.check_extras(training=True)
+    recipe.check_extras()
     build = Build(recipe, rebuild_vocab)
     _fingerprint(build, build.fingerprint_jobs())
     text, stages = build.text, {}

@@ -74,8 +74,10 @@ class Integrity:
             except FileNotFoundError:
                 return False
             earlier = self._earlier.get(file.path)
-            unchanged = earlier and earlier[0] == stamp and earlier
-            self._known[file.path] = unchanged or (stamp, self.store.describe(file.path).checksum)
+            if earlier and earlier[0] == stamp:
+                self._known[file.path] = earlier
+            else:
+                self._known[file.path] = (stamp, self.store.describe(file.path).checksum)
         return self._known[file.path][1] == file.checksum
 
     def reusable(self, names: Iterable[str], kind: type[R]) -> Iterator[R | None]:

@@ -1,7 +1,7 @@
 """Writing a token shard as Parquet.
 
-Arrow's writer works out two nesting levels for every id and widens it to 32 bits, which takes longer than
-encoding the text did. Here a row group's levels come from its offsets. The numbers in the structs are the
+Arrow's writer works out two nesting levels for every id and widens it to 32 bits, which takes over half as long
+as encoding the text. Here a row group's levels come from its offsets. The numbers in the structs are the
 fields of parquet.thrift. Reading is left to Arrow.
 """
 

@@ -57,9 +57,8 @@ class InputFile:
         if "://" in self.location or self.size > READ_WHOLE_BYTES:
             with self.open() as stream:
                 return stream.read(self.size + 1)
-        descriptor = os.open(
-            self.location, os.O_RDONLY
-        )  # with very many files, each call to the system counts
+        # With very many files, each call to the system counts.
+        descriptor = os.open(self.location, os.O_RDONLY)
         try:
             return os.read(descriptor, self.size + 1)
         finally:

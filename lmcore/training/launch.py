@@ -23,7 +23,7 @@ def check_settings(recipe: Recipe) -> None:
     """What only torch and transformers can check, for a command that would otherwise find it after hours."""
     from lmcore.training.models import build_config, choose_device
 
-    recipe.check_extras(training=True)
+    recipe.check_extras()
     choose_device(recipe.train.device)
     build_config(recipe.model, recipe.train.seq_length, None)
 

@@ -111,9 +111,8 @@ def is_table(start: str, request: Request) -> bool:
     header = find_header([line + "\n" for line in top[: GUESSED_HEADER_LINES + 1]], request)
     if not header or header.line > GUESSED_HEADER_LINES:
         return False
-    names = (
-        header.names if header.names[-1] else header.names[:-1]
-    )  # some writers end each row with a delimiter
+    # Some writers end each row with a delimiter.
+    names = header.names if header.names[-1] else header.names[:-1]
     if len(names) < 2 or not _all_names(names):
         return False
     if header.delimiter != "\t" and header.delimiter + " " in top[header.line - 1]:
