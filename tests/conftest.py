@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,48 @@ def lmcore(server, tmp_path):
         return json.loads(done.stdout) if "--json" in arguments else done
 
     return run
+
+
+class S3:
+    """moto, with a log of requests and a way to step in before one."""
+
+    def __init__(self):
+        from moto.server import create_backend_app
+
+        self.moto, self.requests = create_backend_app("s3"), []
+        self.intercept = lambda method, path: None
+
+    def __call__(self, request, respond):
+        method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
+        self.requests.append((method, path))
+        if not self.intercept(method, path):
+            return self.moto(request, respond)
+        request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+        respond("503 Slow Down", [("Content-Type", "application/xml")])
+        return [b"<Error><Code>SlowDown</Code><Message>Later</Message></Error>"]
+
+
+@pytest.fixture(scope="module")
+def s3():
+    import s3fs
+    from werkzeug.serving import make_server
+
+    app = S3()
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    app.env = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
+        "AWS_ACCESS_KEY_ID": "dummy-key-id",
+        "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in app.env.items():
+            patch.setenv(name, value)
+        app.fs = s3fs.S3FileSystem(use_listings_cache=False)
+        yield app
+    server.shutdown()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -4,15 +4,11 @@ import json
 import os
 import socket
 import subprocess
-import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import s3fs
-from moto.server import create_backend_app
-from werkzeug.serving import make_server
 
 from lmcore import Dataset
 from lmcore.build.build import Build
@@ -27,43 +23,6 @@ from lmcore.training.trace import trace
 
 from conftest import LMCORE
 from support import TINY_MODEL, prepare, sentences, write_jsonl, write_picture, write_recipe
-
-
-class S3:
-    """moto, with a log of requests and a way to step in before one."""
-
-    def __init__(self):
-        self.moto, self.requests = create_backend_app("s3"), []
-        self.intercept = lambda method, path: None
-
-    def __call__(self, request, respond):
-        method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
-        self.requests.append((method, path))
-        if not self.intercept(method, path):
-            return self.moto(request, respond)
-        request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
-        respond("503 Slow Down", [("Content-Type", "application/xml")])
-        return [b"<Error><Code>SlowDown</Code><Message>Later</Message></Error>"]
-
-
-@pytest.fixture(scope="module")
-def s3():
-    app = S3()
-    server = make_server("127.0.0.1", 0, app, threaded=True)
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    app.env = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
-        "AWS_ACCESS_KEY_ID": "dummy-key-id",
-        "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in app.env.items():
-            patch.setenv(name, value)
-        app.fs = s3fs.S3FileSystem(use_listings_cache=False)
-        yield app
-    server.shutdown()
 
 
 @pytest.fixture
