@@ -70,7 +70,15 @@ class Recipe(Settings):
 
         source = self.sources[name]
         metadata = self.clean.metadata_fields if source.filters else ()
-        return Request(source.text, source.format, source.encoding, source.separator, source.quotes, metadata)
+        return Request(
+            source.text,
+            source.format,
+            source.encoding,
+            source.separator,
+            source.quotes,
+            metadata,
+            records=source.records,
+        )
 
     def check_paths_exist(self) -> None:
         """The commonest mistake, found without listing anything."""

@@ -31,7 +31,9 @@ class FileSettings(Settings):
     """Where files are and how they were saved."""
 
     path: Annotated[tuple[RecipePath, ...], OneOrMany]
+    exclude: Annotated[tuple[str, ...], OneOrMany] = ()  # patterns as in .gitignore
     format: Annotated[str, one_of("format", FORMATS)] = "auto"
+    records: str | None = None  # where a JSON file keeps its records
     encoding: str = "utf-8"
     quotes: bool | Literal["backslash"] = True
 

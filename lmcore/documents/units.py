@@ -12,7 +12,7 @@ from lmcore.documents.fingerprints import Fingerprints, name_files
 from lmcore.documents.readers.records import Request, Span
 from lmcore.hashing import digest
 
-READER_VERSION = 1  # raise it when the same file would give other documents
+READER_VERSION = 2  # raise it when the same file would give other documents
 # For files under each size, how many make a group on average. Larger files stand alone.
 GROUP_LENGTHS = ((32 << 10, 1024), (256 << 10, 128), (1 << 20, 32))
 T = TypeVar("T")

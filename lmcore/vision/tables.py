@@ -175,7 +175,15 @@ class _Reader:
     def _table_rows(self, table: InputFile) -> Iterator[tuple[InputFile, Record | Broken]]:
         settings = self.job.settings
         fields = tuple(name for role in USUAL_NAMES for name in names_for(role, settings.columns))
-        request = Request(fields, settings.format, settings.encoding, None, settings.quotes, whole_rows=True)
+        request = Request(
+            fields,
+            settings.format,
+            settings.encoding,
+            None,
+            settings.quotes,
+            whole_rows=True,
+            records=settings.records,
+        )
         unseen = dict(settings.columns)
         for item in read_records(table, request):
             assert isinstance(item, Record | Broken)

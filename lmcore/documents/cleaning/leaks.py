@@ -65,7 +65,13 @@ def write_index(job: IndexJob) -> Index:
 
 def _texts(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[str]:
     request = Request(
-        settings.text, settings.format, settings.encoding, None, settings.quotes, whole_rows=True
+        settings.text,
+        settings.format,
+        settings.encoding,
+        None,
+        settings.quotes,
+        whole_rows=True,
+        records=settings.records,
     )
     for file in files:
         # A table may have no header, as MMLU's have not, and reading it as text loses no row to one.

@@ -21,6 +21,7 @@ class Request:
     metadata: tuple[str, ...] = ()  # fields to keep beside the text, where a record has them
     # Yield every field as Python values. A table then needs only one of `fields`, if any are named.
     whole_rows: bool = False
+    records: str | None = None  # where a JSON file keeps its records, if the recipe says
 
 
 class Span(NamedTuple):
