@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 
-from lmcore.documents.files import list_files
+from lmcore.documents.listing import list_files
 from lmcore.documents.readers import read_records, tfrecord
 from lmcore.documents.readers.archives import zstd
 from lmcore.documents.readers.fields import document_text

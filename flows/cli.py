@@ -10,7 +10,7 @@ import typer
 from flows import views
 from flows.summary import counted, describe_result
 from lmcore.errors import MENDING, DamagedError, InputError, LmcoreError, is_from_a_storage_client
-from lmcore.redaction import redact
+from lmcore.redaction import redact, with_secrets_in_environment
 from lmcore.terminal import printable
 
 app = typer.Typer(
@@ -148,7 +148,8 @@ def serve(
     from flows import serving
 
     overrides = [one for one in recipes or [] if "=" in one and not Path(one).exists()]
-    serving.serve([Path(one) for one in recipes or [] if one not in overrides], profile, overrides, port)
+    files = [Path(one) for one in recipes or [] if one not in overrides]
+    serving.serve(files, profile, with_secrets_in_environment(overrides), port)
 
 
 @app.command()
@@ -321,7 +322,8 @@ def _run_flow(
     from flows.running import connected
     from lmcore.recipe import load_recipe
 
-    settings = load_recipe(recipe, profile, overrides or [])  # a wrong recipe needs no server
+    overrides = with_secrets_in_environment(overrides or [])
+    settings = load_recipe(recipe, profile, overrides)  # a wrong recipe needs no server
     if name != "train":
         settings.check_paths_exist()
     with connected() as flows:

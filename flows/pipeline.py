@@ -12,7 +12,7 @@ from pydantic import Field
 from flows import live
 from lmcore.build.build import Build
 from lmcore.dataset.dataset import Dataset
-from lmcore.errors import FileChangedError
+from lmcore.errors import FileChangedError, may_pass
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.report.dataset import report_job
 from lmcore.schedule import DEFAULT_MAX_LOSS
@@ -38,7 +38,7 @@ from tasks.dataset import (
 from tasks.training import train_model
 from tasks.workers import workers_for
 
-PAUSES_FOR_A_CHANGING_FILE = (1, 5)  # seconds
+PAUSES_BEFORE_TRYING_AGAIN = (1, 5)  # seconds
 
 
 RecipePath = Annotated[str, Field(description="The recipe's path")]
@@ -102,10 +102,12 @@ def _prepare(
     # Whoever runs a command by hand sees its counts. A deployment's run may have nobody watching.
     unattended = deployment.id and not accept_loss
     max_loss = (recipe.schedule.max_loss if recipe.schedule else DEFAULT_MAX_LOSS) if unattended else None
-    for pause in PAUSES_FOR_A_CHANGING_FILE:
+    for pause in PAUSES_BEFORE_TRYING_AGAIN:
         try:
             return _build(recipe, rebuild_vocab, max_loss, until)
-        except FileChangedError:
+        except (FileChangedError, OSError) as error:
+            if isinstance(error, OSError) and not may_pass(error):
+                raise
             time.sleep(pause)  # and list the files again; all other work is kept
     return _build(recipe, rebuild_vocab, max_loss, until)
 

@@ -1,11 +1,23 @@
 """The errors that reach users as a message instead of a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 from lmcore.redaction import redact
 
 MENDING = "`lmcore prepare` rebuilds the current version's files, but not an older one's."
+
+LASTING_ERRORS = {
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EROFS,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+}
+LASTING_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+# When a connection fails, the clients under fsspec raise errors of their own that are no OSError.
+STORAGE_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "httpx", "httpx2", "httpcore")
 
 
 class LmcoreError(Exception):
@@ -35,9 +47,23 @@ class FileChangedError(LmcoreError):
     """An input file was written to while it was being read."""
 
 
+class UnavailableError(LmcoreError, OSError):
+    """Something cannot be read now, which says nothing about whether it is there or whole."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.errno = errno.EIO
+
+
 def is_from_a_storage_client(error: BaseException) -> bool:
-    """When a connection fails, the clients under fsspec raise errors of their own that are no OSError."""
-    return type(error).__module__.partition(".")[0] in ("botocore", "aiobotocore", "aiohttp")
+    return type(error).__module__.partition(".")[0] in STORAGE_CLIENTS
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether an error is the kind that trying again can get past."""
+    if isinstance(error, OSError):
+        return not isinstance(error, LASTING_KINDS) and error.errno not in LASTING_ERRORS
+    return is_from_a_storage_client(error)
 
 
 def unknown(kind: str, found: object, known: Iterable[str]) -> str:

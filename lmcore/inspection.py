@@ -6,7 +6,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from lmcore.build.build import list_input, list_sources
+from lmcore.build.sources import list_input, list_sources
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import drop_reasons, dropped_examples
 from lmcore.dataset.windows import WindowStream

@@ -44,7 +44,7 @@ class Recipe(Settings):
     train: TrainSettings = Field(default_factory=TrainSettings)
     export: ExportSettings | None = None
     keep_versions: int = Field(3, ge=1)
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(None, ge=1, le=4096)
     cluster: str | None = None
     schedule: ScheduleSettings | None = None
     profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
@@ -95,6 +95,15 @@ class Recipe(Settings):
             if wanted and not importlib.util.find_spec(module):
                 raise InputError(needs_extra(what, extra))
 
+    @field_validator("output", mode="before")
+    @classmethod
+    def _one_place(cls, output: object) -> object:
+        if "::" in str(output):
+            raise ValueError(
+                f"should be a folder or an s3:// URL, but {output!r} chains file systems with ::"
+            )
+        return output
+
     @field_validator("workers", mode="before")
     @classmethod
     def _auto_workers(cls, workers: object) -> object:
@@ -118,6 +127,10 @@ class Recipe(Settings):
     def _has_input(self) -> Self:
         if not self.sources and not self.vision:
             raise ValueError("it names no input. Add, for example, sources: {books: {path: data/books}}")
+        if self.vision and "vision" in self.sources:
+            raise ValueError(
+                "sources.vision has the name that the samples of `vision` go by. Rename the source"
+            )
         return self
 
     @model_validator(mode="after")

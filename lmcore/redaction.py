@@ -1,14 +1,17 @@
 """Keeping credentials out of messages, logs and artifacts."""
 
+import itertools
 import os
 import re
+from collections.abc import Sequence
 
 SECRET_NAME = re.compile(
     r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|AUTH|CREDENTIALS?|SAS)(_|$)", re.IGNORECASE
 )
 SHORTEST_SECRET = 8  # a shorter value, such as "true", would blank out ordinary words
-USER_IN_URL = re.compile(r"(?<=://)[^/\s@]+@")
-QUERY_IN_URL = re.compile(r"(://[^\s?'\"]+)\?[^\s'\",]*=[^\s'\",]*")
+USER_IN_URL = re.compile(r"(?<=://)[^/\s?]+@")
+QUERY_IN_URL = re.compile(r"(https?://[^\s?'\"]+)\?([^\s'\",]*[^\s'\",.:\]}])")
+BARE_URL_IN_LIST = re.compile(r"([\[,]\s*|:\s+)(\w+://(?:\$\{\w+\}|[^\s,\]}])+)")
 
 
 def secrets() -> list[str]:
@@ -25,3 +28,36 @@ def hide(text: str, values: list[str]) -> str:
 def redact(message: str) -> str:
     message = hide(message, secrets())
     return QUERY_IN_URL.sub(r"\1?***", USER_IN_URL.sub("***@", message))
+
+
+def without_user(url: str) -> str:
+    return USER_IN_URL.sub("", url)
+
+
+def public_url(url: str) -> str:
+    """Return the part of a URL that may be stored. On the web, a query is often a credential."""
+    if not url.startswith(("http://", "https://")):
+        return without_user(url)
+    return hide(without_user(url).partition("?")[0], secrets())
+
+
+def with_secrets_in_environment(overrides: Sequence[str]) -> list[str]:
+    """Replace each URL's user and query by a variable, since Prefect stores a run's parameters as they are."""
+
+    def variable(value: str) -> str:
+        if "${" in value:
+            return value
+        name = next(name for n in itertools.count(1) if (name := f"LMCORE_SECRET_{n}") not in os.environ)
+        os.environ[name] = value
+        return f"${{{name}}}"
+
+    def replace(override: str) -> str:
+        key, equals, text = override.partition("=")
+        text = USER_IN_URL.sub(lambda match: variable(match[0][:-1]) + "@", text)
+        text = QUERY_IN_URL.sub(lambda match: f"{match[1]}?{variable(match[2])}", text)
+        if key + equals + text == override:
+            return override
+        # In a YAML list, the variable's braces need quotes.
+        return key + equals + BARE_URL_IN_LIST.sub(lambda match: f'{match[1]}"{match[2]}"', text)
+
+    return list(map(replace, overrides))

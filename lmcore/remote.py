@@ -6,10 +6,26 @@ from typing import Any
 
 import fsspec
 
-from lmcore.errors import InputError, LmcoreError, needs_extra
+from lmcore.errors import InputError, LmcoreError, UnavailableError, may_pass, needs_extra
 from lmcore.hashing import digest
 
 UNRELIABLE = "?"  # ends a stamp that is only a size, and so cannot stand for the content
+# What file systems call a file's revision, those that follow its content first.
+REVISION_KEYS = (
+    "ETag",
+    "etag",
+    "blob_id",
+    "xet_hash",
+    "LastModified",
+    "last_modified",
+    "mtime",
+    "modify",
+    "created",
+)
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
 
 
 def filesystem(url: str) -> tuple[Any, str]:
@@ -27,18 +43,17 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 def remote_stamp(info: Mapping[str, Any]) -> str:
     """What changes whenever content does, and is the same from a listing as from one object's details."""
-    marks = [info.get(key) for key in ("ETag", "etag", "LastModified", "last_modified", "mtime", "created")]
-    mark = next((mark for mark in marks if mark), None)
+    mark = next((info[key] for key in REVISION_KEYS if info.get(key)), None)
     return digest(info.get("size"), str(mark)) + ("" if mark else UNRELIABLE)
 
 
 @contextmanager
 def reaching(url: str) -> Iterator[None]:
-    """The first contact with a place. Each client has errors of its own for credentials and connections."""
+    """Explain a client's errors, each of which has its own kinds. FileNotFoundError is left as it is."""
     try:
         yield
-    except LmcoreError:
+    except (LmcoreError, FileNotFoundError):
         raise
     except Exception as error:
-        kind = InputError if isinstance(error, FileNotFoundError | PermissionError) else LmcoreError
-        raise kind(f"Cannot reach {url}: {error or type(error).__name__}") from None
+        message = f"Cannot reach {url}: {str(error) or type(error).__name__}"
+        raise (UnavailableError if may_pass(error) else InputError)(message) from None

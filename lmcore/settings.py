@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
 
 from pydantic import (
     AfterValidator,
@@ -93,7 +94,9 @@ def _expand(path: str) -> str:
         # An empty value would quietly turn ${DATA}/books into /books.
         if not os.environ.get(match[1]):
             raise ValueError(f"{path!r} needs the environment variable {match[1]}, which is not set")
-        return os.environ[match[1]]
+        # A / or # in a password would end the URL's host there, and show the rest as a path.
+        in_user = re.search("://[^/]*$", path[: match.start()]) and re.match("[^/]*@", path[match.end() :])
+        return quote(os.environ[match[1]], safe="%:") if in_user else os.environ[match[1]]
 
     if not path.strip():
         raise ValueError("is empty, but should be a path")

@@ -1,6 +1,5 @@
 """What every task shares: its name, its retries, and errors without secrets."""
 
-import errno
 import functools
 import traceback
 from collections.abc import Callable
@@ -10,29 +9,16 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
 from lmcore import stopping
-from lmcore.errors import LmcoreError, is_from_a_storage_client
+from lmcore.errors import LmcoreError, is_from_a_storage_client, may_pass
 from lmcore.redaction import redact
 from lmcore.terminal import one_line
 from tasks.batching import Batch, Done, run_batch
 
 RETRY_DELAYS_SECONDS = [1.0, 4.0, 16.0]
-LASTING_ERRORS = {
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EACCES,
-    errno.EPERM,
-    errno.EROFS,
-    errno.ENOENT,
-    errno.EISDIR,
-}
 
 
-def _is_passing(error: object) -> bool:
-    return isinstance(error, OSError) and error.errno not in LASTING_ERRORS
-
-
-def _may_pass(task: Any, run: Any, state: Any) -> bool:
-    return _is_passing(state.data) and not stopping.requested.is_set()
+def _should_retry(task: Any, run: Any, state: Any) -> bool:
+    return may_pass(state.data) and not stopping.requested.is_set()
 
 
 def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
@@ -49,7 +35,7 @@ def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
         persist_result=False,
         retries=len(RETRY_DELAYS_SECONDS),
         retry_delay_seconds=RETRY_DELAYS_SECONDS,
-        retry_condition_fn=_may_pass,
+        retry_condition_fn=_should_retry,
     )
     return lambda function: declare(_without_secrets(function))
 
@@ -79,7 +65,7 @@ def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
                 raise
             if isinstance(error, LmcoreError):
                 raise error from None
-            kind = OSError if _is_passing(error) else LmcoreError
+            kind = OSError if may_pass(error) else LmcoreError
             raise kind(redact(f"{type(error).__name__}: {error}")) from None
 
     return guarded

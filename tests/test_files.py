@@ -4,7 +4,7 @@ import datasets
 import pytest
 
 from lmcore import Dataset
-from lmcore.documents.files import list_files
+from lmcore.documents.listing import list_files
 from lmcore.errors import InputError
 
 from support import prepare, sentences, write_jsonl, write_recipe

@@ -14,7 +14,7 @@ from lmcore import Dataset
 from lmcore.build.build import Build
 from lmcore.dataset import retention
 from lmcore.dataset.verification import find_problems
-from lmcore.documents.files import list_files
+from lmcore.documents.listing import list_files
 from lmcore.errors import BusyError, InputError
 from lmcore.recipe import load_recipe
 from lmcore.training.generate import Sampler

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from lmcore import Dataset
 from lmcore.compression import zstd
 from lmcore.documents import fingerprints
-from lmcore.documents.files import list_files
+from lmcore.documents.listing import list_files
 from lmcore.documents.readers import (
     joined_files,
     json_lines,

@@ -11,6 +11,7 @@ from lmcore.build.assembly import assemble
 from lmcore.build.changes import LAST_INPUTS, Inputs, dataset_settings, differences
 from lmcore.build.cleaning import Cleaning
 from lmcore.build.guard import check_loss
+from lmcore.build.sources import list_input, list_sources
 from lmcore.build.text import TextStages
 from lmcore.build.vision import MEDIA, TABLES, VisionStages
 from lmcore.dataset import locks, retention, versions
@@ -20,9 +21,8 @@ from lmcore.dataset.manifest import Vocabulary
 from lmcore.dataset.object_store import ObjectStore
 from lmcore.dataset.shards import ShardJob
 from lmcore.dataset.store import SCRATCH, open_store
-from lmcore.documents.files import InputFile, Listing, list_files
+from lmcore.documents.files import InputFile, Listing
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
-from lmcore.errors import InputError
 from lmcore.export.formats import check_fits
 from lmcore.export.writing import check_destination, keep_current
 from lmcore.recipe import Recipe
@@ -31,18 +31,6 @@ from lmcore.tokenizer.sampling import TrainingText
 from lmcore.vision.samples import SampleJob, layout_for
 
 MOST_CHANGES_LISTED = 100
-
-
-def list_input(recipe: Recipe, key: str) -> Listing:
-    """`key` is one of `recipe.inputs`."""
-    try:
-        return list_files(recipe.inputs[key].path, exclude=[recipe.output, str(recipe.file)])
-    except InputError as error:
-        raise InputError(f"{key}.path: {error}") from None
-
-
-def list_sources(recipe: Recipe) -> dict[str, Listing]:
-    return {name: list_input(recipe, f"sources.{name}") for name in sorted(recipe.sources)}
 
 
 class Build:

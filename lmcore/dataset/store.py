@@ -71,7 +71,7 @@ class Store:
 
     def __init__(self, root: str | os.PathLike[str], kind: str = "output") -> None:
         self.kind = kind
-        self.fs, self.root = fsspec.url_to_fs(os.path.abspath(os.path.expanduser(root)))
+        self.fs, self.root = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(root))
 
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"

@@ -69,7 +69,9 @@ def _wait_until_edits_would_show(files: Sequence[InputFile]) -> None:
 
 
 def _fingerprint(file: InputFile, request: Request | None) -> Fingerprint:
-    format, compressed = file_format(file, request) if request and file.size > SPAN_BYTES else ("", False)
+    format, compressed = "", False
+    if request and file.size > SPAN_BYTES and file.can_seek:
+        format, compressed = file_format(file, request)
     if not format and file.size <= READ_WHOLE_BYTES and "://" not in file.location:
         return xxhash.xxh3_128_hexdigest(file.read()), ()
     with file.open() as stream:

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lmcore.documents.files import Listing, list_files
+from lmcore.documents.files import Listing
+from lmcore.documents.listing import list_files
 from lmcore.documents.readers.fields import fold
 from lmcore.errors import InputError
 from lmcore.errors import listing as quoted
@@ -47,7 +48,7 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict
         )
     recipe_file = Path(os.path.abspath(recipe_file))
     path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
-    listing = list_files([path], exclude=[str(recipe_file)])
+    listing = list_files([path], never=[str(recipe_file)])
     vision = vision_source(listing, path)
     text, chosen = (
         _vision_recipe(vision, listing, recipe_file.parent)
