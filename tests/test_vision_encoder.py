@@ -11,7 +11,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageOps
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
 from transformers.models.qwen3_vl.video_processing_qwen3_vl import smart_resize as resize_clip
@@ -79,6 +79,9 @@ def reference(shared):
 
 def upright(path):
     picture = ImageOps.exif_transpose(Image.open(path))
+    if path.name == "rocket.jpg":  # in Adobe RGB
+        profile = io.BytesIO(picture.info["icc_profile"])
+        picture = ImageCms.profileToProfile(picture, profile, ImageCms.createProfile("sRGB"))
     if picture.mode.startswith("I"):
         picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
     return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert(

@@ -18,9 +18,10 @@ from lmcore.recipe import Recipe
 from lmcore.vision.locating import locate, sort_files
 from lmcore.vision.media import MediaItem, MediaJob, MediaShard
 from lmcore.vision.rows import RowError, names_for
-from lmcore.vision.samples import Resolved, SampleJob, SampleSelection, SampleShard
+from lmcore.vision.samples import Resolved, SampleJob, SampleSelection, SampleShard, media_set
 from lmcore.vision.settings import COLUMNS
-from lmcore.vision.tables import LoadedTable, MediaRef, TableJob, as_planned
+from lmcore.vision.splits import assign_splits
+from lmcore.vision.tables import TABLE_VERSION, LoadedTable, MediaRef, TableJob, as_planned
 
 # Names for the fingerprints, which no source can have by accident.
 TABLES, MEDIA = "\0tables", "\0media"
@@ -67,7 +68,7 @@ class VisionStages:
         jobs = [
             TableJob(
                 self.store,
-                digest(READER_VERSION, reading, table.name, checksum(table)),
+                digest(READER_VERSION, TABLE_VERSION, reading, table.name, checksum(table)),
                 settings,
                 self.skip,
                 table,
@@ -76,7 +77,10 @@ class VisionStages:
         ]
         for pairs in grouped(self.sorted.loose, lambda pair: (pair[0].name, LOOSE_FILES_A_JOB)):
             key = digest(
-                READER_VERSION, reading, [(media.name, checksum(caption)) for media, caption in pairs]
+                READER_VERSION,
+                TABLE_VERSION,
+                reading,
+                [(media.name, checksum(caption)) for media, caption in pairs],
             )
             jobs.append(TableJob(self.store, key, settings, self.skip, None, pairs))
         return jobs
@@ -191,23 +195,36 @@ class VisionStages:
                     f"{item.name}: {at}"
                     if isinstance(at, str)
                     else Resolved(
-                        item.checksum, at.shape, f"media/{media_job.key}.parquet", at.row_group, at.row
+                        at.source_hash,
+                        at.pixel_hash,
+                        at.shape,
+                        f"media/{media_job.key}.parquet",
+                        at.row_group,
+                        at.row,
                     )
                 )
 
         def resolve(item: MediaItem | str) -> Resolved | str:
             return item if isinstance(item, str) else decoded[item.kind, item.checksum, item.room]
 
+        parts = [(job, part) for job in self.tables for part in self.loaded[job.key].parts]
+        media = [[resolve(self._item(job, *named)) for named in part.media] for job, part in parts]
+        sets = [
+            {numbers: media_set(resolved, numbers) for numbers in part.media_sets}
+            for (_, part), resolved in zip(parts, media, strict=True)
+        ]
+        # Over all parts at once, since samples anywhere may share a picture.
+        splits = assign_splits({one for own in sets for one in own.values() if one}, self.validation)
         return [
             SampleSelection(
                 job.label,
                 job.table,
                 part,
-                [resolve(self._item(job, *m)) for m in part.media],
+                resolved,
+                {numbers: splits[one] if one else None for numbers, one in own.items()},
                 self.validation,
             )
-            for job in self.tables
-            for part in self.loaded[job.key].parts
+            for (job, part), resolved, own in zip(parts, media, sets, strict=True)
         ]
 
     def sample_jobs(self, vocabulary: Vocabulary) -> list[SampleJob]:
@@ -276,6 +293,7 @@ class VisionStages:
         dropped = {
             "bad_record": sum(step.broken for step in self._steps()),
             "empty": sum(t.empty for t in tables),
+            "held_out": sum(shard.held_out for shard in self.ordered_shards()),
         }
         kept = sum(file.rows for shard in self.ordered_shards() for file in shard.files)
         if not kept:

@@ -13,6 +13,7 @@ from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import SampleFile, TokenFile
 from lmcore.dataset.store import StoredFile
 from lmcore.errors import LmcoreError
+from lmcore.vision.splits import shared_media
 
 
 def find_problems(dataset: Dataset) -> list[str]:
@@ -94,6 +95,7 @@ def _check_counts(dataset: Dataset) -> Iterator[str]:
 
 def _check_splits(dataset: Dataset) -> Iterator[str]:
     manifest = dataset.manifest
+    yield from shared_media(dataset.store, manifest)
     by_hash = manifest.settings["split"]["by"] == "document"
     hashed = [file for file in manifest.tokens if by_hash and not manifest.sources[file.source].split]
     kinds: list[tuple[str, list]] = [("text_hash", hashed), ("media_hash", manifest.samples)]

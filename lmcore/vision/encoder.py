@@ -46,9 +46,9 @@ class VisionEncoder:
     ) -> Sample:
         turns = with_instruction(simple_turns(1, prompt, answer, instruction), self.settings)
         if isinstance(source, Image.Image):
-            return self._sample(turns, [load_picture(source, self.settings)])
+            return self._sample(turns, [load_picture(source, self.settings).visual])
         with _opened(source) as file:
-            return self._sample(turns, [load_picture(file, self.settings)])
+            return self._sample(turns, [load_picture(file, self.settings).visual])
 
     def video(
         self,
@@ -64,9 +64,8 @@ class VisionEncoder:
         )
         turns = with_instruction(simple_turns(1, prompt, answer, instruction), settings)
         with _opened(source) as file:
-            return self._sample(
-                turns, [load_clip(file, settings, room_for_clips(turns, ["video"], settings))]
-            )
+            clip = load_clip(file, settings, room_for_clips(turns, ["video"], settings))
+            return self._sample(turns, [clip.visual])
 
     def _sample(self, turns: list[Turn], visuals: list[Visual]) -> Sample:
         return Sample(self._layout.encode(turns, [visual.shape for visual in visuals]), visuals, self.pads)

@@ -9,6 +9,7 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from lmcore import stopping
 from lmcore.dataset.store import Store, Stored, StoredFile
@@ -16,11 +17,12 @@ from lmcore.documents.files import InputFile
 from lmcore.documents.loading import SKIP_HINT
 from lmcore.errors import InputError
 from lmcore.hashing import digest
+from lmcore.vision.decoding import Decoded
 from lmcore.vision.geometry import Kind, MediaError, Shape, Visual
 from lmcore.vision.pictures import load_picture
 from lmcore.vision.settings import EncoderSettings
 
-MEDIA_VERSION = 1  # raise it when the same file would give other pixels
+MEDIA_VERSION = 2  # raise it when the same file would give other pixels
 ROW_GROUP_BYTES = 1 << 20  # small, because training reads them in any order
 SCHEMA = pa.schema(
     [
@@ -61,6 +63,8 @@ class Placed(Stored):
     shape: Shape
     row_group: int
     row: int  # within that group
+    source_hash: int
+    pixel_hash: int
 
 
 class MediaShard(Stored):
@@ -110,13 +114,22 @@ def write_media(job: MediaJob) -> MediaShard:
         for item in job.items:
             stopping.check()
             try:
-                shape, pixels = _decode(job, item)
+                visual, source_hash = _decode(job, item)
             except MediaError as error:
                 if not job.skip_bad_records:
                     raise InputError(f"{item.named_at}: {error}{SKIP_HINT}.") from None
                 placed.append(str(error))
             else:
-                placed.append(Placed(shape=shape, row_group=groups, row=len(rows)))
+                shape, pixels = visual
+                placed.append(
+                    Placed(
+                        shape=shape,
+                        row_group=groups,
+                        row=len(rows),
+                        source_hash=source_hash,
+                        pixel_hash=pixel_hash(visual),
+                    )
+                )
                 rows.append({"checksum": item.checksum, **shape._asdict(), "pixels": pixels.tobytes()})
                 size += pixels.nbytes
             if rows and (size >= ROW_GROUP_BYTES or item is job.items[-1]):
@@ -127,7 +140,7 @@ def write_media(job: MediaJob) -> MediaShard:
     return shard
 
 
-def _decode(job: MediaJob, item: MediaItem) -> Visual:
+def _decode(job: MediaJob, item: MediaItem) -> Decoded:
     try:
         with item.open(job.store) as file:
             if item.kind == "image":
@@ -138,6 +151,10 @@ def _decode(job: MediaJob, item: MediaItem) -> Visual:
     finally:
         if item.file:
             item.file.check_unchanged()
+
+
+def pixel_hash(visual: Visual) -> int:
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(visual.pixels).data, seed=visual.shape.width)
 
 
 def visual_at(group: pa.Table, row: int) -> Visual:

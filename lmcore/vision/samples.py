@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -25,19 +25,29 @@ from lmcore.tokenizer.vocabulary import tokenizer_of
 from lmcore.vision.geometry import Shape, timestamp
 from lmcore.vision.layout import Layout, TooLongError, texts_of
 from lmcore.vision.settings import EncoderSettings
+from lmcore.vision.splits import MediaSet
 from lmcore.vision.tables import SOURCE, CachedSample, SamplePart, read_samples
 
-SAMPLE_VERSION = 1  # raise it when the same samples would give another shard
+SAMPLE_VERSION = 2  # raise it when the same samples would give another shard
 ROW_GROUP_SAMPLES = 128
 MEDIA_TYPE = pa.struct([("file", pa.string()), ("row_group", pa.int32()), ("row", pa.int32())])
 
 
 class Resolved(NamedTuple):
-    checksum: str
+    source_hash: int
+    pixel_hash: int
     shape: Shape
     file: str  # within a version
     row_group: int
     row: int
+
+
+def media_set(media: Sequence[Resolved | str], numbers: Sequence[int]) -> MediaSet | None:
+    """The set that these places in a part's `media` make. None if it is empty, or any cannot be used."""
+    shown = [found for number in numbers if isinstance(found := media[number], Resolved)]
+    if not shown or len(shown) < len(numbers):
+        return None
+    return MediaSet(frozenset(one.source_hash for one in shown), frozenset(one.pixel_hash for one in shown))
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,7 @@ class SampleSelection:
     table: InputFile | None
     part: SamplePart
     media: Sequence[Resolved | str]  # or why it cannot be used
+    splits: Mapping[tuple[int, ...], Split | None]  # of each of the part's media sets; None leaves it out
     validation: float
     source = SOURCE
 
@@ -55,29 +66,34 @@ class SampleSelection:
     def text_bytes(self) -> int:
         return self.part.text_bytes
 
-    def split_of(self, sample: CachedSample) -> tuple[Split, int]:
-        """By the hash of its first picture or clip, so that all questions about it stay together."""
-        first = self.media[sample.media[0]] if sample.media else None
-        text = json.dumps(sample.turns).encode()
-        hash = int(first.checksum[:16], 16) if isinstance(first, Resolved) else xxhash.xxh3_64_intdigest(text)
-        return "validation" if held_out(np.array(hash, np.uint64), self.validation) else "train", hash
+    def split_of(self, sample: CachedSample) -> Split | None:
+        """By its pictures and clips, so that all questions about one stay together, or else by its text."""
+        if sample.media:
+            return self.splits[tuple(sample.media)]
+        return "validation" if held_out(np.array(_text_hash(sample), np.uint64), self.validation) else "train"
 
     def training_texts(self, store: Store) -> Iterator[pa.LargeStringArray]:
         texts = []
         for sample in read_samples(store, self.part):
-            if self.split_of(sample)[0] == "train":
+            if self.split_of(sample) == "train":
                 shown = [
                     found for number in sample.media if isinstance(found := self.media[number], Resolved)
                 ]
-                texts += [f"{role}\n" for role, _ in sample.turns] + list(texts_of(sample.turns))
+                texts += [f"{turn.role}\n" for turn in sample.turns] + list(texts_of(sample.turns))
                 texts += [timestamp(time) for found in shown for time in found.shape.times[:4]]
         if texts:
             yield pa.array(texts, pa.large_string())
 
 
+def _text_hash(sample: CachedSample) -> int:
+    turns = [(turn.role, ["".join(texts_of([turn])).strip()]) for turn in sample.turns]
+    return xxhash.xxh3_64_intdigest(json.dumps(turns).encode())
+
+
 class SampleShard(Stored):
     key: str
     files: list[SampleFile]
+    held_out: int  # left out, so that no picture is in both splits
     broken: int
     broken_file: StoredFile | None
     first_fault: str | None
@@ -105,6 +121,7 @@ class SampleJob:
             SAMPLE_VERSION,
             chosen.part.file.checksum,
             media,
+            list(chosen.splits.values()),
             chosen.validation,
             settings,
             self.vocabulary.fingerprint,
@@ -130,6 +147,7 @@ def layout_for(store: Store, vocabulary: Vocabulary, settings: EncoderSettings) 
 def write_samples(job: SampleJob) -> SampleShard:
     layout, selection = layout_for(job.store, job.vocabulary, job.settings), job.selection
     rows: dict[Split, list[dict[str, Any]]] = {}
+    left_out = 0
     with ExitStack() as stack:
         bad = BadRecords(job.store, f"cache/vision/{job.key}-bad.jsonl", job.skip_bad_records, stack)
         for sample in read_samples(job.store, selection.part):
@@ -145,7 +163,9 @@ def write_samples(job: SampleJob) -> SampleShard:
                 file = selection.table or InputFile(sample.path, sample.path, 0, "")
                 bad.add(SOURCE, file, Broken(sample.line, reason or ""))
                 continue
-            split, hash = selection.split_of(sample)
+            if (split := selection.split_of(sample)) is None:
+                left_out += 1
+                continue
             rows.setdefault(split, []).append(
                 {
                     "input_ids": encoded.ids.astype(np.uint32),
@@ -154,12 +174,17 @@ def write_samples(job: SampleJob) -> SampleShard:
                     "media": [found._asdict() for found in shown],
                     "path": sample.path,
                     "line": sample.line,
-                    "media_hash": hash,
+                    "media_hash": min(found.source_hash for found in shown) if shown else _text_hash(sample),
                 }
             )
     files = [_write(job, split, found) for split, found in sorted(rows.items())]
     shard = SampleShard(
-        key=job.key, files=files, broken=bad.count, broken_file=bad.describe(), first_fault=bad.first
+        key=job.key,
+        files=files,
+        held_out=left_out,
+        broken=bad.count,
+        broken_file=bad.describe(),
+        first_fault=bad.first,
     )
     job.store.save_record(job.record_name, shard)
     return shard

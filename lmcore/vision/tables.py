@@ -23,6 +23,7 @@ from lmcore.vision.rows import USUAL_NAMES, RowError, kind_of, names_for, parse_
 from lmcore.vision.settings import VisionSettings
 
 SOURCE = "vision"
+TABLE_VERSION = 1  # raise it when the same rows would give other samples
 PART_SAMPLES = 8192
 
 
@@ -45,6 +46,7 @@ class SamplePart(Stored):
     samples: int
     text_bytes: int
     media: list[tuple[MediaRef, int]]  # each with the line that first names it
+    media_sets: list[tuple[int, ...]]  # each different `media` that its samples have
 
 
 class LoadedTable(Stored):
@@ -116,7 +118,9 @@ def as_planned(job: TableJob) -> LoadedTable:
     room = room_for_clips([], ["video"], job.settings)
     kinds = [(kind_of(media.name) or "image", media.name.strip()) for media, _ in job.loose]
     media = [(MediaRef(kind, name, room * (kind == "video"), None), 1) for kind, name in kinds]
-    part = SamplePart(file=StoredFile(path="", bytes=0, checksum=""), samples=0, text_bytes=0, media=media)
+    part = SamplePart(
+        file=StoredFile(path="", bytes=0, checksum=""), samples=0, text_bytes=0, media=media, media_sets=[]
+    )
     return LoadedTable(
         parts=[part], pack=None, columns=[], empty=0, broken=0, broken_file=None, first_fault=None
     )
@@ -132,14 +136,22 @@ def _write_part(
     store: Store, name: str, samples: list[tuple[str, int, list[Turn], list[MediaRef]]]
 ) -> SamplePart:
     places: dict[MediaRef, tuple[int, int]] = {}  # place, first line
+    sets: dict[tuple[int, ...], None] = {}
     size = 0
     with store.create(name) as file:
         for path, line, turns, media in samples:
             numbers = [places.setdefault(ref, (len(places), line))[0] for ref in media]
+            sets[tuple(numbers)] = None
             file.write(json.dumps([path, line, turns, numbers]).encode() + b"\n")
             size += sum(len(text.encode()) for text in texts_of(turns))
     first_lines = [(ref, line) for ref, (_, line) in places.items()]
-    return SamplePart(file=store.describe(name), samples=len(samples), text_bytes=size, media=first_lines)
+    return SamplePart(
+        file=store.describe(name),
+        samples=len(samples),
+        text_bytes=size,
+        media=first_lines,
+        media_sets=list(sets),
+    )
 
 
 class _Reader:

@@ -10,8 +10,11 @@ from av.sidedata.sidedata import Type
 from PIL import Image
 
 from lmcore import stopping
-from lmcore.vision.geometry import MediaError, Visual, plan_clip
-from lmcore.vision.pictures import MAX_SOURCE_PIXELS, as_rgb, resized, too_many_pixels
+from lmcore.hashing import digest
+from lmcore.vision.colours import as_rgb
+from lmcore.vision.decoding import Decoded, decoding
+from lmcore.vision.geometry import MediaError, Shape, Visual, plan_clip
+from lmcore.vision.pictures import MAX_SOURCE_PIXELS, resized, source_hash, too_many_pixels
 from lmcore.vision.settings import EncoderSettings
 
 # A playlist posing as a clip could name other files, or URLs.
@@ -19,19 +22,24 @@ OPEN_OPTIONS = {
     "format_whitelist": "mov,mp4,matroska,webm,avi,gif,apng,mpegts,mpeg,flv,ogg,asf",
     "protocol_whitelist": "none",
 }
+# Their clocks may jump where recordings were joined. As in FFmpeg, a longer gap is taken for such a jump.
+JUMPING_FORMATS, LONGEST_GAP_SECONDS = ("mpegts", "mpeg"), 10
+# FFmpeg's own decoders for these leave out the alpha channel.
+ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 class _Index(NamedTuple):
     """What a clip's packets say, without decoding any."""
 
     frames: int
-    times: list[int]  # of each frame in the order shown; empty where they cannot be trusted for seeking
+    seconds: np.ndarray  # when each frame is shown, from 0; empty where the file has no clock to trust
+    times: list[int]  # the same in the stream's units; empty where they cannot be trusted for seeking
     keyframes: list[int]
 
 
-def load_clip(file: IO[bytes], settings: EncoderSettings, room: int) -> Visual:
+def load_clip(source: IO[bytes], settings: EncoderSettings, room: int) -> Decoded:
     """`room` is the number of tokens that the clip may take."""
-    try:
+    with decoding(source, "the clip is damaged, or not a video") as file:
         with _open(file) as container:
             index = _scan(container)
         with _open(file) as container:
@@ -40,35 +48,51 @@ def load_clip(file: IO[bytes], settings: EncoderSettings, room: int) -> Visual:
             if first is None:
                 raise MediaError("no frame of the clip can be decoded")
             turns = _turns(first)
-            tick = float(stream.time_base or 0)
             rate = float(stream.average_rate or stream.guessed_rate or 24)
             size = first.height, first.width * float(stream.sample_aspect_ratio or 1)
         height, width = size[::-1] if Image.Transpose.TRANSPOSE in turns else size
-        seconds = (np.array(index.times) - (index.times or [0])[0]) * tick
-        uneven = len(seconds) > 1 and np.abs(seconds - np.arange(len(seconds)) / rate).max() > max(
-            0.25, 2 / rate
-        )
-        if uneven:  # as screen recordings are: plan on an even clock, and take what is on screen at each tick
-            rate = (len(seconds) - 1) / seconds[-1]
-        chosen, shape = plan_clip(index.frames, rate, height, width, settings, room)
-        if uneven:
-            chosen = (np.searchsorted(seconds, np.array(chosen) / rate + 1e-6, "right") - 1).tolist()
-        if shape.groups * shape.tokens_a_group > settings.max_length:
-            raise MediaError(
-                f"{shape.groups} groups at {shape.width}x{shape.height} need more tokens than max_length, "
-                f"{settings.max_length}. Raise max_length, or lower size or groups"
-            )
+        chosen, shape = _plan(index, rate, height, width, settings, room)
+
+        # The hash takes the same frames under any settings. The first and the last are always chosen anyway.
+        hashed, hashes = {0, index.frames // 2, index.frames - 1}, []
+        wanted = sorted(hashed.union(chosen))
         pixels = np.empty((len(chosen), shape.height, shape.width, 3), np.uint8)
         with _open(file) as container:
-            for place, frame in enumerate(_frames(container, index, chosen)):
-                see_through = any(part.is_alpha for part in frame.format.components)
-                picture = as_rgb(Image.fromarray(frame.to_ndarray(format="rgba" if see_through else "rgb24")))
-                for turn in turns:
-                    picture = picture.transpose(turn)
-                pixels[place] = resized(picture, shape)
-        return Visual(shape, pixels)
-    except av.FFmpegError as error:
-        raise MediaError(f"the clip is damaged, or not a video ({error.strerror})") from None
+            for number, frame in zip(wanted, _frames(container, index, wanted), strict=True):
+                picture = _picture(frame, turns)
+                if number in hashed:
+                    hashes.append(source_hash(picture))
+                if number in chosen:
+                    pixels[np.equal(chosen, number)] = resized(picture, shape)
+        return Decoded(Visual(shape, pixels), int(digest(index.frames, hashes)[:16], 16))
+
+
+def _plan(
+    index: _Index, rate: float, height: float, width: float, settings: EncoderSettings, room: int
+) -> tuple[list[int], Shape]:
+    """The numbers of the frames to take, and their shape. `rate` is the one that the file states."""
+    seconds = index.seconds
+    drift = np.abs(seconds - np.arange(len(seconds)) / rate).max(initial=0)
+    uneven = drift > max(0.25, 2 / rate)
+    if uneven:  # as screen recordings are: plan on an even clock, and take what is on screen at each tick
+        rate = (len(seconds) - 1) / seconds[-1]
+    chosen, shape = plan_clip(index.frames, rate, height, width, settings, room)
+    if uneven:
+        chosen = (np.searchsorted(seconds, np.array(chosen) / rate + 1e-6, "right") - 1).tolist()
+    if shape.groups * shape.tokens_a_group > settings.max_length:
+        raise MediaError(
+            f"{shape.groups} groups at {shape.width}x{shape.height} need more tokens than max_length, "
+            f"{settings.max_length}. Raise max_length, or lower size or groups"
+        )
+    return chosen, shape
+
+
+def _picture(frame: Any, turns: list[Image.Transpose]) -> Image.Image:
+    see_through = any(part.is_alpha for part in frame.format.components)
+    picture = as_rgb(Image.fromarray(frame.to_ndarray(format="rgba" if see_through else "rgb24")))
+    for turn in turns:
+        picture = picture.transpose(turn)
+    return picture
 
 
 def _open(file: IO[bytes]) -> Any:
@@ -87,7 +111,7 @@ def _video_stream(container: Any) -> Any:
 
 def _scan(container: Any) -> _Index:
     stream = _video_stream(container)
-    times, keyframes, end = [], [], 0.0
+    times, decode_times, keyframes, end = [], [], [], 0.0
     for packet in container.demux():
         stopping.check()
         if packet.is_corrupt and packet.stream is stream:
@@ -96,23 +120,48 @@ def _scan(container: Any) -> _Index:
             end = max(end, float((at + (packet.duration or 0)) * packet.time_base))
         if packet.stream is stream and packet.size and not packet.is_discard:
             times.append(packet.pts)
+            decode_times.append(packet.dts)
             keyframes += [packet.pts] if packet.is_keyframe else []
     stated = (container.duration or 0) / av.time_base
     if not times or end < 0.9 * stated - 0.2:
         raise MediaError(f"the clip is cut short: it should last {stated:.1f} s, but ends at {end:.1f} s")
-    seekable = None not in times and container.format.name.startswith(("mov", "matroska"))
-    return _Index(len(times), sorted(times), sorted(keyframes)) if seekable else _Index(len(times), [], [])
+    seconds = _clock(container, stream, decode_times if None in times else times)
+    if None not in times and container.format.name.startswith(("mov", "matroska")):
+        return _Index(len(times), seconds, sorted(times), sorted(keyframes))
+    return _Index(len(times), seconds, [], [])
+
+
+def _clock(container: Any, stream: Any, times: list[Any]) -> np.ndarray:
+    """When each frame is shown, in seconds from the first. `times` are in the order of the packets."""
+    if None in times or not stream.time_base or min(times) == max(times):
+        return np.empty(0)
+    seconds = (np.array(times) - min(times)) * float(stream.time_base)
+    if container.format.name in JUMPING_FORMATS:
+        repeats = len(set(times)) < len(times)
+        if repeats or np.abs(np.diff(seconds)).max() > LONGEST_GAP_SECONDS:
+            return np.empty(0)
+    return np.sort(seconds)
+
+
+def _decode(container: Any, stream: Any) -> Iterator[Any]:
+    """The frames from where the container stands."""
+    name = ALPHA_DECODERS.get(stream.codec_context.name)
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if not (name and has_alpha):
+        return container.decode(stream)
+    decoder: Any = av.CodecContext.create(name, "r")
+    return (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
 
 
 def _frames(container: Any, index: _Index, chosen: list[int]) -> Iterator[Any]:
     stream = _video_stream(container)
-    decoded, frame, number = container.decode(stream), None, -1
+    decoded, frame, number = _decode(container, stream), None, -1
     for wanted in chosen:
         if index.keyframes and wanted > number:
             keyframe = index.keyframes[max(0, bisect.bisect_right(index.keyframes, index.times[wanted]) - 1)]
             if index.times[number + 1] < keyframe <= index.times[wanted]:
                 container.seek(keyframe, stream=stream)
-                decoded = container.decode(stream)
+                decoded = _decode(container, stream)
         while number < wanted:
             stopping.check()
             if (following := next(decoded, None)) is None:
