@@ -1,5 +1,8 @@
 """Training that can be left alone."""
 
+import errno
+import io
+import itertools
 import json
 import os
 import signal
@@ -13,9 +16,12 @@ from safetensors.torch import load_file
 
 from lmcore import Dataset, stopping
 from lmcore.dataset import retention
-from lmcore.errors import InputError, LmcoreError
+from lmcore.dataset.store import Store
+from lmcore.errors import DamagedError, InputError, LmcoreError
 from lmcore.recipe import load_recipe
+from lmcore.training.checkpoints import read_checkpoint
 from lmcore.training.launch import train_recipe
+from lmcore.training.runs import all_runs
 
 from conftest import LMCORE
 from support import TINY_MODEL, prepare, sentences, wait_for, write_jsonl, write_recipe
@@ -96,6 +102,68 @@ def test_a_damaged_or_hostile_checkpoint_is_passed_over(train, tmp_path):
     assert resumed["resumed_from"] == 3
     assert not (tmp_path / "ran").exists()
     assert story(resumed) == story(train(output="unbroken"))
+
+
+def test_a_record_that_cannot_be_read_now_is_not_absent(train, tmp_path, monkeypatch):
+    train(killed_at=5)
+    write_jsonl(tmp_path / "data/b.jsonl", sentences(5, start=100))
+    prepare(tmp_path / "recipe.yaml")
+    read = Store.read
+
+    def fail_once(store, name):
+        if name.endswith("run.json"):
+            monkeypatch.undo()
+            raise OSError(errno.EIO, "Input/output error")
+        return read(store, name)
+
+    monkeypatch.setattr(Store, "read", fail_once)
+    with pytest.raises(OSError, match="Input/output"):
+        retention.collect(str(tmp_path / "out"), 1, False)
+    assert train()["resumed_from"] == 3
+
+
+def test_a_damaged_record_is_passed_over_only_if_its_run_has_nothing_to_resume(train, tmp_path):
+    finished = train()
+    Path(finished["path"], "run.json").write_text("{")
+    (tmp_path / "out/runs/.DS_Store").touch()
+    assert all_runs(Store(tmp_path / "out")) == []
+    train("train.seed=1", killed_at=5)
+    (run,) = all_runs(Store(tmp_path / "out"))
+    Path(run.path("run.json")).write_text("")
+    with pytest.raises(DamagedError, match=rf"{run.record.id}/run\.json is damaged.*backup"):
+        retention.collect(str(tmp_path / "out"), 1, False)
+
+
+def test_no_failed_read_of_a_checkpoint_counts_as_damage(train, tmp_path, monkeypatch):
+    train(killed_at=5)
+    (run,) = all_runs(Store(tmp_path / "out"))
+
+    class FailingFile(io.FileIO):
+        def read(self, *size):
+            if next(reads) == failing:
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(*size)
+
+    monkeypatch.setattr(Store, "open", lambda store, name: FailingFile(store.path(name)))
+    reads, failing = itertools.count(), None
+    assert read_checkpoint(run, 3)["progress"]["step"] == 3
+    total = next(reads)
+    for failing in [*range(8), *range(8, total, 11)]:  # noqa: B007
+        reads = itertools.count()
+        with pytest.raises(OSError, match="Input/output"):
+            read_checkpoint(run, 3)
+
+    monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8))
+    failing = None
+    with pytest.raises(LmcoreError, match="too little memory"):
+        read_checkpoint(run, 3)
+
+
+def test_a_damaged_line_of_metrics_does_not_take_the_later_ones_with_it(train, tmp_path):
+    train(killed_at=7)
+    (metrics,) = tmp_path.glob("out/runs/*/metrics.jsonl")
+    metrics.write_bytes(metrics.read_bytes().replace(b'{"step": 2', b"\xff"))
+    assert [row["step"] for row in story(train())] == [1, *range(3, 13)]
 
 
 def test_the_last_checkpoints_and_the_best_are_kept(train, tmp_path):

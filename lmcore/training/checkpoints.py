@@ -1,17 +1,21 @@
 """Checkpoints: all that a run needs to go on as if it had never stopped."""
 
+import io
 import pickle
+import re
 import zipfile
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import IO, Any
 
 import torch
 
-from lmcore.errors import InputError
+from lmcore.errors import InputError, LmcoreError
 from lmcore.training.runs import Run
 from lmcore.training.team import Team
 
 CHECKPOINT_VERSION = 1
+READ_BYTES = 16 << 20
+ARCHIVE_ERROR = re.compile("PytorchStreamReader|inline_container")  # from torch's own zip reader
 
 
 @dataclass
@@ -65,15 +69,78 @@ def save_checkpoint(run: Run, state: State, team: Team, keep: int) -> None:
             run.store.remove(run.checkpoint_name(step))
 
 
-def read_checkpoint(run: Run, step: int) -> dict[str, Any] | None:
-    """None if it is damaged, or holds anything but tensors and plain values."""
+class _WatchedFile(io.RawIOBase):
+    """A file that remembers a failed read, which zipfile and torch would report as a broken archive."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = file
+        self.error: Exception | None = None
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self.file.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            view = memoryview(buffer).cast("B")
+            for start in range(0, len(view), READ_BYTES):
+                wanted = min(READ_BYTES, len(view) - start)
+                data = self.file.read(wanted)
+                view[start : start + len(data)] = data
+                if len(data) < wanted:
+                    return start + len(data)
+            return len(view)
+        except Exception as error:
+            self.error = error
+            raise
+
+
+def _load_unless_damaged(file: Any) -> Any:
     try:
-        with run.store.open(run.checkpoint_name(step)) as file:
-            if zipfile.ZipFile(file).testzip():
-                return None
-            file.seek(0)
-            content = torch.load(file, map_location="cpu", weights_only=True)
-    except (FileNotFoundError, zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError):
+        if zipfile.ZipFile(file).testzip():
+            return None
+    except MemoryError:
+        raise
+    except Exception:  # a changed header can give almost any error
+        return None
+    file.seek(0)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        return None
+    except RuntimeError as error:
+        if "alloc" in str(error):
+            raise MemoryError(str(error)) from None
+        if not ARCHIVE_ERROR.search(str(error)):
+            raise
+        return None
+
+
+def read_checkpoint(run: Run, step: int) -> dict[str, Any] | None:
+    """Return a checkpoint, or None if it is gone, damaged, or holds anything but tensors and plain values.
+
+    One that is passed over is later deleted, so a failed read or a lack of memory is raised.
+    """
+    name = run.checkpoint_name(step)
+    try:
+        file = run.store.open(name)
+    except FileNotFoundError:
+        return None
+    with file, _WatchedFile(file) as watched:
+        try:
+            content = _load_unless_damaged(watched)
+        except Exception as error:
+            watched.error = watched.error or error
+    if isinstance(watched.error, MemoryError):
+        raise LmcoreError(
+            f"There is too little memory to read {run.store.path(name)}. "
+            "Free some, and the same command resumes from it."
+        )
+    if watched.error:
+        raise watched.error
+    if content is None:
         return None
     if content["version"] > CHECKPOINT_VERSION:
         raise InputError(

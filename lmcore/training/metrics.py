@@ -4,7 +4,6 @@ import io
 import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from lmcore.dataset.store import explaining_full_disk
@@ -21,9 +20,19 @@ PANELS = {
 
 
 def read_metrics(run: Run) -> Iterator[dict[str, Any]]:
-    # A kill may have left half a line at the end.
-    with suppress(FileNotFoundError, ValueError), run.store.open(f"{run.folder}/metrics.jsonl") as file:
-        yield from map(json.loads, file)
+    """Yield each step's row. A line that does not parse, such as one cut by a kill, is left out."""
+    try:
+        file = run.store.open(f"{run.folder}/metrics.jsonl")
+    except FileNotFoundError:
+        return
+    with file:
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(row, dict) and "step" in row:
+                yield row
 
 
 def flat(metrics: dict[str, Any]) -> dict[str, float]:

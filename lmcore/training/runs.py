@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from lmcore.dataset import locks
 from lmcore.dataset.store import Store, Stored
-from lmcore.errors import InputError
+from lmcore.errors import DamagedError, InputError
 from lmcore.hashing import checksum, digest
 from lmcore.recipe import Recipe
 
@@ -101,8 +103,10 @@ class Run:
             )
             if same and not run.finished and not run.record.diverged and run.checkpoints():
                 return run
-        run, latest = cls.of(store, dataset, settings), cls.latest(store)
-        if run.finished or run.checkpoints() or not (latest and settings.get("train", {}).get("init_from")):
+        run = cls.of(store, dataset, settings)
+        if run.finished or run.checkpoints() or not settings.get("train", {}).get("init_from"):
+            return run
+        if not (latest := cls.latest(store)):
             return run
         if latest.record.dataset == dataset:
             if _without_init_from(latest.record.settings) == _without_init_from(settings):
@@ -124,14 +128,27 @@ class Run:
 
     @classmethod
     def load(cls, store: Store, id: str) -> "Run | None":
+        """Return the stored run, or None if it has no record. A record that cannot be read is an error."""
         try:
-            return cls(store, RunRecord.model_validate_json(store.read(f"runs/{id}/run.json")))
-        except (OSError, ValueError):
+            content = store.read(f"runs/{id}/run.json")
+        except (FileNotFoundError, NotADirectoryError):
             return None
+        try:
+            return cls(store, RunRecord.model_validate_json(content))
+        except ValidationError:
+            folder = store.path(f"runs/{id}")
+            raise DamagedError(
+                f"{folder}/run.json is damaged. Put it back from a backup, or move {folder} "
+                "out of the output to go on without that run."
+            ) from None
+
+    @property
+    def has_model(self) -> bool:
+        return self.store.exists(f"{self.folder}/model/config.json")
 
     @property
     def finished(self) -> bool:
-        return self.record.outcome is not None and self.store.exists(f"{self.folder}/model/config.json")
+        return self.record.outcome is not None and self.has_model
 
     @property
     def lock(self) -> str:
@@ -174,4 +191,14 @@ class Run:
 
 
 def all_runs(store: Store) -> list[Run]:
-    return [run for id in store.names("runs") if (run := Run.load(store, id))]
+    """Return the stored runs. One with a damaged record is left out only if it has nothing to resume."""
+    runs = []
+    for id in store.names("runs"):
+        try:
+            if run := Run.load(store, id):
+                runs.append(run)
+        except DamagedError:
+            unknown = Run(store, RunRecord(id=id, dataset="", settings={}))
+            if unknown.checkpoints() and not unknown.has_model:
+                raise
+    return runs
