@@ -329,9 +329,10 @@ def test_a_sources_weight_leaves_the_rest_of_the_tokens_to_vision(mixed, tmp_pat
 
 
 def test_weights_that_leave_nothing_divide_only_the_text(mixed, tmp_path):
-    sources = [
-        f"sources.{name}={{path: data, weight: {w}}}" for name, w in (("a", 0.7), ("b", 0.2), ("c", 0.1))
-    ]
+    weights = {"a": 0.7, "b": 0.2, "c": 0.1}
+    for name in weights:
+        shutil.copytree(tmp_path / "data", tmp_path / name)
+    sources = [f"sources.{name}={{path: {name}, weight: {weight}}}" for name, weight in weights.items()]
     prepare(mixed, "sources.docs.path=data", "sources.docs.weight=0", *sources)
     order = Order(Dataset.open(tmp_path / "out"), load_recipe(mixed).train)
     assert len(order.deal(0, order.per_epoch)[0]) == 3

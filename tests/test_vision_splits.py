@@ -11,6 +11,7 @@ from PIL import Image, PngImagePlugin
 from lmcore import Dataset
 from lmcore.dataset.verification import find_problems
 from lmcore.vision import samples
+from lmcore.vision.splits import MediaSet, assign_splits
 
 from support import prepare, write_clip, write_picture, write_recipe, write_rows
 
@@ -110,18 +111,16 @@ def test_a_new_sample_that_joins_the_two_sides_is_the_one_left_out(tmp_path):
 
 @given(st.lists(st.frozensets(st.integers(0, 30), min_size=1, max_size=3), max_size=40), st.randoms())
 def test_new_sets_never_move_a_trained_one_to_validation(numbered, random):
-    from lmcore.vision import splits as module
-
     hashes = [random.getrandbits(64) for _ in range(31)]
     sets = [
-        module.MediaSet(frozenset(hashes[n] for n in numbers), frozenset(n // 2 for n in numbers))
+        MediaSet(frozenset(hashes[n] for n in numbers), frozenset(n // 2 for n in numbers))
         for numbers in numbered
     ]
     trained = set()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "COMMON_AFTER_SETS", 3)
+        patch.setattr("lmcore.vision.splits.COMMON_AFTER_SETS", 3)
         for count in range(len(sets) + 1):
-            splits = module.assign_splits(sets[:count], 0.4)
+            splits = assign_splits(sets[:count], 0.4)
             train, held = ({one for one in splits if splits[one] == side} for side in ("train", "validation"))
             trained |= train
             assert not trained & held

@@ -15,9 +15,12 @@ from lmcore.errors import InputError
 from lmcore.errors import listing as quoted
 from lmcore.hashing import digest
 from lmcore.recipe import Recipe
-from lmcore.vision.locating import locate, sort_files
+from lmcore.redaction import public_url, redact
+from lmcore.vision.keys import LOSS_FLAGS
+from lmcore.vision.locating import NoFileError, locate, sort_files
 from lmcore.vision.media import MediaItem, MediaJob, MediaShard
-from lmcore.vision.rows import RowError, names_for
+from lmcore.vision.names import shown
+from lmcore.vision.rows import names_for
 from lmcore.vision.samples import Resolved, SampleJob, SampleSelection, SampleShard, media_set
 from lmcore.vision.settings import COLUMNS
 from lmcore.vision.splits import assign_splits
@@ -120,10 +123,11 @@ class VisionStages:
             if job.table and not ref.stored and (job.key, ref.name) not in located:
                 try:
                     located[job.key, ref.name] = locate(ref.name, job.table, job.settings.root)
-                except RowError as error:
+                except NoFileError as error:
                     if not self.skip:
-                        raise fault(job.table, line, str(error)) from None
-                    located[job.key, ref.name] = str(error)
+                        looked_in = " and ".join(error.folders)
+                        raise fault(job.table, line, f"{error.reason}. Looked in {looked_in}") from None
+                    located[job.key, ref.name] = error.reason
         return located
 
     @cached_property
@@ -143,7 +147,7 @@ class VisionStages:
         file = self._located[job.key, ref.name]
         if isinstance(file, str):
             return file
-        named_at = f"{table}: {ref.name}" if table else file.location
+        named_at = f"{table}: {shown(ref.name)}" if table else file.location
         return MediaItem(
             ref.kind, self.fingerprints.of(MEDIA, file)[0], ref.room, ref.name, named_at, file, None
         )
@@ -192,7 +196,7 @@ class VisionStages:
         for media_job in self._media_jobs:
             for item, at in zip(media_job.items, self.media[media_job.key].items, strict=True):
                 decoded[item.kind, item.checksum, item.room] = (
-                    f"{item.name}: {at}"
+                    f"{shown(item.name)}: {at}"
                     if isinstance(at, str)
                     else Resolved(
                         at.source_hash,
@@ -265,7 +269,8 @@ class VisionStages:
     def short_name(self, file: InputFile) -> str:
         """A media file from a table is named by its whole path, which would change if the folder moved."""
         first = self.listing.files[0]
-        return file.name.removeprefix(first.location.removesuffix(first.name))
+        location = public_url(first.location) if "://" in first.location else first.location
+        return file.name.removeprefix(location.removesuffix(first.name))
 
     def unused_columns(self) -> list[str]:
         used = (
@@ -274,17 +279,18 @@ class VisionStages:
                 for role in COLUMNS
                 for name in names_for(role, self.settings.columns)
             }
+            | LOSS_FLAGS
             if self.settings
             else ()
         )
         found = dict.fromkeys(column for job in self.tables for column in self.loaded[job.key].columns)
-        return [column for column in found if fold(column) not in used]
+        keys = dict.fromkeys(key for job in self.tables for key in self.loaded[job.key].unused_keys)
+        return [column for column in found if fold(column) not in used] + list(keys)
 
     def passed_over(self) -> list[str]:
         used = {file.stamp for file in self.media_files}
-        return self.listing.passed_over + [
-            file.location for file in self.sorted.unused if file.stamp not in used
-        ]
+        unused = [file.location for file in self.sorted.unused if file.stamp not in used]
+        return self.listing.passed_over + [redact(one) if "://" in one else one for one in unused]
 
     def account(self) -> VisionEntry | None:
         if not self.settings:

@@ -26,6 +26,7 @@ ROOM_FOR_TEXT = 512
 class Turn(NamedTuple):
     role: str
     content: list[str | int]  # text, or the number of one of the sample's pictures and clips
+    trained: bool = True  # false for an answer that is only context
 
 
 class Encoded(NamedTuple):
@@ -45,7 +46,7 @@ def simple_turns(media: int, prompt: str | None, answer: str | None, instruction
 
 def with_instruction(turns: list[Turn], settings: EncoderSettings) -> list[Turn]:
     """A sample's own instruction wins, then the setting. The default is only for a sample with no prompt."""
-    prompted = any(isinstance(piece, str) for role, content in turns if role == "user" for piece in content)
+    prompted = any(isinstance(piece, str) for turn in turns if turn.role == "user" for piece in turn.content)
     instruction = (
         settings.instruction if prompted or settings.instruction is not None else DEFAULT_INSTRUCTION
     )
@@ -53,7 +54,7 @@ def with_instruction(turns: list[Turn], settings: EncoderSettings) -> list[Turn]
 
 
 def texts_of(turns: Sequence[Turn]) -> Iterator[str]:
-    return (piece for _, content in turns for piece in content if isinstance(piece, str))
+    return (piece for turn in turns for piece in turn.content if isinstance(piece, str))
 
 
 def room_for_clips(turns: Sequence[Turn], kinds: Sequence[str], settings: EncoderSettings) -> int:
@@ -81,12 +82,12 @@ class Layout:
         """A conversation that ends on the user's turn gets the start of the assistant's."""
         ids: list[int] = []
         answers = []
-        for role, content in turns:
+        for role, content, trained in turns:
             start = len(ids) + 1
             ids += self._ids(
                 [self.id[TURN_START], f"{role}\n", *self._content(content, shapes), self.id[TURN_END]]
             )
-            if role == "assistant":
+            if role == "assistant" and trained:
                 # The answer's first token may have merged with the line break before it.
                 opening = self._ids([f"{role}\n"])
                 same = next((n for n, id in enumerate(opening) if ids[start + n] != id), len(opening))

@@ -1,15 +1,25 @@
 """Which of the listed files are tables, and which file a path in a table may mean."""
 
+import errno
+import itertools
 import os
-import re
 from typing import NamedTuple
 
 from lmcore.documents.files import InputFile, Listing, describe_file
 from lmcore.errors import InputError
-from lmcore.vision.rows import RowError, kind_of
+from lmcore.remote import is_web
+from lmcore.vision.names import shown, stored_name
+from lmcore.vision.values import kind_of
 
 TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
-URL = re.compile(r"[a-zA-Z][\w+.-]+://")
+
+
+class NoFileError(Exception):
+    """A table names a file that is not there. The reason is stored in a version, and so names no folder."""
+
+    def __init__(self, reason: str, folders: list[str]) -> None:
+        super().__init__(reason)
+        self.reason, self.folders = reason, folders
 
 
 class Sorted(NamedTuple):
@@ -29,7 +39,7 @@ def sort_files(listing: Listing) -> Sorted:
         stem, suffix = os.path.splitext(file.name)
         if kind_of(file.name):
             continue
-        if suffix.lower() == ".txt" and stem in stems:
+        if suffix.lower() == ".txt" and stem in stems and stem not in captions:
             captions[stem] = file
         elif suffix.lower() == ".txt" or (stem in stems and suffix.lower() not in TABLE_SUFFIXES):
             unused.append(file)
@@ -38,38 +48,79 @@ def sort_files(listing: Listing) -> Sorted:
     pairs = [
         (file, captions.get(file.name) or captions.get(os.path.splitext(file.name)[0])) for file in media
     ]
+    paired = {caption for _, caption in pairs}
+    unused += [caption for caption in captions.values() if caption not in paired]
     # Beside a table, a picture with no caption of its own is there for the table's sake.
     unused += [file for file, caption in pairs if tables and not caption]
     return Sorted(tables, [(file, caption) for file, caption in pairs if caption or not tables], unused)
 
 
 def locate(name: str, table: InputFile, root: str | None) -> InputFile:
-    """Tables come from anywhere, so one may name only files under its own folder or `root`."""
-    if URL.match(name):
-        raise RowError(
-            f"{name[:80]!r} is a URL, and lmcore fetches none from a table. Download it, and give its path"
-        )
-    folders = [folder for folder in (root, os.path.dirname(table.location)) if folder]
+    """Find the file that a table names. Tables come from anywhere, so it must be under the table's folder or `root`.
+
+    Raises NoFileError only if the file is not there or not allowed. One that cannot be read now is another error.
+    """
+    # A URL's query belongs to the table, and may hold slashes.
+    location = table.location.partition("?")[0] if is_web(table.location) else table.location
+    folders = [folder for folder in (root, os.path.dirname(location)) if folder]
+    spellings = dict.fromkeys([name, name.replace("\\", "/")]) if "\0" not in name else ()
     outside = False
-    for folder in folders:
-        for spelling in dict.fromkeys([name, name.replace("\\", "/")]) if "\0" not in name else ():
-            if "://" in folder:
-                path, inside = f"{folder}/{spelling}", ".." not in spelling.split("/") and spelling[0] != "/"
-            else:
-                path = os.path.realpath(os.path.join(folder, spelling))
-                inside = any(
-                    path.startswith(os.path.join(os.path.realpath(allowed), "")) for allowed in folders
-                )
-            outside |= not inside
-            try:
-                if inside:
-                    return describe_file(path, path)
-            except (OSError, InputError):
-                continue
+    try:
+        for folder, spelling in itertools.product(folders, spellings):
+            if (path := _path_within(folder, spelling, folders)) is None:
+                outside = True
+            elif file := _file_at(path):
+                return file
+    except PermissionError as error:
+        raise InputError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None
+    allowed = "vision.root or the table's folder" if root else "the table's folder"
     if outside:
-        raise RowError(
-            f"{name!r} leads outside {' and '.join(folders)}. To allow it, set vision.root to a folder that holds it"
+        raise NoFileError(
+            f"{shown(name)!r} leads outside {allowed}. To allow it, set vision.root to a folder that holds it",
+            folders,
         )
-    raise RowError(
-        f"there is no file {name[:200]!r} in {' or '.join(folders)}. If the media are elsewhere, set vision.root"
+    raise NoFileError(
+        f"there is no file {shown(name)!r} in {allowed}. If the media are elsewhere, set vision.root", folders
+    )
+
+
+def _path_within(folder: str, name: str, allowed: list[str]) -> str | None:
+    """Where `name` leads from `folder`, or None if that is outside all of the allowed folders."""
+    if "://" in folder:
+        if ".." in name.split("/") or name.startswith("/"):
+            return None
+        base, mark, query = folder.partition("?") if is_web(folder) else (folder, "", "")
+        return f"{base.rstrip('/')}/{name}{mark}{query}"
+    path = _resolved(os.path.join(folder, name))
+    inside = any(path.startswith(os.path.join(_resolved(one), "")) for one in allowed)
+    return path if inside else None
+
+
+def _resolved(path: str) -> str:
+    """Strictly where it can, since `realpath` otherwise takes a link that it cannot read for a plain name."""
+    try:
+        return os.path.realpath(path, strict=True)
+    except OSError as error:
+        if not _means_absent(error):
+            raise
+        return os.path.realpath(path)
+
+
+def _file_at(path: str) -> InputFile | None:
+    try:
+        return describe_file(path, stored_name(path))
+    except OSError as error:
+        if not _means_absent(error):
+            raise
+    except InputError:
+        if "://" in path:  # a refusal by the server; on a disk it is a folder or a pipe, and so no file
+            raise
+    return None
+
+
+def _means_absent(error: OSError) -> bool:
+    return isinstance(error, FileNotFoundError) or error.errno in (
+        errno.ENOTDIR,
+        errno.ENAMETOOLONG,
+        errno.ELOOP,
     )

@@ -19,6 +19,7 @@ from lmcore.errors import InputError
 from lmcore.hashing import digest
 from lmcore.vision.decoding import Decoded
 from lmcore.vision.geometry import Kind, MediaError, Shape, Visual
+from lmcore.vision.names import shown
 from lmcore.vision.pictures import load_picture
 from lmcore.vision.settings import EncoderSettings
 
@@ -97,7 +98,9 @@ class MediaJob:
 
     @property
     def label(self) -> str:
-        return self.items[0].name + (f" and {len(self.items) - 1:,} more" if len(self.items) > 1 else "")
+        return shown(self.items[0].name) + (
+            f" and {len(self.items) - 1:,} more" if len(self.items) > 1 else ""
+        )
 
 
 def write_media(job: MediaJob) -> MediaShard:

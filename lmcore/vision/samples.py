@@ -114,13 +114,11 @@ class SampleJob:
     @functools.cached_property
     def key(self) -> str:
         chosen = self.selection
-        # Messages name folders, which must not reach a key.
-        media = [found if isinstance(found, Resolved) else None for found in chosen.media]
         settings = self.settings.model_dump(include={"timestamps", "max_length", "append_end_of_text"})
         return digest(
             SAMPLE_VERSION,
             chosen.part.file.checksum,
-            media,
+            chosen.media,
             list(chosen.splits.values()),
             chosen.validation,
             settings,

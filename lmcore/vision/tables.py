@@ -1,11 +1,12 @@
 """Reading tables and captioned folders into cached samples, which name their media but do not decode it."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import xxhash
 
@@ -13,18 +14,24 @@ from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.files import InputFile
 from lmcore.documents.fingerprints import name_files
 from lmcore.documents.loading import BadRecords
-from lmcore.documents.readers import fault, read_records
-from lmcore.documents.readers.fields import MISSING, lookup
+from lmcore.documents.readers import fault, file_format, read_records
+from lmcore.documents.readers.fields import MISSING, lookup, matching
 from lmcore.documents.readers.records import Broken, Record, Request
 from lmcore.errors import listing
 from lmcore.vision.geometry import Kind
+from lmcore.vision.keys import OtherKeys
+from lmcore.vision.labels import class_names, named
 from lmcore.vision.layout import Turn, room_for_clips, texts_of, with_instruction
-from lmcore.vision.rows import USUAL_NAMES, RowError, kind_of, names_for, parse_row
+from lmcore.vision.names import URL, shown
+from lmcore.vision.rows import USUAL_NAMES, Draft, names_for, parse_row
 from lmcore.vision.settings import VisionSettings
+from lmcore.vision.values import RowError, kind_of, several
 
 SOURCE = "vision"
-TABLE_VERSION = 1  # raise it when the same rows would give other samples
+TABLE_VERSION = 2  # raise it when the same rows would give other samples
 PART_SAMPLES = 8192
+MOST_COLUMNS = 100
+NAN_CELLS = ("nan", "NaN")
 
 
 class MediaRef(NamedTuple):
@@ -53,6 +60,7 @@ class LoadedTable(Stored):
     parts: list[SamplePart]
     pack: StoredFile | None
     columns: list[str]
+    unused_keys: list[str]  # of messages
     empty: int
     broken: int
     broken_file: StoredFile | None
@@ -104,6 +112,7 @@ def load_table(job: TableJob) -> LoadedTable:
         parts=parts,
         pack=job.store.describe(reader.pack_name) if reader.packed else None,
         columns=list(reader.columns),
+        unused_keys=list(reader.unused_keys)[:MOST_COLUMNS],
         empty=reader.empty,
         broken=bad.count,
         broken_file=bad.describe(),
@@ -122,7 +131,14 @@ def as_planned(job: TableJob) -> LoadedTable:
         file=StoredFile(path="", bytes=0, checksum=""), samples=0, text_bytes=0, media=media, media_sets=[]
     )
     return LoadedTable(
-        parts=[part], pack=None, columns=[], empty=0, broken=0, broken_file=None, first_fault=None
+        parts=[part],
+        pack=None,
+        columns=[],
+        unused_keys=[],
+        empty=0,
+        broken=0,
+        broken_file=None,
+        first_fault=None,
     )
 
 
@@ -161,6 +177,7 @@ class _Reader:
         self.pack_name = f"cache/samples/{job.key}.pack"
         self.packed: dict[str, tuple[int, int]] = {}
         self.columns: dict[str, None] = {}
+        self.unused_keys: dict[str, None] = {}
         self.empty = 0
         self._pack: IO[bytes] | None = None
 
@@ -171,7 +188,7 @@ class _Reader:
                 try:
                     if isinstance(item, Broken):
                         raise RowError(item.reason)
-                    drafts = parse_row(item.value, settings.columns if self.job.table else {})
+                    drafts = self._drafts(item.value)
                 except RowError as error:
                     self.bad.add(SOURCE, file, Broken(item.line, str(error)))
                     continue
@@ -184,10 +201,53 @@ class _Reader:
             for file in self.job.files:
                 file.check_unchanged()
 
-    def _table_rows(self, table: InputFile) -> Iterator[tuple[InputFile, Record | Broken]]:
+    def _drafts(self, row: dict[str, Any]) -> list[Draft]:
+        if not self.job.table:
+            return parse_row(row, {})
+        keys = OtherKeys()
+        drafts = parse_row(self._values_of(row), self.job.settings.columns, keys)
+        if keys.refusals:
+            raise RowError(keys.refusals[0])
+        self.unused_keys.update(dict.fromkeys(keys.unused))
+        # Refused before it is cached, since a URL may hold a password.
+        for _, value in (given for draft in drafts for given in draft.media):
+            if isinstance(value, str) and URL.match(value):
+                raise RowError(
+                    f"{shown(value)!r} is a URL, and lmcore fetches none from a table. Download it, and give its path"
+                )
+        return drafts
+
+    def _values_of(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Undo what the table's format did to its values."""
+        # A CSV cell has no type, so NaN there cannot be told from the word. Elsewhere it can.
+        missing = [key for key, value in row.items() if isinstance(value, str) and value in NAN_CELLS]
+        if missing and self._table_format in ("csv", "tsv"):
+            row = row | dict.fromkeys(missing)
+        for column in (column for name in self._text_columns for column in matching(name, row)):
+            numbered = any(isinstance(one, int) for one in several(row[column]))
+            if numbered and column in self._class_names:
+                row = row | {column: named(row[column], self._class_names[column])}
+        return row
+
+    @functools.cached_property
+    def _text_columns(self) -> list[str]:
+        return [name for role in ("text", "prompt") for name in names_for(role, self.job.settings.columns)]
+
+    @functools.cached_property
+    def _table_format(self) -> str:
+        assert self.job.table
+        return file_format(self.job.table, self._request)[0]
+
+    @functools.cached_property
+    def _class_names(self) -> dict[str, list[str]]:
+        assert self.job.table
+        return class_names(self.job.table, self._table_format)
+
+    @functools.cached_property
+    def _request(self) -> Request:
         settings = self.job.settings
         fields = tuple(name for role in USUAL_NAMES for name in names_for(role, settings.columns))
-        request = Request(
+        return Request(
             fields,
             settings.format,
             settings.encoding,
@@ -196,8 +256,11 @@ class _Reader:
             whole_rows=True,
             records=settings.records,
         )
+
+    def _table_rows(self, table: InputFile) -> Iterator[tuple[InputFile, Record | Broken]]:
+        settings = self.job.settings
         unseen = dict(settings.columns)
-        for item in read_records(table, request):
+        for item in read_records(table, self._request):
             assert isinstance(item, Record | Broken)
             if isinstance(item, Record):
                 if not isinstance(item.value, dict):
@@ -206,7 +269,7 @@ class _Reader:
                         None,
                         "this is plain text, not a table. Set vision.format, or narrow vision.path",
                     )
-                self.columns.update(dict.fromkeys(itertools.islice(item.value, 100)))
+                self.columns.update(dict.fromkeys(itertools.islice(item.value, MOST_COLUMNS)))
                 unseen = {role: name for role, name in unseen.items() if lookup(item.value, name) is MISSING}
             yield table, item
         if unseen and self.columns:
@@ -218,11 +281,11 @@ class _Reader:
     def _loose_rows(self) -> Iterator[tuple[InputFile, Record | Broken]]:
         request = Request(format="text", encoding=self.job.settings.encoding)
         for media, caption in self.job.loose:
-            pieces = (
-                [item.value for item in read_records(caption, request) if isinstance(item, Record)]
-                if caption
-                else []
-            )
+            items = list(read_records(caption, request)) if caption else []
+            if caption and (broken := next((item for item in items if isinstance(item, Broken)), None)):
+                yield caption, broken
+                continue
+            pieces = [item.value for item in items if isinstance(item, Record)]
             text = b"".join(pieces).decode(errors="surrogateescape").strip()
             yield media, Record(1, {kind_of(media.name): media.name, "text": text})
 
