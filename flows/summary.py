@@ -34,7 +34,8 @@ def describe_result(result: dict[str, Any]) -> str:
 
 def describe_documents(documents: dict[str, Any]) -> str:
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in documents["dropped"].items() if count)
-    return f"{documents['read']:,} read, {documents['kept']:,} kept" + (
+    rewritten = f" ({documents['rewritten']:,} rewritten)" if documents.get("rewritten") else ""
+    return f"{documents['read']:,} read, {documents['kept']:,} kept{rewritten}" + (
         f"; dropped {dropped}" if dropped else ""
     )
 
@@ -70,6 +71,8 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
                 "unchecked", f"{counted(short, 'evaluation item')} with fewer words than decontaminate.ngram"
             )
         )
+    if why := dataset["nothing_removed_because"]:
+        lines.append(_row("old files", f"none was removed. {why}"))
     if unused := dataset["unused_columns"]:
         lines.append(_row("not used", f"the columns {listing(unused, 8)}; see vision.columns"))
     if passed := dataset["passed_over"]:

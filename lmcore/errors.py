@@ -15,7 +15,7 @@ LASTING_ERRORS = {
     errno.ELOOP,
     errno.ENAMETOOLONG,
 }
-LASTING_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+LASTING_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 # When a connection fails, the clients under fsspec raise errors of their own that are no OSError.
 STORAGE_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "httpx", "httpx2", "httpcore")
 
@@ -64,6 +64,11 @@ def may_pass(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return not isinstance(error, LASTING_KINDS) and error.errno not in LASTING_ERRORS
     return is_from_a_storage_client(error)
+
+
+def is_from_a_decoder(error: BaseException) -> bool:
+    """Arrow reports damaged content as a bare OSError. One from the storage below has a number or a subclass."""
+    return type(error) is OSError and error.errno is None
 
 
 def unknown(kind: str, found: object, known: Iterable[str]) -> str:

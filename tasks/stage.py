@@ -11,10 +11,9 @@ from prefect.cache_policies import NO_CACHE
 from lmcore import stopping
 from lmcore.errors import LmcoreError, is_from_a_storage_client, may_pass
 from lmcore.redaction import redact
+from lmcore.retrying import PAUSES_SECONDS
 from lmcore.terminal import one_line
 from tasks.batching import Batch, Done, run_batch
-
-RETRY_DELAYS_SECONDS = [1.0, 4.0, 16.0]
 
 
 def _should_retry(task: Any, run: Any, state: Any) -> bool:
@@ -33,8 +32,8 @@ def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
         task_run_name=run_name,  # type: ignore[arg-type]
         cache_policy=NO_CACHE,
         persist_result=False,
-        retries=len(RETRY_DELAYS_SECONDS),
-        retry_delay_seconds=RETRY_DELAYS_SECONDS,
+        retries=len(PAUSES_SECONDS),
+        retry_delay_seconds=list(PAUSES_SECONDS),
         retry_condition_fn=_should_retry,
     )
     return lambda function: declare(_without_secrets(function))

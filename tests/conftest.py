@@ -85,7 +85,7 @@ class S3:
         return [b"<Error><Code>SlowDown</Code><Message>Later</Message></Error>"]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def s3():
     import s3fs
     from werkzeug.serving import make_server

@@ -254,7 +254,7 @@ def test_an_export_follows_the_dataset_and_rewrites_only_what_changed(built, tmp
         assert sorted(os.listdir(tmp_path / "data/blend")) == sorted(result["files"])
         return result["written"]
 
-    a_shard, a_blend = (2, 1) if format == "megatron" else (1, 0)
+    a_shard, a_blend = (2, 2) if format == "megatron" else (1, 0)
     assert (export(), export()) == (3 * a_shard + a_blend, 0)
     for name in "012":
         write_jsonl(tmp_path / f"data/{name}.jsonl", [name])

@@ -173,6 +173,7 @@ def test_of_two_writers_the_slower_publishes_nothing(s3, bucket, tmp_path, monke
 
     def overtaken(build):
         monkeypatch.setattr(Build, "publish", publish)
+        s3.fs.rm_file(f"{bucket}/data/out/.locks/dataset")  # as if the lock had failed
         prepare(recipe, "split.validation=0.5")
         return publish(build)
 

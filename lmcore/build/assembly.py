@@ -4,14 +4,19 @@ import shutil
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from lmcore.build.changes import dataset_settings
 from lmcore.build.text import TextStages
 from lmcore.build.vision import VisionStages
+from lmcore.dataset import versions
 from lmcore.dataset.dropped import BAD_RECORDS, DROPPED
 from lmcore.dataset.manifest import Manifest, Vocabulary, health_of
 from lmcore.dataset.shards import Shard
 from lmcore.dataset.store import Store, StoredFile
 from lmcore.hashing import digest
+from lmcore.recipe import Recipe
 from lmcore.vision.samples import SampleShard
+
+VOCABULARY_KEYS = {"type", "vocab_size", "sample_bytes", "seed", "end_of_text"}
 
 F = TypeVar("F", bound=StoredFile)
 
@@ -42,26 +47,52 @@ def assemble(
     if (merged := text.cleaning.merged) and merged.examples.bytes:
         other.append(place(merged.examples, DROPPED))
 
-    shards, sample_shards = text.ordered_shards(), vision.ordered_shards()
-    tokens = place_all(shards, "tokens")
-    keys = [shard.key for shard in shards] + [shard.key for shard in sample_shards]
-    weights = {name: source.weight for name, source in recipe.sources.items() if source.weight is not None}
+    tokens = place_all(text.ordered_shards(), "tokens")
     first_health = health_of(tokens)
     if previous and previous.vocabulary.fingerprint == vocabulary.fingerprint:
         first_health = previous.first_health
     manifest = Manifest(
-        id=digest(vocabulary.fingerprint, keys, weights)[:16],
-        settings={"split": recipe.split.model_dump()},
+        id="",
+        settings=dataset_settings(recipe)
+        | {"tokenizer": recipe.tokenizer.model_dump(include=VOCABULARY_KEYS)},
         vocabulary=vocabulary,
         first_health=first_health,
         sources={name: text.account(name) for name in sorted(recipe.sources)},
         tokens=tokens,
         vision=vision.account(),
-        samples=place_all(sample_shards, "vision"),
+        samples=place_all(vision.ordered_shards(), "vision"),
         media=[place(file, path) for path, file in vision.media_shards().items()],
         other_files=other,
     )
-    return manifest, cached
+    keys = [shard.key for shards in (text.ordered_shards(), vision.ordered_shards()) for shard in shards]
+    id = _version_id(recipe, manifest, keys)
+    update: dict[str, Any] = {"id": id}
+    if stored := versions.manifest_if_whole(store, f"versions/{id}"):
+        # A published version never changes, so it keeps its account of how it was first made.
+        update |= {
+            "settings": stored.settings,
+            "vocabulary": stored.vocabulary,
+            "first_health": stored.first_health,
+        }
+    return manifest.model_copy(update=update), cached
+
+
+def _version_id(recipe: Recipe, manifest: Manifest, shard_keys: list[str]) -> str:
+    """Hash all that the version holds, and the rules by which it was cleaned and split.
+
+    Shards count by their keys, since Parquet's bytes depend on the writer. How files are read and how the vocabulary
+    was made count through their results. Defaults are left out, so that a release with a new key keeps every id.
+    """
+    settings = dataset_settings(recipe, exclude_defaults=True)
+    counts = manifest.model_dump(mode="json", include={"sources", "vision"}, exclude_defaults=True)
+    return digest(
+        settings.get("clean") or None,
+        settings.get("split") or None,
+        counts,
+        shard_keys,
+        [file.path for file in manifest.media],
+        {file.path: file.checksum for file in manifest.other_files},
+    )[:16]
 
 
 def _join(store: Store, files: Sequence[StoredFile], name: str) -> StoredFile:

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from lmcore.build.assembly import assemble
-from lmcore.build.changes import LAST_INPUTS, Inputs, dataset_settings, differences
+from lmcore.build.changes import LAST_INPUTS, Inputs, differences, dotted_settings
 from lmcore.build.cleaning import Cleaning
 from lmcore.build.guard import check_loss
+from lmcore.build.ownership import check_owner, take_ownership
 from lmcore.build.sources import list_input, list_sources
 from lmcore.build.text import TextStages
 from lmcore.build.vision import MEDIA, TABLES, VisionStages
@@ -23,6 +24,7 @@ from lmcore.dataset.shards import ShardJob
 from lmcore.dataset.store import SCRATCH, open_store
 from lmcore.documents.files import InputFile, Listing
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
+from lmcore.errors import DamagedError
 from lmcore.export.formats import check_fits
 from lmcore.export.writing import check_destination, keep_current
 from lmcore.recipe import Recipe
@@ -39,13 +41,14 @@ class Build:
         self.recipe = recipe
         self.store = open_store(recipe.output)
         self.store.check_ours()
+        check_owner(self.store, recipe)
         if recipe.export:
             check_destination(recipe.export)
         self.listings = list_sources(recipe)
         self._seen = (
             self.store.revision("dataset/manifest.json") if isinstance(self.store, ObjectStore) else None
         )
-        self.previous = versions.current_manifest(self.store)
+        self.previous = versions.manifest_if_whole(self.store)
         self.fingerprints = Fingerprints(self.store)
         self.integrity = Integrity(self.store)
         evaluation = list_input(recipe, "clean.decontaminate").files if recipe.clean.decontaminate else []
@@ -67,6 +70,8 @@ class Build:
         with locks.hold(store, locks.DATASET_LOCK, f"preparing {recipe.file}"):
             build = cls(recipe, rebuild_vocab)
             store.remove(SCRATCH)  # what a killed run left half written
+            if build.previous and build.previous.vocabulary != build.vocabulary:
+                vocabularies.restore(store, build.previous.vocabulary)  # in case its settings come back
             if build.vocabulary and not vocabularies.restore(store, build.vocabulary):
                 if not recipe.tokenizer.path:
                     raise vocabularies.lost(store)
@@ -121,15 +126,19 @@ class Build:
             check_loss(self.previous, manifest, max_loss)
         store, inputs = self.store, self.inputs(self.vision.media_files)
         changes = differences(store.load_record(LAST_INPUTS, Inputs), inputs)
-        keys = [self.vocabulary.key, *self.text.cache_keys(), *self.vision.cache_keys()]
+        keys = [*self.text.cache_keys(), *self.vision.cache_keys()]
         store.save_record(retention.uses_name(manifest.id), retention.Uses(keys=keys))
+        take_ownership(store, self.recipe)
         if isinstance(store, ObjectStore):
             versions.publish_by_reference(store, manifest, cached, self._seen)
         else:
             versions.publish(store, manifest, cached)
         store.save_record(LAST_INPUTS, inputs)
-        garbage = retention.find_garbage(store, self.recipe.keep_versions, vocabularies.latest_key(store))
-        retention.remove(store, garbage)
+        not_removed = None
+        try:
+            retention.remove(store, retention.find_garbage(store, self.recipe.keep_versions))
+        except DamagedError as error:  # the new version is good all the same
+            not_removed = str(error)
         self.integrity.save()
         processed = self.text.files_redone() + self.vision.files_redone()
         passed_over = [path for listing in self.listings.values() for path in listing.passed_over]
@@ -139,6 +148,7 @@ class Build:
             "files": {"processed": processed, "reused": manifest.input_files - processed},
             "changes": changes[:MOST_CHANGES_LISTED],
             "short_evaluation_items": self.cleaning.index.too_short if self.cleaning.index else 0,
+            "nothing_removed_because": not_removed,
             "unused_columns": self.vision.unused_columns(),
             "passed_over": passed_over + self.vision.passed_over(),
         }
@@ -159,4 +169,4 @@ class Build:
             files[label if label not in files else f"{label} (vision)"] = {
                 self.vision.short_name(file): self.fingerprints.of(name, file)[0] for file in listed
             }
-        return Inputs(settings=dataset_settings(self.recipe), files=files)
+        return Inputs(settings=dotted_settings(self.recipe), files=files)

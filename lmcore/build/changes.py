@@ -13,15 +13,22 @@ class Inputs(Stored):
     files: dict[str, dict[str, str]]  # source: name: checksum
 
 
-def dataset_settings(recipe: Recipe) -> dict[str, Any]:
-    """Without paths, which count only through the files that they match."""
-    sections = recipe.model_dump(mode="json", include={"sources", "split", "vision", "clean", "export"})
-    settings = {
-        key: value for key, value in _flatten(sections).items() if not key.endswith((".path", ".root"))
-    }
-    return settings | {
-        "clean.filters": [one.rule or one.where or one.function for one in recipe.clean.filters]
-    }
+def dataset_settings(recipe: Recipe, exclude_defaults: bool = False) -> dict[str, Any]:
+    """Return the settings that shape a version, without paths, which count only through the files they match."""
+    places = {"path", "exclude", "root"}
+    settings = recipe.model_dump(
+        mode="json",
+        include={"sources", "bad_records", "clean", "split", "vision"},
+        exclude={"sources": {"__all__": places}, "vision": places, "clean": {"decontaminate": places}},
+        exclude_defaults=exclude_defaults,
+    )
+    if "filters" in settings.get("clean", {}):
+        settings["clean"]["filters"] = [one.name for one in recipe.clean.filters]
+    return settings
+
+
+def dotted_settings(recipe: Recipe) -> dict[str, Any]:
+    return _flatten(dataset_settings(recipe) | {"export": {"format": recipe.export and recipe.export.format}})
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -55,7 +55,9 @@ class Dataset:
                     found = store.exists(f"{folder}/manifest.json")
                 manifest = read_manifest(store, folder if found else ".")
                 return cls(ObjectStore(store.root, places=manifest.locations), manifest)
-            store = open_store(os.path.realpath(store.path(folder) if store.exists(folder) else store.root))
+            store = open_store(
+                os.path.realpath(store.path(folder) if store.exists(folder) else store.root, strict=True)
+            )
             return cls(store, read_manifest(store, "."))
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(

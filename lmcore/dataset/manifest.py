@@ -1,4 +1,4 @@
-"""manifest.json: all that a version holds. docs/format.md describes it for other tools."""
+"""manifest.json: all that a version holds. docs/formats.md describes it for other tools."""
 
 import json
 from array import array
@@ -35,8 +35,8 @@ class Vocabulary(Stored):
 
     @property
     def folder(self) -> str:
-        """Where the cache has it."""
-        return f"cache/vocab/{self.key}"
+        """Where the output keeps it, beyond the versions that use it."""
+        return f"vocabularies/{self.key}"
 
 
 class Health(Stored):
@@ -80,6 +80,7 @@ class VisionEntry(Counts):
 
 class SourceEntry(Counts):
     unchecked: dict[str, int]  # kept, though a filter could not judge them
+    rewritten: int = 0  # kept, with text that a filter changed
     weight: float | None = None
     split: Split | None = None
 
@@ -120,6 +121,7 @@ class Manifest(Stored):
         dropped = Counter({"empty": 0})
         for source in self.sources.values():
             dropped.update(source.dropped)
+        rewritten = sum(source.rewritten for source in self.sources.values())
         return {
             "id": self.id,
             "vocab_size": self.vocabulary.size,
@@ -128,6 +130,7 @@ class Manifest(Stored):
                 "read": sum(source.read for source in self.sources.values()),
                 "kept": sum(source.kept for source in self.sources.values()),
                 "dropped": dict(dropped),
+                **({"rewritten": rewritten} if rewritten else {}),
             },
             "tokens": {split: self.token_count(split) for split in SPLITS},
             "sources": {

@@ -1,15 +1,14 @@
-"""An output on S3, where there are no links, renames or locks, but an object appears whole or not at all."""
+"""An output on S3, where there are no links or renames, but an object appears whole or not at all."""
 
 import atexit
-import errno
 import functools
 import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from itertools import islice
 from typing import IO
 
@@ -21,11 +20,14 @@ from lmcore.dataset.store import (
     StoredFile,
     explaining_full_disk,
 )
-from lmcore.errors import BusyError, InputError
+from lmcore.errors import InputError
 from lmcore.hashing import checksum, digest
 from lmcore.remote import filesystem, reaching, remote_stamp
 
 READ_AHEAD_BYTES = 4 << 20
+
+# For each lease that this process holds: the output's root, and a check that raises once the lease is lost.
+write_guards: list[tuple[str, Callable[[], None]]] = []
 
 
 @functools.cache
@@ -51,6 +53,19 @@ class ObjectStore(Store):
     def path(self, name: str) -> str:
         return f"{self.root}/{os.path.normpath(self.places.get(name, name))}".removesuffix("/.")
 
+    def exists(self, name: str) -> bool:
+        try:
+            self.fs.info(self.path(name))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.path.basename(path) for path in self.fs.ls(self.path(folder), detail=False))
+        except FileNotFoundError:
+            return []
+
     def walk(self, folder: str) -> list[str]:
         if self.places:
             return sorted(self.places)
@@ -62,6 +77,9 @@ class ObjectStore(Store):
 
     def open(self, name: str) -> IO[bytes]:
         return self.fs.open(self.path(name), "rb", block_size=READ_AHEAD_BYTES)
+
+    def read(self, name: str) -> bytes:
+        return self.fs.cat_file(self.path(name))
 
     def read_each(self, names: Iterable[str]) -> Iterator[bytes]:
         remaining = map(self.path, names)
@@ -78,23 +96,23 @@ class ObjectStore(Store):
         for path, info in self.fs.find(self.path(folder), detail=True).items():
             yield f"{folder}/{os.path.basename(path)}", info["size"], f"{remote_stamp(info)}:"
 
-    def age_seconds(self, name: str) -> float:
-        return (datetime.now(UTC) - self.fs.info(self.path(name))["LastModified"]).total_seconds()
+    def modified(self, name: str) -> float:
+        return self.fs.info(self.path(name))["LastModified"].timestamp()
 
     def describe(self, name: str) -> StoredFile:
         return self._written.pop(name, None) or super().describe(name)
 
     def check_reachable(self) -> None:
-        bucket = self.root.removeprefix("s3://").partition("/")[0]
-        with reaching(self.root):
-            if not self.exists(OUTPUT_MARKER):
-                self.fs.call_s3(
-                    "list_objects_v2", Bucket=bucket, Prefix=self.root[len(f"s3://{bucket}/") :], MaxKeys=1
-                )
+        bucket, _, prefix = self.root.removeprefix("s3://").partition("/")
+        try:
+            with reaching(self.root):
+                self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
+        except FileNotFoundError as error:
+            raise InputError(f"Cannot reach {self.root}: {error}") from None
 
     def check_ours(self) -> None:
-        with reaching(self.root):
-            super().check_ours()
+        self.check_reachable()
+        super().check_ours()
 
     def claim(self) -> None:
         self.check_ours()
@@ -137,6 +155,7 @@ class ObjectStore(Store):
             for entry in sorted(os.listdir(local), key="config.json".__eq__):  # which marks a model as whole
                 self.put_back(f"{local}/{entry}", f"{name}/{entry}")
             return
+        self._check_leases()
         self.fs.put_file(local, self.path(name))
         if name.endswith((".parquet", ".pack")):  # these are described next, which would download them again
             with open(local, "rb") as file:
@@ -148,21 +167,24 @@ class ObjectStore(Store):
         except FileNotFoundError:
             return None
 
-    def replace(self, name: str, data: bytes, revision: str | None) -> None:
-        """Write only if the object is still at `revision`, or still absent."""
+    def revision_and_age(self, name: str) -> tuple[str, float]:
+        """The age is in seconds by the server's clock, since this machine's may be wrong."""
+        bucket, key, _ = self.fs.split_path(self.path(name))
+        found = self.fs.call_s3("head_object", Bucket=bucket, Key=key)
+        now = parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"])
+        return found["ETag"], (now - found["LastModified"]).total_seconds()
+
+    def replace(self, name: str, data: bytes, revision: str | None) -> str | None:
+        """Write only if the object is still at `revision`, or still absent. Return the new revision, if written."""
         condition = {"IfMatch": revision} if revision else {"IfNoneMatch": "*"}
+        bucket, key, _ = self.fs.split_path(self.path(name))
         try:
-            self.fs.pipe_file(self.path(name), data, chunksize=max(len(data), 5 << 20), **condition)
-        except OSError as error:
-            refused = (
-                error.errno in (errno.EEXIST, errno.EINVAL, errno.EBUSY) or "condition" in str(error).lower()
-            )
-            if not refused or self.revision(name) == revision:
+            return self.fs.call_s3("put_object", Bucket=bucket, Key=key, Body=data, **condition)["ETag"]
+        except OSError:
+            if (now := self.revision(name)) == revision:
                 raise
-            raise BusyError(
-                f"Another run published to {self.root} while this one worked, so this one published nothing. "
-                "Its work is cached: run it again."
-            ) from None
+            # The write may have arrived although its answer did not.
+            return now if self.holds(name, data) else None
 
     def point(self, name: str, target: str, scratch: str = SCRATCH) -> None:
         self.write(f"{name}.txt", f"{target}\n".encode())
@@ -172,8 +194,15 @@ class ObjectStore(Store):
 
     def remove(self, name: str) -> None:
         if self.exists(name):
+            self._check_leases()
             self.fs.rm(self.path(name), recursive=True)
 
     def remove_files(self, names: Sequence[str]) -> None:
         for name in names:
+            self._check_leases()
             self.fs.rm_file(self.path(name))
+
+    def _check_leases(self) -> None:
+        for root, check in list(write_guards):
+            if root == self.root:
+                check()

@@ -2,18 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from lmcore.dataset import locks
-from lmcore.dataset.object_store import ObjectStore
+from lmcore.dataset.manifest import read_manifest
 from lmcore.dataset.store import SCRATCH, Store, Stored, open_store
-from lmcore.dataset.versions import current_id, history, pins, write_history
-from lmcore.errors import InputError
+from lmcore.dataset.versions import CURRENT, VERSION_NAME, current_id, history, pins, write_history
+from lmcore.errors import DamagedError, InputError
 from lmcore.training.runs import Run, all_runs
 
-DAY_SECONDS = 86_400
-VERSION_NAME = re.compile(r"[0-9a-f]{16}")
 VERSION_FILE = re.compile(
     r"manifest\.json|(bad_records|dropped)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
     r"|(tokens|vision)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
@@ -27,7 +25,7 @@ CACHE_FILE = re.compile(
 
 
 class Uses(Stored):
-    """The keys in the cache that a version was built from."""
+    """The keys in the cache that a version was built from. Losing this record costs only time."""
 
     keys: list[str]
 
@@ -43,15 +41,24 @@ class Garbage:
     files: list[str] = field(default_factory=list)
 
 
-def find_garbage(store: Store, keep: int, also_used: Iterable[str] = ()) -> Garbage:
-    """`keep` counts the newest versions, the current one included."""
+def find_garbage(store: Store, keep: int) -> Garbage:
+    """`keep` counts the newest versions, the current one included. Hold the dataset's lock for this.
+
+    Raises DamagedError if a record that says what is needed cannot be read.
+    """
     garbage = Garbage()
     reasons = garbage.kept
-    reasons |= dict.fromkeys(history(store)[:keep], "recent")
+    current = current_id(store)
+    if current is None and store.exists(f"{CURRENT}/manifest.json"):
+        raise DamagedError(
+            f"{store.path(CURRENT)}/manifest.json is damaged. `lmcore prepare` writes it again."
+        )
+    recent = dict.fromkeys(filter(None, [current, *history(store)]))
+    reasons |= dict.fromkeys(list(recent)[:keep], "recent")
     runs = all_runs(store)
     reasons |= {run.record.dataset: f"run {run.record.id} needs it" for run in runs if run.needs_its_dataset}
     reasons |= dict.fromkeys(pins(store), "pinned")
-    if current := current_id(store):
+    if current:
         reasons[current] = "current"
 
     for version in filter(VERSION_NAME.fullmatch, store.names("versions")):
@@ -63,7 +70,7 @@ def find_garbage(store: Store, keep: int, also_used: Iterable[str] = ()) -> Garb
             garbage.versions += [version] * bool(names)
             garbage.files += [f"versions/{version}/{name}" for name in names]
 
-    used = {*also_used, *reasons}
+    used = {*reasons, *_keys_of_shards(store, reasons)}
     for version in reasons:
         used.update(uses.keys if (uses := store.load_record(uses_name(version), Uses)) else ())
     for folder in CACHE_FOLDERS:
@@ -72,26 +79,32 @@ def find_garbage(store: Store, keep: int, also_used: Iterable[str] = ()) -> Garb
     garbage.files += [
         f"{SCRATCH}/{name}" for name in store.names(SCRATCH) if re.fullmatch("[0-9a-f]{32}", name)
     ]
-    if isinstance(store, ObjectStore):
-        # With no lock, what is new and unused may be the work of a run that has yet to publish.
-        retired = set(history(store))
-        for version in garbage.versions:
-            retired.update(
-                uses.keys
-                if version in retired and (uses := store.load_record(uses_name(version), Uses))
-                else ()
-            )
-        garbage.files = [
-            name
-            for name in garbage.files
-            if not retired.isdisjoint(re.split("[/.-]", name)) or store.age_seconds(name) > DAY_SECONDS
-        ]
     return garbage
 
 
+def _keys_of_shards(store: Store, versions: Iterable[str]) -> Iterator[str]:
+    """In a bucket, a version's shards lie in the cache. In a folder, it has links of its own to them."""
+    if store.is_local:
+        return
+    for version in versions:
+        folder = f"versions/{version}"
+        try:
+            locations = read_manifest(store, folder).locations.values()
+        except (FileNotFoundError, DamagedError):
+            if not store.exists(folder):
+                continue
+            raise DamagedError(
+                f"{store.path(folder)}/manifest.json is damaged or missing, so that version's shards cannot be "
+                "told from unused ones. Restore it, or delete its folder to give the version up."
+            ) from None
+        yield from (
+            match["key"] for name in locations if (match := CACHE_FILE.fullmatch(os.path.basename(name)))
+        )
+
+
 def remove(store: Store, garbage: Garbage) -> None:
+    store.remove_files(garbage.files)  # first, because writing the history needs space
     write_history(store, [version for version in history(store) if version in garbage.kept])
-    store.remove_files(garbage.files)
 
 
 def freed_bytes(store: Store, files: Iterable[str]) -> int:
@@ -109,17 +122,14 @@ def freed_bytes(store: Store, files: Iterable[str]) -> int:
 
 def collect(output: str, keep: int, dry_run: bool) -> dict[str, object]:
     """`lmcore gc`"""
-    from lmcore.tokenizer.vocabulary import latest_key
-
     store = open_store(output)
     if not store.is_ours():
         raise InputError(f"{output} is not an lmcore output, so nothing in it is removed.")
     with locks.hold(store, locks.DATASET_LOCK, "removing old versions"):
-        garbage = find_garbage(store, keep, latest_key(store))
+        garbage = find_garbage(store, keep)
         garbage.files += [name for run in all_runs(store) for name in _spent_checkpoints(run)]
         freed = freed_bytes(store, garbage.files)
         if not dry_run:
-            store.remove_files(garbage.files)  # first, because writing the history needs space
             remove(store, garbage)
     return {
         "dry_run": dry_run,

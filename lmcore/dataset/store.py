@@ -4,21 +4,22 @@ import errno
 import functools
 import os
 import shutil
+import stat
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import IO, Any, TypeVar
 
-import fsspec
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from lmcore.errors import InputError, LmcoreError, listing
+from lmcore.errors import InputError, LmcoreError, listing, may_pass
 from lmcore.hashing import checksum, digest
 
 OUTPUT_MARKER = ".lmcore"
 SCRATCH = "cache/scratch"
 FILES_AT_ONCE = 64
+NOT_THERE = (FileNotFoundError, NotADirectoryError)
 NOT_ANYONES_WORK = {".DS_Store", "lost+found", ".gitkeep", ".gitignore"}
 
 
@@ -65,41 +66,52 @@ def explaining_full_disk(place: str) -> Iterator[None]:
 
 
 class Store:
-    """Files under one root, named by their paths relative to it."""
+    """Files under one root, named by their paths relative to it.
+
+    Only a file that is not there counts as absent. Any other failure to reach one raises its OSError.
+    """
 
     is_local = True
 
     def __init__(self, root: str | os.PathLike[str], kind: str = "output") -> None:
         self.kind = kind
-        self.fs, self.root = fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(root))
+        self.root = os.path.abspath(os.path.expanduser(root))
 
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
 
     def exists(self, name: str) -> bool:
-        return self.fs.exists(self.path(name))
+        return _mode(self.path(name), os.stat) != 0
 
     def names(self, folder: str) -> list[str]:
         try:
-            return sorted(os.path.basename(path) for path in self.fs.ls(self.path(folder), detail=False))
-        except FileNotFoundError:
+            return sorted(os.listdir(self.path(folder)))
+        except NOT_THERE:
             return []
 
     def walk(self, folder: str) -> list[str]:
         """Every file under a folder, by its path from there. Links are not followed."""
+
+        def unless_absent(error: OSError) -> None:
+            if not isinstance(error, NOT_THERE):
+                raise error
+
         top = self.path(folder)
         return sorted(
-            os.path.relpath(f"{place}/{name}", top) for place, _, names in os.walk(top) for name in names
+            os.path.relpath(f"{place}/{name}", top)
+            for place, _, names in os.walk(top, onerror=unless_absent)
+            for name in names
         )
 
     def size(self, name: str) -> int:
         return os.path.getsize(self.path(name))
 
     def open(self, name: str) -> IO[bytes]:
-        return self.fs.open(self.path(name), "rb")
+        return open(self.path(name), "rb")
 
     def read(self, name: str) -> bytes:
-        return self.fs.cat_file(self.path(name))
+        with self.open(name) as file:
+            return file.read()
 
     def read_each(self, names: Iterable[str]) -> Iterator[bytes]:
         """Small files, of which a missing one reads as empty. The disk is asked for many at once."""
@@ -109,6 +121,9 @@ class Store:
                 files = [_open_early(path, stack) for path in paths]
                 contents = [file.read() if file else b"" for file in files]
             yield from contents
+
+    def modified(self, name: str) -> float:
+        return os.path.getmtime(self.path(name))
 
     def stamp(self, name: str) -> str:
         return stamp_of(os.stat(self.path(name)))
@@ -139,7 +154,7 @@ class Store:
 
     def check_ours(self) -> None:
         """Refuse a folder that holds someone else's files, since lmcore replaces and removes things in it."""
-        if os.path.lexists(self.root) and not os.path.isdir(self.root):
+        if self.is_local and _mode(self.root, os.lstat) and not stat.S_ISDIR(_mode(self.root, os.stat)):
             raise InputError(f"The {self.kind} {self.root} is a file, but should be a folder.")
         names = set(self.names("")) - NOT_ANYONES_WORK
         if OUTPUT_MARKER in names:
@@ -157,10 +172,13 @@ class Store:
         try:
             self.check_ours()
             with explaining_full_disk(self.root):
-                self.fs.makedirs(self.root, exist_ok=True)
+                os.makedirs(self.root, exist_ok=True)
                 if not self.exists(OUTPUT_MARKER):
-                    self.fs.pipe_file(self.path(OUTPUT_MARKER), f"{self.kind}\n".encode())
+                    with open(self.path(OUTPUT_MARKER), "w") as marker:
+                        marker.write(f"{self.kind}\n")
         except OSError as error:
+            if may_pass(error):
+                raise
             raise InputError(f"Cannot write to the {self.kind} {self.root}: {error.strerror}.") from None
 
     @contextmanager
@@ -189,6 +207,16 @@ class Store:
         with self.create(name, durable, scratch) as file:
             file.write(data)
 
+    def holds(self, name: str, data: bytes) -> bool:
+        try:
+            return self.read(name) == data
+        except FileNotFoundError:
+            return False
+
+    def write_if_changed(self, name: str, data: bytes) -> None:
+        if not self.holds(name, data):
+            self.write(name, data, durable=True)
+
     def copy(self, source: str, name: str) -> None:
         with self.open(source) as original, self.create(name, durable=True) as file:
             shutil.copyfileobj(original, file)
@@ -206,7 +234,7 @@ class Store:
 
     def point(self, name: str, target: str, scratch: str = SCRATCH) -> None:
         """Make `name` a relative symbolic link to the folder `target`, in one step."""
-        if os.path.isdir(self.path(name)) and not os.path.islink(self.path(name)):
+        if stat.S_ISDIR(_mode(self.path(name), os.lstat)):
             # A copy of the output that followed links has a real folder here, which may hold anything.
             os.rename(self.path(name), self.path(f"{name}.replaced-{uuid.uuid4().hex[:8]}"))
         with self.staging(name, scratch) as temporary:
@@ -214,7 +242,7 @@ class Store:
 
     def target(self, name: str) -> str:
         """The folder that `name` points to now."""
-        return os.readlink(self.path(name)) if os.path.islink(self.path(name)) else name
+        return os.readlink(self.path(name)) if stat.S_ISLNK(_mode(self.path(name), os.lstat)) else name
 
     def remove(self, name: str) -> None:
         _remove(self.path(name))
@@ -263,9 +291,17 @@ def _open_early(path: str, stack: ExitStack) -> IO[bytes] | None:
     return file
 
 
+def _mode(path: str, look: Callable[[str], os.stat_result]) -> int:
+    """Return 0 for a path that is not there. os.path.exists and its like say the same of any error."""
+    try:
+        return look(path).st_mode
+    except NOT_THERE:
+        return 0
+
+
 def _remove(path: str) -> None:
-    if os.path.isdir(path) and not os.path.islink(path):
+    if stat.S_ISDIR(_mode(path, os.lstat)):
         shutil.rmtree(path)
     else:
-        with suppress(FileNotFoundError, NotADirectoryError):
+        with suppress(*NOT_THERE):
             os.unlink(path)

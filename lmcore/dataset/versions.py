@@ -1,38 +1,50 @@
 """Publishing: a version's files are put in place, its manifest is written, and `dataset` switches to it."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 
 from lmcore.dataset.manifest import Manifest, read_manifest
 from lmcore.dataset.object_store import ObjectStore
 from lmcore.dataset.store import Store
-from lmcore.errors import DamagedError, InputError, unknown
+from lmcore.errors import BusyError, DamagedError, InputError, unknown
 
 CURRENT, HISTORY, PINS = "dataset", "history.txt", "pins"
+VERSION_NAME = re.compile(r"[0-9a-f]{16}")
 
 
-def current_manifest(store: Store) -> Manifest | None:
-    """None if nothing is published, or if it is damaged and so has to be published again."""
+def manifest_if_whole(store: Store, folder: str = CURRENT) -> Manifest | None:
+    """Return None for a version that is not there, or that is damaged and so has to be published again."""
     try:
-        return read_manifest(store, CURRENT)
+        return read_manifest(store, folder)
     except (FileNotFoundError, DamagedError):
         return None
+
+
+def stored_manifests(store: Store) -> Iterator[Manifest]:
+    """Yield those that are whole, newest first."""
+    return filter(None, (manifest_if_whole(store, f"versions/{version}") for version in history(store)))
 
 
 def current_id(store: Store) -> str | None:
     """From the link where there is one, so that a damaged manifest does not cost a version its place."""
     if (target := store.target(CURRENT)) != CURRENT:
         return target.rpartition("/")[2]
-    return manifest.id if (manifest := current_manifest(store)) else None
+    return manifest.id if (manifest := manifest_if_whole(store)) else None
 
 
 def history(store: Store) -> list[str]:
-    """The versions that have been current, newest first."""
-    return store.read(HISTORY).decode(errors="replace").split() if store.exists(HISTORY) else []
+    """Return the versions, newest first. Those that a lost or damaged history leaves out go by their files' times."""
+    listed = store.read(HISTORY).decode(errors="replace").split() if store.exists(HISTORY) else []
+    stored = set(filter(VERSION_NAME.fullmatch, store.names("versions")))
+    others = [
+        version for version in stored.difference(listed) if store.exists(f"versions/{version}/manifest.json")
+    ]
+    others.sort(key=lambda version: store.modified(f"versions/{version}/manifest.json"), reverse=True)
+    return [version for version in listed if version in stored] + others
 
 
 def write_history(store: Store, versions: list[str]) -> None:
-    if versions != history(store):
-        store.write(HISTORY, "".join(f"{version}\n" for version in versions).encode())
+    store.write_if_changed(HISTORY, "".join(f"{version}\n" for version in dict.fromkeys(versions)).encode())
 
 
 def pins(store: Store) -> list[str]:
@@ -69,10 +81,14 @@ def publish_by_reference(
         if not store.exists(name) or store.describe(name).checksum != file.checksum:
             store.copy(cached[file.path], name)
     content = manifest.model_copy(update={"locations": locations}).model_dump_json().encode()
-    store.write(f"{version}/manifest.json", content)
-    if seen is None or store.read(f"{CURRENT}/manifest.json") != content:
-        store.replace(f"{CURRENT}/manifest.json", content, seen)
-    write_history(store, list(dict.fromkeys([manifest.id, *history(store)])))
+    store.write_if_changed(f"{version}/manifest.json", content)
+    write_history(store, [manifest.id, *history(store)])
+    current = f"{CURRENT}/manifest.json"
+    if not store.holds(current, content) and not store.replace(current, content, seen):
+        raise BusyError(
+            f"Another run published to {store.root} while this one worked, so this one published nothing. "
+            "Its work is cached: run it again."
+        )
 
 
 def publish(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None:
@@ -87,11 +103,7 @@ def publish(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None
             store.link(cached[file.path], name)
         elif not store.exists(name) or store.describe(name).checksum != file.checksum:
             store.copy(cached[file.path], name)  # small and precious, so not a link that shares any damage
-    for optional in {"bad_records.jsonl", "dropped.jsonl"} - {file.path for file in manifest.files}:
-        store.remove(f"{version}/{optional}")
-    content = manifest.model_dump_json().encode()
-    if not store.exists(f"{version}/manifest.json") or store.read(f"{version}/manifest.json") != content:
-        store.write(f"{version}/manifest.json", content, durable=True)
-    write_history(store, list(dict.fromkeys([manifest.id, *history(store)])))
+    store.write_if_changed(f"{version}/manifest.json", manifest.model_dump_json().encode())
+    write_history(store, [manifest.id, *history(store)])
     if store.target(CURRENT) != version:
         store.point(CURRENT, version)

@@ -5,7 +5,8 @@
 3. Windows are shuffled within blocks, so only one block is in memory and any window is one read away.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ import pyarrow as pa
 from lmcore.arrays import Ragged, list_values, offsets_of, open_parquet
 from lmcore.dataset.manifest import TokenFile
 from lmcore.dataset.store import Store
-from lmcore.errors import MENDING, DamagedError
+from lmcore.errors import MENDING, DamagedError, is_from_a_decoder
+from lmcore.retrying import retrying
 
 BLOCK_TOKENS = 1 << 23
 
@@ -41,11 +43,24 @@ class _Block(NamedTuple):
 
 
 def read_group(store: Store, path: str, group: int, columns: list[str] | None = None) -> pa.Table:
+    """Read one row group. A passing error is tried again here, so that it costs a training no steps."""
+
+    def read() -> pa.Table:
+        with telling_damage(store, path), store.open(path) as stream:
+            return open_parquet(stream).read_row_group(group, columns, use_threads=False)
+
+    return retrying(read)
+
+
+@contextmanager
+def telling_damage(store: Store, path: str) -> Iterator[None]:
+    """Turn the errors of a missing or damaged Parquet file into DamagedError, and leave all others as they are."""
     try:
-        with store.open(path) as stream:
-            parquet = open_parquet(stream)
-            return parquet.read_row_group(group, columns, use_threads=False)
+        yield
     except (OSError, pa.ArrowException) as error:
+        damaged = isinstance(error, FileNotFoundError | pa.ArrowException) or is_from_a_decoder(error)
+        if not damaged or isinstance(error, MemoryError):
+            raise
         raise DamagedError(f"{store.path(path)} is damaged or missing ({error}). {MENDING}") from None
 
 

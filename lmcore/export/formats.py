@@ -1,5 +1,6 @@
 """The files of each format, and how each is written."""
 
+import json
 import pickle
 import re
 import struct
@@ -111,6 +112,7 @@ def _megatron(dataset: Dataset, folder: str) -> Iterator[Piece]:
         raise InputError(
             f"Megatron splits its blend file at spaces, so it could not read {folder}. Choose another."
         )
+    blends = {}
     for split, blend_name in zip(SPLITS, ("blend.txt", "blend-validation.txt"), strict=True):
         shares, blend, number = source_shares(dataset.manifest, split), "", 0
         for source in dataset.manifest.sources:
@@ -126,6 +128,9 @@ def _megatron(dataset: Dataset, folder: str) -> Iterator[Piece]:
                     blend += f"{shares[source] * sum(file.tokens for file in files) / total:.10g} {folder}/{prefix}\n"
         if blend:
             yield _small(blend_name, blend.encode())
+        blends[split] = blend.split() or None
+    per_split = {"train": blends["train"], "valid": blends["validation"], "test": None}
+    yield _small("blend.json", json.dumps(per_split, indent=2).encode())
 
 
 def _bundles(files: Sequence[TokenFile]) -> Iterator[list[TokenFile]]:

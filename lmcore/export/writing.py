@@ -19,7 +19,7 @@ from lmcore.hashing import digest
 
 RECORD, SCRATCH = ".export", ".scratch"
 FILE_NAME = re.compile(
-    r"(train|val)\.bin|meta\.pkl|blend(-validation)?\.txt|(train|validation)-\d{5,}-.*\.(bin|idx|tfrecord)"
+    r"(train|val)\.bin|meta\.pkl|blend(-validation)?\.txt|blend\.json|(train|validation)-\d{5,}-.*\.(bin|idx|tfrecord)"
 )
 
 

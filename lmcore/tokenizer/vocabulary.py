@@ -6,8 +6,10 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
+from lmcore.dataset import versions
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.dataset.store import Store
 from lmcore.errors import DamagedError, InputError
@@ -20,7 +22,6 @@ from lmcore.tokenizer.settings import DEFAULT_BPE_SIZE, TokenizerSettings
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.tokenizer.vocab_txt import read_vocab_txt
 
-LATEST = "cache/vocabulary.json"
 OUTGROWN = 10
 _at_hand: dict[str, Tokenizer] = {}
 _loading = threading.Lock()
@@ -42,8 +43,21 @@ def origin_of(settings: TokenizerSettings) -> str:
 def find_kept(store: Store, settings: TokenizerSettings, published: Vocabulary | None) -> Vocabulary | None:
     """The vocabulary that these settings last gave, if any."""
     origin = origin_of(settings)
-    candidates = (store.load_record(LATEST, Vocabulary), published)
-    return next((kept for kept in candidates if kept and kept.origin == origin), None)
+    if kept := store.load_record(_record_name(origin), Vocabulary):
+        return kept
+    in_versions = (manifest.vocabulary for manifest in versions.stored_manifests(store))
+    for vocabulary in chain([published] if published else [], in_versions):
+        if vocabulary.origin == origin:
+            return vocabulary
+    # A damaged record may be of these very settings, and a new vocabulary would have other ids.
+    unknown = not published and versions.current_id(store) and not store.names("vocabularies")
+    if not settings.path and (unknown or store.exists(_record_name(origin))):
+        raise lost(store)
+    return None
+
+
+def _record_name(origin: str) -> str:
+    return f"vocabularies/{origin}.json"
 
 
 def tokenizer_of(store: Store, vocabulary: Vocabulary) -> Tokenizer:
@@ -55,14 +69,8 @@ def tokenizer_of(store: Store, vocabulary: Vocabulary) -> Tokenizer:
         return _at_hand[vocabulary.key]
 
 
-def latest_key(store: Store) -> list[str]:
-    """In the cache, of a vocabulary that may not have been published yet."""
-    latest = store.load_record(LATEST, Vocabulary)
-    return [latest.key] if latest else []
-
-
 def restore(store: Store, vocabulary: Vocabulary) -> bool:
-    """Mend the cached copy of a vocabulary from any published one. False if a file is lost for good."""
+    """Mend the kept copy of a vocabulary from any published one. False if a file is lost for good."""
     places = [
         vocabulary.folder,
         "dataset/vocab",
@@ -79,6 +87,8 @@ def restore(store: Store, vocabulary: Vocabulary) -> bool:
                     break
         else:
             return False
+    if not store.load_record(_record_name(vocabulary.origin), Vocabulary):
+        store.save_record(_record_name(vocabulary.origin), vocabulary)
     return True
 
 
@@ -179,7 +189,7 @@ def _keep(
     )
     for name, content in files.items():
         store.write(f"{vocabulary.folder}/{name}", content, durable=True)
-    store.save_record(LATEST, vocabulary)
+    store.save_record(_record_name(vocabulary.origin), vocabulary)
     _at_hand.clear()
     _at_hand[vocabulary.key] = tokenizer
     return vocabulary

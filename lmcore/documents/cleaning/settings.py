@@ -1,5 +1,6 @@
 """The recipe's `clean`."""
 
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -62,6 +63,11 @@ class Filter(Settings):
                     "List each condition as a filter of its own"
                 )
         return self
+
+    @property
+    def name(self) -> str:
+        """As the recipe gives it, but for the folder of a function that is named by its path."""
+        return self.rule or self.where or os.path.basename(self.function or "")
 
     @property
     def condition(self) -> re.Match[str] | None:

@@ -1,0 +1,67 @@
+"""Which recipe an output belongs to, so that a second one cannot replace its dataset by accident."""
+
+import os
+
+from pydantic import ValidationError
+
+from lmcore.dataset.store import Store, Stored
+from lmcore.documents.files import as_utf8_name
+from lmcore.errors import InputError
+from lmcore.hashing import digest
+from lmcore.recipe import Recipe
+from lmcore.redaction import public_url
+
+OWNER = "owner.json"
+
+
+class Owner(Stored):
+    recipe: str  # its path
+    from_output: str  # the same path, from the output
+    inputs: str  # a hash of the sources' names and paths
+    inputs_as_written: str  # the same, with paths from the recipe's folder
+
+
+def check_owner(store: Store, recipe: Recipe) -> None:
+    """Refuse a recipe that is neither the owner, edited or moved, nor one with the same sources."""
+    way_out = f"Give this recipe an `output` of its own. To hand that one over, delete {store.path(OWNER)}."
+    try:
+        owner = Owner.model_validate_json(store.read(OWNER))
+    except FileNotFoundError:
+        return
+    except ValidationError:
+        raise InputError(
+            f"{store.path(OWNER)} is damaged, so whose output this is is unknown. {way_out}"
+        ) from None
+    now = _as_owner(store, recipe)
+    same_file = owner.recipe == now.recipe or owner.from_output == now.from_output
+    moved = owner.inputs_as_written == now.inputs_as_written and not os.path.exists(owner.recipe)
+    if not (same_file or moved or owner.inputs == now.inputs):
+        raise InputError(
+            f"{store.root} holds the dataset of {owner.recipe}, which has other sources and would lose it. {way_out}"
+        )
+
+
+def take_ownership(store: Store, recipe: Recipe) -> None:
+    store.write_if_changed(OWNER, _as_owner(store, recipe).model_dump_json(indent=2).encode())
+
+
+def _as_owner(store: Store, recipe: Recipe) -> Owner:
+    def inputs(start: str) -> str:
+        return digest(
+            {
+                key: [
+                    public_url(path) if "://" in path else os.path.relpath(path, start) for path in given.path
+                ]
+                for key, given in recipe.inputs.items()
+                if key != "clean.decontaminate"
+            }
+        )
+
+    file = as_utf8_name(os.path.realpath(recipe.file))
+    from_output = os.path.relpath(file, os.path.realpath(store.root)) if store.is_local else file
+    return Owner(
+        recipe=file,
+        from_output=as_utf8_name(from_output),
+        inputs=inputs("/"),
+        inputs_as_written=inputs(str(recipe.file.parent)),
+    )
