@@ -19,6 +19,7 @@ from lmcore.documents.cleaning.merging import Candidate, Verdicts
 from lmcore.documents.cleaning.minhash import HASHES
 from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.loading import Part
+from lmcore.documents.splits import SplitRule
 
 from harness import Bench, header, measure, median, row
 
@@ -106,9 +107,9 @@ def merge(bench: Bench) -> None:
         signatures = random.integers(256, size=(MERGE_ROWS, HASHES), dtype=np.uint8)
         hashes = random.integers(2**63, size=MERGE_ROWS).astype(np.uint64)
         near, tenth = slice(MERGE_ROWS * 7 // 10, None), MERGE_ROWS // 10
-        signatures[near] = np.where(
-            random.random((3 * tenth, HASHES)) < 0.93, signatures[: 3 * tenth], signatures[near]
-        )
+        signatures[near, 4:] = signatures[
+            : 3 * tenth, 4:
+        ]  # so alike that no text, which these lack, is needed
         hashes[-tenth:] = hashes[:tenth]
         store.write(f"{number}.pack", signatures.tobytes())
         pq.write_table(pa.table({"text_hash": hashes}), table := io.BytesIO())
@@ -130,7 +131,10 @@ def merge_alone(root: str) -> None:
         Part(file=file(f"{n}.parquet"), content="", row_groups=[MERGE_ROWS], empty=0, text_bytes=0)
         for n in range(MERGE_PARTS)
     ]
-    candidates = [Candidate("", part, None, file(f"{n}.pack"), 0) for n, part in enumerate(parts)]
+    candidates = [
+        Candidate("", part, None, file(f"{n}.pack"), SplitRule(everything="train"))
+        for n, part in enumerate(parts)
+    ]
     Verdicts(Store(root), candidates[:1], CleanSettings(dedup="exact"))  # so that its libraries are loaded
     before, started = peak(), time.perf_counter()
     verdicts = Verdicts(Store(root), candidates, CleanSettings(dedup="near"))

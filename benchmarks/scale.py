@@ -1,7 +1,7 @@
 """A simulated dataset of 100,000 shards: the time and memory to plan, to open, and to start training.
 
-One real file of 27 MB is prepared. The others are links to it and to what it became, each with its own name,
-keys and records, and are published as any build is.
+One real file of 27 MB is prepared. The others are sparse files of its size. Each has its own keys and records,
+and links to what the real one became, and all are published as any build is.
 """
 
 import json
@@ -29,8 +29,10 @@ def simulate(bench: Bench, folder: Path) -> None:
     (folder / "real.jsonl").write_bytes(
         b"".join(file.read_bytes() for file in sorted(bench.corpus().iterdir())[:2])
     )
-    for number in range(SHARDS):
-        (folder / f"data/{number:06}.jsonl").symlink_to(folder / "real.jsonl")
+    for number in range(1, SHARDS):
+        with (folder / f"data/{number:06}.jsonl").open("wb") as file:
+            file.truncate((folder / "real.jsonl").stat().st_size)
+    (folder / "real.jsonl").rename(folder / "data/000000.jsonl")
     recipe = {
         "output": "out",
         "sources": {"corpus": {"path": "data"}},

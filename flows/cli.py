@@ -165,7 +165,7 @@ def verify(output: Output, version: Version = None, as_json: AsJson = False) -> 
         show(result, f"Dataset {dataset.id} is whole: {counted(files, 'file')} checked.", as_json)
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:50])
-        raise DamagedError(f"Dataset {dataset.id} is damaged:{listed}\n{MENDING}")
+        raise DamagedError(f"Dataset {dataset.id} did not pass:{listed}\n{MENDING}")
 
 
 @app.command()

@@ -66,11 +66,7 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
             for why, count in source["unchecked"].items()
         ]
     if short := dataset["short_evaluation_items"]:
-        lines.append(
-            _row(
-                "unchecked", f"{counted(short, 'evaluation item')} with fewer words than decontaminate.ngram"
-            )
-        )
+        lines.append(_row("unchecked", f"{counted(short, 'evaluation item')} too short to match"))
     if why := dataset["nothing_removed_because"]:
         lines.append(_row("old files", f"none was removed. {why}"))
     if unused := dataset["unused_columns"]:

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import random
 import re
@@ -11,7 +12,7 @@ import pytest
 from lmcore import Dataset
 from lmcore.dataset.dropped import dropped_examples
 from lmcore.documents import units
-from lmcore.documents.cleaning import c4, gopher, minhash
+from lmcore.documents.cleaning import c4, gopher, minhash, shingles
 from lmcore.errors import InputError
 
 import support
@@ -128,11 +129,15 @@ def test_a_chain_of_small_edits_does_not_take_unlike_texts():
     table = minhash.signatures(pa.array(texts, pa.large_string()), np.zeros(len(texts), np.uint64)).view(
         np.uint64
     )
-    stayed = minhash.find_near_copies(table, np.arange(len(texts)), 0.8)
+
+    def measure(pairs):
+        return np.array([jaccard(texts[one].split(), texts[other].split(), 3) for one, other in pairs])
+
+    stayed = minhash.find_near_copies(table, np.arange(len(texts)), 0.8, measure)
     gone = np.flatnonzero(stayed >= 0)
     assert len(gone) > len(texts) / 2
     assert (stayed[stayed[gone]] == -1).all()
-    assert all(jaccard(texts[n].split(), texts[stayed[n]].split(), 3) > 0.65 for n in gone)
+    assert all(jaccard(texts[n].split(), texts[stayed[n]].split(), 3) >= 0.8 for n in gone)
 
 
 @pytest.mark.parametrize(
@@ -315,7 +320,7 @@ def test_a_filter_written_for_datatrove_and_one_that_exits(clean, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def keep(text):\n    return text == 'a' or (False, 'why')\ndef leave(text):\n    raise SystemExit"
     )
-    assert clean({"filters": "mine:keep"})[0] == ["a"]
+    assert clean({"filters": "mine:keep"}) == (["a"], {"why": 1})
     with pytest.raises(InputError, match="SystemExit"):
         clean({"filters": "mine:leave"})
 
@@ -332,3 +337,69 @@ def test_the_first_row_of_an_evaluation_table_with_no_header_counts(clean, tmp_p
     (tmp_path / "evaluation.csv").write_text(f"{question},A\nAnother,B\n")
     write_jsonl(tmp_path / "data/a.jsonl", [PROSE, "other"])
     assert clean({"decontaminate": "evaluation.csv"})[0] == ["other"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def tidy(text):\n    return text.replace('#', '')",
+        "def tidy(text):\n    return '#' not in text or text.strip('#') or None",
+        "import pyarrow.compute as pc\ndef tidy(texts):\n    return pc.utf8_trim(texts, '#')",
+    ],
+)
+def test_a_filter_that_returns_text_rewrites_and_is_counted(clean, tmp_path, code):
+    write_jsonl(tmp_path / "data/a.jsonl", ["#a", "b", "#", "b#", "c#"])
+    (tmp_path / "mine.py").write_text(code)
+    found = clean({"filters": "mine:tidy", "dedup": "exact"})
+    assert found == (["a", "b", "c"], {"mine:tidy": 1, "duplicate": 1})
+    assert Dataset.open(tmp_path / "out").manifest.summary()["documents"]["rewritten"] == 2
+
+
+@pytest.mark.parametrize("result", ["0.2", "{'text': text}", "text.split()", "text.encode()", "(text, 1)"])
+def test_a_result_with_no_plain_meaning_is_refused(clean, tmp_path, result):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a"])
+    (tmp_path / "mine.py").write_text(f"def keep(text):\n    return {result}")
+    with pytest.raises(InputError, match="should return true to keep"):
+        clean({"filters": "mine:keep"})
+
+
+def test_a_filter_may_give_any_number_of_reasons(clean, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", [str(number) for number in range(600)])
+    (tmp_path / "mine.py").write_text("def keep(text):\n    return text == '0', f'score {text}'")
+    kept, dropped = clean({"filters": "mine:keep"})
+    assert (kept, sum(dropped.values()), dropped["score 1"]) == (["0"], 599, 1)
+
+
+@pytest.mark.parametrize(("own_words", "count"), [(14, 40_000), (9, 4000)])  # similarities of 0.67 and 0.76
+def test_many_documents_that_share_a_template_are_not_near_copies(clean, tmp_path, own_words, count):
+    template = " ".join(f"shared{n}" for n in range(60))
+    texts = [template + "".join(f" d{number}w{n}" for n in range(own_words)) for number in range(count)]
+    write_jsonl(tmp_path / "data/a.jsonl", [*texts, texts[0] + " more"])
+    summary = prepare(write_recipe(tmp_path, clean={"dedup": "near"}))
+    assert 1 <= summary["documents"]["dropped"]["near_duplicate"] < 10
+
+
+def test_words_of_the_same_characters_have_different_hashes():
+    words = ["".join(digits) for size in (4, 8) for digits in itertools.product("123", repeat=size)]
+    assert len(set(shingles.word_hashes(pa.array(words, pa.large_string())).values)) == len(words)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("e.jsonl", '{"question": "Who first climbed the Matterhorn?"}\n{"question": "Yes or no?"}\n'),
+        (
+            "e.jsonl",
+            '{"id": "q1", "question": "Who first climbed the Matterhorn?", "choices": ["Yes or no"]}\n',
+        ),
+        ("e.csv", "Yes or no?,A\nWho first climbed the Matterhorn?,B\n"),
+        ("e.txt", "Yes or no?\nWho first climbed the Matterhorn?\n"),
+    ],
+)
+def test_a_short_evaluation_item_is_matched_whole(clean, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    innocent = ["Who first climbed the Eiger?", "They asked, yes or no?"]
+    write_jsonl(
+        tmp_path / "data/a.jsonl", ["Quiz: WHO first climbed the Matterhorn - do you know?", *innocent]
+    )
+    assert clean({"decontaminate": name}) == (innocent, {"contaminated": 1})

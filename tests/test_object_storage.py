@@ -182,7 +182,8 @@ def test_of_two_writers_the_slower_publishes_nothing(s3, bucket, tmp_path, monke
         prepare(recipe, "split.validation=0.3")
     dataset = Dataset.open(f"{bucket}/data/out")
     assert (dataset.manifest.settings["split"]["validation"], find_problems(dataset)) == (0.5, [])
-    assert prepare(recipe, "split.validation=0.3")["files"]["processed"] == 0
+    assert prepare(recipe, "split.validation=0.3")["changed"]
+    assert find_problems(Dataset.open(f"{bucket}/data/out")) == []
 
 
 def test_training_straight_from_the_bucket_resumes_there(s3, bucket, lmcore, server, tmp_path):

@@ -26,6 +26,7 @@ def table_of(lengths, paths, dtype):
             "line": random.integers(1, 2**62, len(lengths)),
             "text_hash": random.integers(0, 2**64, len(lengths), np.uint64),
             "text_bytes": lengths,
+            "split_hash": random.integers(0, 2**64, len(lengths), np.uint64),
         }
     )
 

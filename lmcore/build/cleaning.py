@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+from itertools import groupby
 from typing import NamedTuple
 
 from lmcore.dataset.integrity import Integrity
@@ -13,6 +15,7 @@ from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.files import InputFile
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
 from lmcore.documents.loading import Part
+from lmcore.documents.splits import SplitRule, rules_for
 from lmcore.documents.units import Unit
 from lmcore.hashing import digest
 from lmcore.recipe import Recipe
@@ -28,6 +31,7 @@ class Loaded(NamedTuple):
 class Cleaned(NamedTuple):
     unit: Unit
     part: Part
+    rule: SplitRule
     drops: Drops
 
 
@@ -119,25 +123,27 @@ class Cleaning:
             range(len(parts)), key=lambda place: sources[parts[place].unit.source].split != "validation"
         )
 
+    def _split_rules(self, parts: Sequence[Loaded]) -> Iterator[SplitRule]:
+        for (source, _), of_a_file in groupby(parts, lambda one: (one.unit.source, one.unit.files[0].name)):
+            filtered = [self.after_filters(part) for _, part in of_a_file]
+            yield from rules_for(filtered, self.recipe.split, self.recipe.sources[source].split)
+
     def merge_jobs(self, parts: Sequence[Loaded]) -> list[MergeJob]:
         """Needs every part filtered and signed."""
-        sources, split, candidates = self.recipe.sources, self.recipe.split, []
-        for unit, loaded in (parts[place] for place in self._in_order_of_precedence(parts)):
-            part, hashed = (
-                self.after_filters(loaded),
-                split.by == "document" and not sources[unit.source].split,
-            )
-            signed = self.signed.get(part.content)
+        rules, candidates = list(self._split_rules(parts)), []
+        for place in self._in_order_of_precedence(parts):
+            unit, loaded = parts[place]
+            signed = self.signed.get(self.after_filters(loaded).content)
             filtered = self.filtered.get(loaded.file.path)
-            share = split.validation if hashed and self.settings.decontaminate else 0
-            candidates.append(Candidate(unit.source, part, filtered, signed.file if signed else None, share))
-
+            candidates.append(
+                Candidate(unit.source, loaded, filtered, signed.file if signed else None, rules[place])
+            )
         described = [
             (
                 one.source,
-                one.part.content,
-                one.filtered and (one.filtered.verdicts.checksum, one.filtered.reasons),
-                one.hashed_share,
+                one.loaded.content,
+                one.filtered and (one.part.content, one.filtered.verdicts.checksum, one.filtered.reasons),
+                astuple(one.rule),
             )
             for one in candidates
         ]
@@ -159,10 +165,13 @@ class Cleaning:
             drops = self.merged.drops
         else:
             drops = [found for found, _ in Verdicts(self.store, candidates, self.settings).drops()]
-        found = dict(
-            zip(self._in_order_of_precedence(parts), zip(candidates, drops, strict=True), strict=True)
-        )
-        return [Cleaned(unit, found[place][0].part, found[place][1]) for place, (unit, _) in enumerate(parts)]
+        cleaned = {
+            place: Cleaned(parts[place].unit, one.part, one.rule, own_drops)
+            for place, one, own_drops in zip(
+                self._in_order_of_precedence(parts), candidates, drops, strict=True
+            )
+        }
+        return [cleaned[place] for place in range(len(parts))]
 
     def unchecked(self, parts: Sequence[Loaded]) -> dict[str, int]:
         """How many documents each filter had to let through."""

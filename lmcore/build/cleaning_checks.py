@@ -16,7 +16,7 @@ SURELY_ANOTHER_LANGUAGE = 0.9  # the share of those judged that lack English sto
 def check_outcome(recipe: Recipe, cleaned: Sequence[Cleaned], filtered: Iterable[Filtered]) -> None:
     dropped: dict[str, Counter[str]] = {}
     kept = Counter[str]()
-    for unit, part, drops in cleaned:
+    for unit, part, _, drops in cleaned:
         dropped.setdefault(unit.source, Counter()).update(drops.counts)
         kept[unit.source] += part.rows - sum(drops.counts.values())
     for source, counts in dropped.items():

@@ -1,6 +1,5 @@
 """The text stages of a build: which units and shards exist already, and which are still to make."""
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,7 +12,6 @@ from lmcore.dataset.store import StoredFile
 from lmcore.documents.files import Listing
 from lmcore.documents.loading import LoadedUnit, LoadJob, record_name
 from lmcore.documents.selection import Selection
-from lmcore.documents.splits import rules_for
 from lmcore.documents.units import Unit, plan_units
 from lmcore.errors import InputError
 
@@ -75,16 +73,9 @@ class TextStages:
     def select(self, cleaned: Sequence[Cleaned]) -> None:
         rows_file = self.cleaning.merged.rows.path if self.cleaning.merged else ""
         self.selections = []
-        for (source, _), of_a_file in itertools.groupby(
-            cleaned, lambda one: (one.unit.source, one.unit.files[0].name)
-        ):
-            group = list(of_a_file)
-            rules = rules_for(
-                [one.part for one in group], self.recipe.split, self.recipe.sources[source].split
-            )
-            for (unit, part, drops), rule in zip(group, rules, strict=True):
-                self.selections.append(Selection(source, unit.label, part, rule, drops, rows_file))
-                self._unit_of[self.selections[-1].key] = unit
+        for unit, part, rule, drops in cleaned:
+            self.selections.append(Selection(unit.source, unit.label, part, rule, drops, rows_file))
+            self._unit_of[self.selections[-1].key] = unit
 
     def shard_jobs(self, vocabulary: Vocabulary) -> list[ShardJob]:
         jobs = [
@@ -125,14 +116,16 @@ class TextStages:
         """Each count comes from another stage, so that a loss between them would show."""
         loaded, source = self._loaded_of(name), self.recipe.sources[name]
         broken = sum(unit.broken for unit in loaded)
+        drops = [selection.drops for selection in self.selections if selection.source == name]
         dropped = Counter(bad_record=broken)
-        for selection in self.selections:
-            dropped.update(selection.drops.counts if selection.source == name else {})
+        for of_a_part in drops:
+            dropped.update(of_a_part.counts)
         return SourceEntry(
             read=broken + sum(part.rows for unit in loaded for part in unit.parts),
             kept=sum(shard.kept for shard in self.ordered_shards() if shard.source == name),
             dropped=dict(sorted((+dropped).items())),
             unchecked=self.cleaning.unchecked([one for one in self.parts if one.unit.source == name]),
+            rewritten=sum(of_a_part.rewritten for of_a_part in drops),
             files=len(self.listings[name].files),
             weight=source.weight,
             split=source.split,

@@ -19,7 +19,7 @@ from lmcore.tokenizer.encoder import DocumentEncoder, tripwire_sample
 from lmcore.tokenizer.settings import Engine
 from lmcore.tokenizer.vocabulary import tokenizer_of
 
-SHARD_VERSION = 1  # raise it when the same documents would give another shard
+SHARD_VERSION = 2  # raise it when the same documents would give another shard
 ROW_GROUP_TOKENS = 1 << 18
 _loading_encoder = threading.Lock()
 

@@ -51,6 +51,7 @@ ORIGINS = [
     _Column(["line"], INT64, {}),
     _Column(["text_hash"], INT64, UNSIGNED[64]),
     _Column(["text_bytes"], INT64, {}),
+    _Column(["split_hash"], INT64, UNSIGNED[64]),
 ]
 
 

@@ -12,14 +12,21 @@ from lmcore.cores import available_cores
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import SampleFile, TokenFile
 from lmcore.dataset.store import StoredFile
-from lmcore.errors import LmcoreError
+from lmcore.dataset.windows import telling_damage
+from lmcore.documents.splits import CUT_HASH
+from lmcore.errors import DamagedError, InputError
+from lmcore.retrying import retrying
 from lmcore.vision.splits import shared_media
 
 
 def find_problems(dataset: Dataset) -> list[str]:
     files = dataset.manifest.files
+
+    def first_problem(file: StoredFile) -> str | None:
+        return retrying(lambda: next(_check_file(dataset, file), None))
+
     with ThreadPoolExecutor(available_cores()) as pool:
-        found = list(pool.map(lambda file: next(_check_file(dataset, file), None), files))
+        found = list(pool.map(first_problem, files))
     problems = [f"{file.path}: {problem}" for file, problem in zip(files, found, strict=True) if problem]
     listed = {file.path for file in files}
     strays = [name for name in dataset.store.walk(".") if name.endswith(".parquet") and name not in listed]
@@ -29,7 +36,7 @@ def find_problems(dataset: Dataset) -> list[str]:
 
 
 def _groups(dataset: Dataset, file: StoredFile, columns: list[str]) -> Iterator[pa.Table]:
-    with dataset.store.open(file.path) as stream:
+    with telling_damage(dataset.store, file.path), dataset.store.open(file.path) as stream:
         parquet = open_parquet(stream)
         for group in range(parquet.num_row_groups):
             yield parquet.read_row_group(group, columns, use_threads=False)
@@ -51,7 +58,7 @@ def _check_file(dataset: Dataset, file: StoredFile) -> Iterator[str]:
             yield from _check_ids(dataset, file)
     except FileNotFoundError:
         yield "it is missing"
-    except (OSError, pa.ArrowException, LmcoreError) as error:
+    except (DamagedError, InputError) as error:
         yield f"it cannot be read ({error})"
 
 
@@ -94,22 +101,29 @@ def _check_counts(dataset: Dataset) -> Iterator[str]:
 
 
 def _check_splits(dataset: Dataset) -> Iterator[str]:
+    """Look for held-out text and pictures in training, whichever sources they come from."""
     manifest = dataset.manifest
     yield from shared_media(dataset.store, manifest)
-    by_hash = manifest.settings["split"]["by"] == "document"
-    hashed = [file for file in manifest.tokens if by_hash and not manifest.sources[file.source].split]
-    kinds: list[tuple[str, list]] = [("text_hash", hashed), ("media_hash", manifest.samples)]
-    for column, files in kinds:
-
-        def hashes(file: StoredFile, column: str = column) -> np.ndarray:
-            return np.concatenate([table[column].to_numpy() for table in _groups(dataset, file, [column])])
-
-        held = [hashes(file) for file in files if file.split == "validation"]
-        if not held:
-            continue
-        validation = np.unique(np.concatenate(held))
-        for file in (file for file in files if file.split == "train"):
-            training = hashes(file)
+    files: list[TokenFile | SampleFile] = [*manifest.tokens, *manifest.samples]
+    held = [hashes for file in files if file.split == "validation" for hashes in _hashes(dataset, file)]
+    if not held:
+        return
+    validation = np.setdiff1d(np.concatenate(held, axis=None), np.uint64(CUT_HASH))
+    for file in files:
+        if file.split == "train" and len(validation):
+            training = np.stack(_hashes(dataset, file))
             nearest = validation[np.searchsorted(validation, training).clip(max=len(validation) - 1)]
-            if shared := np.count_nonzero(nearest == training):
+            if shared := np.count_nonzero((nearest == training).any(axis=0)):
                 yield f"{file.path}: {shared:,} of its rows are in the validation split too"
+
+
+def _hashes(dataset: Dataset, file: StoredFile) -> list[np.ndarray]:
+    """Return each kind of hash that the file has for its rows. The pieces of a cut document are not compared."""
+    with telling_damage(dataset.store, file.path), dataset.store.open(file.path) as stream:
+        parquet = open_parquet(stream)
+        names = [
+            name for name in ("text_hash", "split_hash", "media_hash") if name in parquet.schema_arrow.names
+        ]
+        table = parquet.read(names, use_threads=False)
+    whole = table["split_hash"].to_numpy() != CUT_HASH if "split_hash" in names else True
+    return [np.where(whole, column.to_numpy(), np.uint64(CUT_HASH)) for column in table.columns]

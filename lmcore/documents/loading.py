@@ -25,12 +25,14 @@ from lmcore.documents.units import Unit
 
 PART_BYTES = 32 << 20
 BATCH_ROWS = 1 << 16
+SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
 SKIP_HINT = ". Mend it, or set `bad_records: skip` to set it aside"
 SCHEMA = pa.schema(
     [
         ("path", pa.string()),
         ("line", pa.int64()),
         ("text_hash", pa.uint64()),
+        ("split_hash", pa.uint64()),
         ("text_bytes", pa.int64()),
         ("empty", pa.bool_()),
         ("text", pa.large_string()),
@@ -202,10 +204,33 @@ def text_hashes(text: pa.LargeStringArray) -> np.ndarray:
     return np.array([hash_of(view[start:end]) for start, end in pairwise(offsets.tolist())], np.uint64)
 
 
+def split_hashes(text: pa.LargeStringArray, hashes: np.ndarray) -> np.ndarray:
+    """Hash each text without the white space around it, and with LF for CRLF. `hashes` are those of the texts.
+
+    Programs add and drop these as they save a text, which must not move it to the other split.
+    """
+    offsets, data = string_bytes(text)
+    if not len(data):
+        return hashes
+    # Only the few that differ are hashed again.
+    first, last = data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
+    suspects = (np.minimum(first, last) <= ord(" ")) | (np.maximum(first, last) >= 0x80)
+    suspects[np.searchsorted(offsets, np.flatnonzero(data == ord("\r")), "right") - 1] = True
+    rows = np.flatnonzero(suspects)
+    trimmed_offsets, trimmed = string_bytes(pc.utf8_trim(text.take(rows), SPACES))
+    hashes = hashes.copy()
+    hashes[rows] = [
+        xxhash.xxh3_64_intdigest(trimmed[start:end].tobytes().replace(b"\r\n", b"\n"))
+        for start, end in pairwise(trimmed_offsets.tolist())
+    ]
+    return hashes
+
+
 def table_of(paths: pa.Array, lines: np.ndarray, text: pa.LargeStringArray) -> pa.Table:
     sizes = np.diff(string_bytes(text).offsets)
     empty = pc.or_(sizes == 0, pc.utf8_is_space(text))
-    return pa.table([paths, lines, text_hashes(text), sizes, empty, text], schema=SCHEMA)
+    hashes = text_hashes(text)
+    return pa.table([paths, lines, hashes, split_hashes(text, hashes), sizes, empty, text], schema=SCHEMA)
 
 
 def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: float) -> Iterator[Part]:

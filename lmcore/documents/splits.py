@@ -8,10 +8,12 @@ import pyarrow as pa
 
 from lmcore.arrays import offsets_of, single
 from lmcore.dataset.store import Store
-from lmcore.documents.loading import SCHEMA, Part, read_part, table_of
+from lmcore.documents.loading import SCHEMA, Part, read_column, read_part, table_of
 from lmcore.documents.settings import Split, SplitSettings
 
 WHOLE_DOCUMENT_BYTES = 64 << 10  # a tail split moves a shorter document whole, if the tail is no shorter
+NEVER = np.iinfo(np.int64).max  # where the held-out text of a training document starts
+CUT_HASH = 0  # the split_hash of both pieces of a document that a tail split cut
 
 
 @dataclass(frozen=True)
@@ -48,29 +50,35 @@ def held_out(hashes: np.ndarray, share: float) -> np.ndarray:
     return hashes < np.uint64(int(share * 2**64))
 
 
+def validation_starts(store: Store, part: Part, rule: SplitRule) -> np.ndarray:
+    """Return the byte at which each row's held-out text starts: 0, NEVER, or about where the row is to be cut."""
+    if rule.tail or rule.tail_share:
+        sizes = read_column(store, part, "text_bytes")
+        starts, tail_sizes = _tail_starts(store, part, rule)
+        cut = (sizes > np.minimum(tail_sizes, WHOLE_DOCUMENT_BYTES)) & (starts > 0) & (starts < sizes)
+        return np.select([cut, starts * 2 < sizes], [starts, 0], NEVER)
+    if rule.hashed_share:
+        return np.where(held_out(read_column(store, part, "split_hash"), rule.hashed_share), 0, NEVER)
+    return np.full(part.rows, 0 if rule.everything == "validation" else NEVER)
+
+
 def split_batches(
     store: Store, part: Part, rule: SplitRule, kept: np.ndarray
 ) -> Iterator[tuple[Split, pa.Table]]:
     """The part's rows for which `kept` is true, in batches of one split each."""
-    tails = _tail_starts(store, part, rule) if rule.tail or rule.tail_share else None
+    all_starts = validation_starts(store, part, rule)
     rows = slice(0, 0)
     for batch in read_part(store, part, SCHEMA.names):
         rows = slice(rows.stop, rows.stop + len(batch))
-        keep = kept[rows].copy()
+        keep, starts = kept[rows].copy(), all_starts[rows]
+        validation = (
+            starts < batch["text_bytes"].to_numpy() / 2
+        )  # the nearer side, for a row with no line end
         pieces: list[tuple[Split, pa.Table]] = []
-        if tails:
-            sizes = batch["text_bytes"].to_numpy()
-            starts, tail_sizes = tails[0][rows], tails[1][rows]
-            validation = starts * 2 < sizes
-            long = sizes > np.minimum(tail_sizes, WHOLE_DOCUMENT_BYTES)
-            for row in np.flatnonzero(keep & long & (starts > 0) & (starts < sizes)):
-                if halves := _cut_at_line_end(batch.slice(row, 1), starts[row]):
-                    keep[row] = False
-                    pieces += [("train", halves[0]), ("validation", halves[1])]
-        elif rule.hashed_share:
-            validation = held_out(batch["text_hash"].to_numpy(), rule.hashed_share)
-        else:
-            validation = np.full(len(batch), rule.everything == "validation")
+        for row in np.flatnonzero(keep & (starts > 0) & (starts != NEVER)):
+            if halves := _cut_at_line_end(batch.slice(row, 1), starts[row]):
+                keep[row] = False
+                pieces += [("train", halves[0]), ("validation", halves[1])]
         yield from _in_order("train", batch, keep & ~validation, pieces)
         yield from _in_order("validation", batch, keep & validation, pieces)
 
@@ -109,6 +117,9 @@ def _cut_at_line_end(row: pa.Table, near: int) -> tuple[pa.Table, pa.Table] | No
 
     def half(piece: bytes) -> pa.Table:
         array = pa.array([piece], pa.large_binary()).view(pa.large_string())
-        return table_of(single(row["path"]), row["line"].to_numpy(), array)
+        table = table_of(single(row["path"]), row["line"].to_numpy(), array)
+        return table.set_column(
+            SCHEMA.get_field_index("split_hash"), "split_hash", pa.array([CUT_HASH], pa.uint64())
+        )
 
     return half(text[:end]), half(text[end:])

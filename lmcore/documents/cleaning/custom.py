@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lmcore.documents.cleaning.english import as_numpy
+from lmcore.documents.cleaning.reasons import OWN_REASONS
 from lmcore.documents.cleaning.settings import DATE, NUMBER, Filter
 from lmcore.errors import InputError
 
@@ -22,6 +23,7 @@ COMPARE = {
     "==": pc.equal,
     "!=": pc.not_equal,
 }
+REASON_CHARS = 60
 ONE_AT_A_TIME = "To take one text at a time, name its parameter `text`."
 
 
@@ -49,33 +51,67 @@ def check_condition(condition: re.Match[str], values: pa.Array) -> tuple[np.ndar
     return ~as_numpy(pc.fill_null(passes, True)), as_numpy(pc.is_null(passes))
 
 
-def call_function(given: Filter, function: Callable[..., Any], text: pa.LargeStringArray) -> np.ndarray:
-    """Which documents it drops."""
+def call_function(
+    given: Filter, function: Callable[..., Any], text: pa.LargeStringArray
+) -> tuple[np.ndarray, pa.Array | None]:
+    """Return each document's reason to go, or "", and the new texts if the function gave any."""
     one_by_one = True
     try:
         (first, *_) = inspect.signature(function).parameters.values()
         one_by_one = first.annotation in (str, "str") or (
             first.name == "text" and first.annotation is first.empty
         )
-        keep = np.asarray(
-            [_verdict(function(one)) for one in text.to_pylist()] if one_by_one else function(text)
-        )
+        results = [function(one) for one in text.to_pylist()] if one_by_one else function(text)
     except (Exception, SystemExit) as error:
         *_, last = traceback.extract_tb(error.__traceback__)
         hint = "" if one_by_one else f" It was given an Arrow array of texts. {ONE_AT_A_TIME}"
         raise InputError(
-            f"The filter {given.function} failed at {last.filename}, line {last.lineno}: {error!r}.{hint}"
+            f"The filter {given.name} failed at {last.filename}, line {last.lineno}: {error!r}.{hint}"
         ) from None
-    if keep.shape != (len(text),) or keep.dtype != bool:
+    if not one_by_one:
+        results = _as_list(given, results, len(text))
+    reasons = np.array([_reason(given.name, result) for result in results], object)
+    if not any(isinstance(result, str) for result in results):
+        return reasons, None
+    try:
+        rewritten = pa.array([one if isinstance(one, str) else None for one in results], pa.large_string())
+    except UnicodeEncodeError as error:
         raise InputError(
-            f"The filter {given.function} was given an Arrow array of {len(text)} texts, and should return as many "
-            f"booleans, but returned {str(keep)[:60]}. {ONE_AT_A_TIME}"
+            f"The filter {given.name} returned text that is not valid Unicode: {error}."
+        ) from None
+    return reasons, pc.coalesce(rewritten, text)
+
+
+def _as_list(given: Filter, results: Any, count: int) -> list[object]:
+    if hasattr(results, "to_pylist"):
+        results = results.to_pylist()
+    elif hasattr(results, "tolist"):
+        results = results.tolist()
+    if not isinstance(results, list | tuple) or len(results) != count or int in map(type, results):
+        raise InputError(
+            f"The filter {given.name} was given an Arrow array of {count} texts, and should return as many "
+            f"booleans or texts, but returned {str(results)[:60]}. {ONE_AT_A_TIME}"
         )
-    return ~keep
+    return list(results)
 
 
-def _verdict(result: object) -> bool:
-    """datatrove's filters return (False, reason), which as a tuple would count as true."""
-    if inspect.isawaitable(result):
-        raise TypeError("a filter cannot be async")
-    return bool(result[0] if isinstance(result, tuple) else result)
+def _reason(name: str, result: object) -> str:
+    """Return why one result drops its document, or "". A result with no plain meaning is refused."""
+    match result:
+        case str():
+            return "" if result.strip() else name
+        case bool() | np.bool_() | int() | re.Match() | None:
+            return "" if result else name
+        case (bool() | np.bool_() as keep, str() | None as why):
+            if keep:
+                return ""
+            why = " ".join((why or "").split())[:REASON_CHARS].encode(errors="replace").decode()
+            # Those of lmcore's own reasons have their own rules and files.
+            return f"{name} {why}".strip() if why in (*OWN_REASONS, "bad_record") else why
+    if inspect.iscoroutine(result):
+        result.close()
+        raise InputError(f"The filter {name} is async, which a filter cannot be.")
+    raise InputError(
+        f"The filter {name} returned {repr(result)[:60]}. It should return true to keep a document, false or "
+        "(False, reason) to drop it, or its new text."
+    )

@@ -1,11 +1,12 @@
-"""Finding documents that share a long run of words with evaluation files."""
+"""Finding documents that share a long run of words with evaluation files, or hold a short item whole."""
 
+import csv
 import functools
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,18 +14,26 @@ import pyarrow as pa
 from lmcore.dataset.store import Store, StoredFile, open_store
 from lmcore.documents.cleaning.english import per_document
 from lmcore.documents.cleaning.settings import DecontaminateSettings
-from lmcore.documents.cleaning.shingles import shingles, word_hashes
+from lmcore.documents.cleaning.shingles import shingles, shingles_of_sizes, word_hashes
 from lmcore.documents.files import InputFile
 from lmcore.documents.readers import fault, file_format, read_records
-from lmcore.documents.readers.fields import document_text
+from lmcore.documents.readers.fields import document_text, lookup
 from lmcore.documents.readers.records import Broken, Record, Request
 from lmcore.errors import InputError
 
 RECORDS_AT_ONCE = 1024
+FEWEST_WORDS = 5  # a shorter item, such as "None of the above", is in documents that never saw it
+SIEVE_BITS = 24
 
 
 class Index(StoredFile):
+    sizes: tuple[int, ...] = ()  # in words, of the runs that it holds
     too_short: int = 0  # items that cannot match anything
+
+
+class _Item(NamedTuple):
+    text: str
+    quotable: list[str]  # what a document may quote alone: a record's longest field, or each line of a file
 
 
 @dataclass(frozen=True)
@@ -45,25 +54,31 @@ class IndexJob:
 
 
 def write_index(job: IndexJob) -> Index:
-    store, settings, name, short = job.store, job.settings, f"cache/clean/{job.key}.npy", 0
-    texts, found = _texts(job.files, settings), [np.zeros(0, np.uint64)]
-    while batch := list(islice(texts, RECORDS_AT_ONCE)):
-        offsets, hashes = shingles(word_hashes(pa.array(batch, pa.large_string())), settings.ngram)
-        found.append(hashes)
-        short += int((np.diff(offsets) == 0).sum())
+    store, ngram, name = job.store, job.settings.ngram, f"cache/clean/{job.key}.npy"
+    items, found = _items(job.files, job.settings), [np.zeros(0, np.uint64)]
+    sizes, too_short = {ngram}, 0
+    while batch := list(islice(items, RECORDS_AT_ONCE)):
+        texts = [item.text for item in batch] + [text for item in batch for text in item.quotable]
+        words = word_hashes(pa.array(texts, pa.large_string()))
+        counts = np.diff(words.offsets)
+        found.append(shingles(words, ngram).values)
+        short_sizes = sorted(set(range(FEWEST_WORDS, ngram)).intersection(counts.tolist()))
+        for size, runs in zip(short_sizes, shingles_of_sizes(words, short_sizes), strict=False):
+            found.append(runs.values[runs.offsets[:-1][counts == size]])
+        sizes.update(short_sizes)
+        too_short += int((counts[: len(batch)] < min(FEWEST_WORDS, ngram)).sum())
     if not len(index := np.unique(np.concatenate(found))):
         raise InputError(
-            f"clean.decontaminate: no text in its files has {settings.ngram} words, so nothing could match. "
-            "Lower its `ngram`."
+            f"clean.decontaminate: no text in its files has {min(FEWEST_WORDS, ngram)} words, so nothing could match."
         )
     with store.create(name) as file:
         np.save(file, index)
-    written = Index(**store.describe(name).model_dump(), too_short=short)
+    written = Index(**store.describe(name).model_dump(), sizes=tuple(sorted(sizes)), too_short=too_short)
     store.save_record(job.record_name, written)
     return written
 
 
-def _texts(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[str]:
+def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[_Item]:
     request = Request(
         settings.text,
         settings.format,
@@ -85,12 +100,23 @@ def _texts(files: Sequence[InputFile], settings: DecontaminateSettings) -> Itera
                 )
                 text = document_text(Record(item.line, value), settings.text or [""])
                 if isinstance(text, bytes):
-                    yield text.decode()
+                    yield _Item(text.decode(), _quotable(item.value, text.decode(), settings.text, headless))
                     continue
                 item = text
             if isinstance(item, Broken):
                 raise fault(file, *item)
         file.check_unchanged()
+
+
+def _quotable(value: Any, text: str, fields: Sequence[str], is_table: bool) -> list[str]:
+    """A question is often quoted without its choices. A choice alone may be any common sentence."""
+    if isinstance(value, dict):
+        named = [lookup(value, field) for field in fields] or value.values()
+        return [max((one for one in named if isinstance(one, str)), key=len, default="")]
+    if is_table:
+        rows = csv.reader(text.splitlines(), delimiter="\t" if "\t" in text.partition("\n")[0] else ",")
+        return [max(row, key=len) for row in rows if row]
+    return text.splitlines()
 
 
 def _strings(value: Any) -> Iterator[str | bytes]:
@@ -104,11 +130,20 @@ def _strings(value: Any) -> Iterator[str | bytes]:
 
 
 @functools.lru_cache(maxsize=1)
-def _index(root: str, name: str, checksum: str) -> np.ndarray:
-    return np.load(io.BytesIO(open_store(root).read(name)))
+def _index(root: str, name: str, checksum: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted hashes, and a table of their first bits that rules most others out faster than a search."""
+    known = np.load(io.BytesIO(open_store(root).read(name)))
+    sieve = np.zeros(1 << SIEVE_BITS, bool)
+    sieve[known >> np.uint64(64 - SIEVE_BITS)] = True
+    return known, sieve
 
 
-def leaking(store: Store, index: StoredFile, ngram: int, text: pa.LargeStringArray) -> np.ndarray:
-    known = _index(store.root, index.path, index.checksum)
-    offsets, hashes = shingles(word_hashes(text), ngram)
-    return per_document(known[np.searchsorted(known, hashes).clip(max=len(known) - 1)] == hashes, offsets) > 0
+def leaking(store: Store, index: Index, text: pa.LargeStringArray) -> np.ndarray:
+    known, sieve = _index(store.root, index.path, index.checksum)
+    leaks = np.zeros(len(text), bool)
+    for offsets, hashes in shingles_of_sizes(word_hashes(text), index.sizes):
+        found = sieve[hashes >> np.uint64(64 - SIEVE_BITS)]
+        suspects = hashes[found]
+        found[found] = known[np.searchsorted(known, suspects).clip(max=len(known) - 1)] == suspects
+        leaks |= per_document(found, offsets) > 0
+    return leaks

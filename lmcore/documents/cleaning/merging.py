@@ -1,6 +1,6 @@
 """What cleaning decides across all parts: the rows that go, and for each duplicate, the copy that stays.
 
-It holds numbers only, and reads text just for the few examples that are shown.
+It holds numbers only. It reads text just for the examples that are shown, and for near copies that are in doubt.
 """
 
 import functools
@@ -11,26 +11,42 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 
 from lmcore import stopping
-from lmcore.arrays import offsets_of, open_parquet
+from lmcore.arrays import offsets_of, open_parquet, single
 from lmcore.dataset.store import Store, Stored, StoredFile
+from lmcore.documents.cleaning.held_out import SplitPart, copies_of_held_out_text
 from lmcore.documents.cleaning.minhash import COLUMNS, find_near_copies
-from lmcore.documents.cleaning.parts import CONTAMINATED, Filtered
+from lmcore.documents.cleaning.parts import Filtered
+from lmcore.documents.cleaning.reasons import (
+    CONTAMINATED,
+    DUPLICATE,
+    EMPTY,
+    HELD_OUT,
+    NEAR_DUPLICATE,
+    ReasonCodes,
+)
 from lmcore.documents.cleaning.settings import CleanSettings
+from lmcore.documents.cleaning.similarity import jaccard
 from lmcore.documents.loading import Part, read_column
-from lmcore.documents.splits import held_out
+from lmcore.documents.splits import SplitRule, validation_starts
 
 EXAMPLES, EXAMPLE_CHARS = 50, 400  # for each source and reason
 
 
 class Candidate(NamedTuple):
     source: str
-    part: Part
+    loaded: Part
     filtered: Filtered | None
     signatures: StoredFile | None
-    hashed_share: float  # of its documents that validate, and so cannot be contaminated
+    rule: SplitRule
+
+    @property
+    def part(self) -> Part:
+        """With its text as the filters left it."""
+        return self.filtered.part if self.filtered else self.loaded
 
 
 class Drops(Stored):
@@ -39,6 +55,7 @@ class Drops(Stored):
     start: int  # in the merge's file of rows
     counts: dict[str, int]
     digest: str
+    rewritten: int  # of the rows that stay
 
 
 class Merged(Stored):
@@ -57,7 +74,7 @@ class Verdicts:
     def __init__(self, store: Store, candidates: Sequence[Candidate], settings: CleanSettings) -> None:
         self.store, self.candidates = store, candidates
         self.starts = offsets_of([candidate.part.rows for candidate in candidates])
-        self.codes = {"": 0}
+        self.codes = ReasonCodes()
         self.reasons = np.zeros(self.starts[-1], np.uint8)
         for candidate, rows in self._parts():
             self.reasons[rows] = self._own_reasons(candidate)
@@ -69,22 +86,21 @@ class Verdicts:
             self._drop_exact_copies()
             if settings.dedup == "near":
                 self._drop_near_copies(settings.similarity)
+        self._drop_copies_of_held_out_text()
 
     def drops(self) -> Iterator[tuple[Drops, np.ndarray]]:
-        names, start = list(self.codes), 0
-        for _, rows in self._parts():
+        names, start = self.codes.names, 0
+        for candidate, rows in self._parts():
             dropped = np.flatnonzero(self.reasons[rows]).astype("<i4")
             counts = {
                 names[code]: int(n) for code, n in enumerate(np.bincount(self.reasons[rows][dropped])) if n
             }
-            yield (
-                Drops(start=start, counts=counts, digest=xxhash.xxh3_128_hexdigest(dropped.tobytes())),
-                dropped,
-            )
+            digest, rewritten = xxhash.xxh3_128_hexdigest(dropped.tobytes()), self._rewritten(candidate, rows)
+            yield Drops(start=start, counts=counts, digest=digest, rewritten=rewritten), dropped
             start += len(dropped)
 
     def examples(self) -> Iterator[dict[str, Any]]:
-        names, shown = list(self.codes), Counter[tuple[str, int]]()
+        names, shown = self.codes.names, Counter[tuple[str, int]]()
         document = functools.partial(self._document, functools.lru_cache(maxsize=4)(self._group))
         for candidate, rows in self._parts():
             for code in (np.flatnonzero(np.bincount(self.reasons[rows])[1:]) + 1).tolist():
@@ -103,19 +119,23 @@ class Verdicts:
             stopping.check()
             yield candidate, slice(start, start + candidate.part.rows)
 
-    def _code(self, reason: str) -> int:
-        return self.codes.setdefault(reason, len(self.codes))
-
     def _own_reasons(self, candidate: Candidate) -> np.ndarray | int:
         part, filtered = candidate.part, candidate.filtered
         if not filtered:
-            return read_column(self.store, part, "empty") * self._code("empty") if part.empty else 0
-        codes = np.array([self._code(reason) for reason in filtered.reasons], np.uint8)
+            return read_column(self.store, part, "empty") * self.codes[EMPTY] if part.empty else 0
+        codes = np.array([self.codes[reason] for reason in filtered.reasons], np.uint8)
         reasons = codes[np.frombuffer(self.store.read(filtered.verdicts.path), np.uint8)]
-        if CONTAMINATED in filtered.reasons:
-            validates = held_out(read_column(self.store, part, "text_hash"), candidate.hashed_share)
-            reasons[validates & (reasons == self._code(CONTAMINATED))] = 0
+        if (contaminated := reasons == self.codes[CONTAMINATED]).any():
+            reasons[contaminated & (validation_starts(self.store, part, candidate.rule) == 0)] = 0
         return reasons
+
+    def _rewritten(self, candidate: Candidate, rows: slice) -> int:
+        if candidate.part == candidate.loaded:
+            return 0
+        before, after = (
+            read_column(self.store, part, "text_hash") for part in (candidate.loaded, candidate.part)
+        )
+        return int(np.count_nonzero((before != after) & (self.reasons[rows] == 0)))
 
     def _remaining(self) -> np.ndarray:
         return np.flatnonzero(self.reasons == 0).astype(self.stayed.dtype)
@@ -129,7 +149,7 @@ class Verdicts:
         opens = np.concatenate([[True], np.diff(hashes[order]) != 0])[: len(order)]
         firsts = np.maximum.accumulate(np.arange(len(order), dtype=order.dtype) * opens)
         self.stayed[order[~opens]] = order[firsts[~opens]]
-        self.reasons[order[~opens]] = self._code("duplicate")
+        self.reasons[order[~opens]] = self.codes[DUPLICATE]
 
     def _drop_near_copies(self, similarity: float) -> None:
         if not len(remaining := self._remaining()):
@@ -140,13 +160,36 @@ class Verdicts:
             table[rows] = np.frombuffer(self.store.read(candidate.signatures.path), np.uint64).reshape(
                 -1, COLUMNS
             )
-        stayed = find_near_copies(table, remaining, similarity)
+        stayed = find_near_copies(table, remaining, similarity, self._similarities)
         del table
         # An exact copy points to the first of its kind, which may have gone now.
         follows = (self.stayed >= 0) & (stayed[self.stayed] >= 0)
         self.stayed[follows] = stayed[self.stayed[follows]]
         self.stayed[stayed >= 0] = stayed[stayed >= 0]
-        self.reasons[stayed >= 0] = self._code("near_duplicate")
+        self.reasons[stayed >= 0] = self.codes[NEAR_DUPLICATE]
+
+    def _similarities(self, pairs: np.ndarray) -> np.ndarray:
+        documents = np.unique(pairs)
+        return jaccard(self._texts(documents), np.searchsorted(documents, pairs))
+
+    def _texts(self, documents: np.ndarray) -> Iterator[pa.LargeStringArray]:
+        """Read the documents with these numbers, which are in order."""
+        for place, (candidate, rows) in enumerate(self._parts()):
+            starts = rows.start + offsets_of(candidate.part.row_groups)
+            bounds = np.searchsorted(documents, starts)
+            for group in np.flatnonzero(np.diff(bounds)).tolist():
+                wanted = documents[bounds[group] : bounds[group + 1]] - starts[group]
+                yield single(self._group(place, group)["text"].take(wanted))
+
+    def _drop_copies_of_held_out_text(self) -> None:
+        ways = {(one.rule, one.part == one.loaded) for one in self.candidates}
+        if len(ways) == 1 and not any(rule.tail or rule.tail_share for rule, _ in ways):
+            return  # equal texts fare alike
+        parts = [
+            SplitPart(one.loaded, one.part, one.rule, self.reasons[rows] == 0) for one, rows in self._parts()
+        ]
+        for (_, rows), copies in zip(self._parts(), copies_of_held_out_text(self.store, parts), strict=True):
+            self.reasons[rows][copies] = self.codes[HELD_OUT]
 
     def _group(self, place: int, group: int) -> Any:
         with self.store.open(self.candidates[place].part.file.path) as stream:

@@ -1,9 +1,13 @@
 """MinHash signatures of 128 bytes, and finding the similar ones among millions."""
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 
 from lmcore import stopping
+from lmcore.arrays import Ragged
 from lmcore.documents.cleaning.shingles import ODD, mix, shingles, word_hashes
 
 SHINGLE_WORDS = 3
@@ -14,11 +18,20 @@ SHINGLES_AT_ONCE = 1 << 16  # within the processor's cache, since each is visite
 PAIRS_AT_ONCE = 1 << 15
 NARROW_BANDS_BELOW = 0.8  # bands of 8 would miss too many pairs under this similarity
 MOST_ROUNDS = 16
+# Among many texts that are a little alike, some look very alike by chance. So an estimate is trusted only if it
+# is this many standard errors over the threshold, and the texts themselves decide the rest.
+SURE_MARGIN = 3.5
+
+Measure = Callable[[np.ndarray], np.ndarray]  # from (pairs, 2) rows of the table to their exact similarities
+
+
+def shingles_of(text: pa.LargeStringArray) -> Ragged:
+    return shingles(word_hashes(text), SHINGLE_WORDS, whole_if_shorter=True)
 
 
 def signatures(text: pa.LargeStringArray, text_hashes: np.ndarray) -> np.ndarray:
     """(documents, 128) uint8. One byte of each minimum tells two of them apart 255 times in 256."""
-    offsets, values = shingles(word_hashes(text), SHINGLE_WORDS, whole_if_shorter=True)
+    offsets, values = shingles_of(text)
     wordless = np.flatnonzero(np.diff(offsets) == 0)  # these are like nothing but their own copies
     values = np.insert(values, offsets[wordless], text_hashes[wordless]).astype(np.uint32)
     starts = offsets[:-1] + np.searchsorted(wordless, np.arange(len(text)))
@@ -32,7 +45,9 @@ def signatures(text: pa.LargeStringArray, text_hashes: np.ndarray) -> np.ndarray
     return np.ascontiguousarray((minima * np.uint32(0x9E3779B1) >> 24).astype(np.uint8).T)
 
 
-def find_near_copies(table: np.ndarray, candidates: np.ndarray, similarity: float) -> np.ndarray:
+def find_near_copies(
+    table: np.ndarray, candidates: np.ndarray, similarity: float, measure: Measure
+) -> np.ndarray:
     """For each row of `table`, the earlier candidate that it is a near copy of and that stays, or -1.
 
     `table` is the signatures as (documents, COLUMNS) uint64. A document goes only for one that stays, so a chain
@@ -40,7 +55,7 @@ def find_near_copies(table: np.ndarray, candidates: np.ndarray, similarity: floa
     """
     stayed = np.full(len(table), -1, candidates.dtype)
     for _ in range(MOST_ROUNDS):
-        like = _earliest_alike(table, candidates, similarity)
+        like = _earliest_alike(table, candidates, similarity, measure)
         matched = np.flatnonzero(like < len(table)).astype(candidates.dtype)
         certain = like[like[matched]] == len(table)
         stayed[matched[certain]] = like[matched[certain]]
@@ -51,10 +66,14 @@ def find_near_copies(table: np.ndarray, candidates: np.ndarray, similarity: floa
     return stayed
 
 
-def _earliest_alike(table: np.ndarray, candidates: np.ndarray, similarity: float) -> np.ndarray:
+def _earliest_alike(
+    table: np.ndarray, candidates: np.ndarray, similarity: float, measure: Measure
+) -> np.ndarray:
     """len(table) where there is none."""
     like = np.full(len(table), len(table), candidates.dtype)
     needed = HASHES * (similarity + (1 - similarity) / 256)
+    sure = needed + SURE_MARGIN * math.sqrt(HASHES * similarity * (1 - similarity))
+    doubtful = np.zeros(0, np.int64)  # each pair as one number
     bands = table.view(np.uint32) if similarity < NARROW_BANDS_BELOW else table
     as_bytes = table.view(np.uint8)
     for band in range(bands.shape[1]):
@@ -64,6 +83,7 @@ def _earliest_alike(table: np.ndarray, candidates: np.ndarray, similarity: float
         opens = np.concatenate([[True], keys[1:] != keys[:-1]])
         del keys
         firsts = np.maximum.accumulate(np.arange(len(opens), dtype=order.dtype) * opens)
+        found = [doubtful]
         for start in range(0, len(order), PAIRS_AT_ONCE):
             stopping.check()
             places = start + np.flatnonzero(~opens[start : start + PAIRS_AT_ONCE])
@@ -72,7 +92,16 @@ def _earliest_alike(table: np.ndarray, candidates: np.ndarray, similarity: float
                 rows = order[places]
                 new = others < like[rows]
                 rows, others = rows[new], others[new]
-                alike = (as_bytes[rows] == as_bytes[others]).sum(1) >= needed
+                agreeing = (as_bytes[rows] == as_bytes[others]).sum(1)
+                alike, unsure = agreeing > sure, (agreeing >= needed) & (agreeing <= sure)
                 like[rows[alike]] = others[alike]
+                found.append(rows[unsure].astype(np.int64) * len(table) + others[unsure])
+        doubtful = np.unique(np.concatenate(found))
         del order, opens, firsts
+
+    pairs = np.stack(np.divmod(doubtful, len(table)), axis=1)
+    pairs = pairs[pairs[:, 1] < like[pairs[:, 0]]]
+    if len(pairs):
+        rows, others = pairs[measure(pairs) >= similarity].T
+        np.minimum.at(like, rows, others)
     return like

@@ -15,13 +15,14 @@ from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.cleaning import c4, custom, gopher, leaks
 from lmcore.documents.cleaning.english import as_numpy, may_be_english
 from lmcore.documents.cleaning.minhash import signatures
+from lmcore.documents.cleaning.reasons import CONTAMINATED, EMPTY, ReasonCodes
 from lmcore.documents.cleaning.settings import CleanSettings, Filter
 from lmcore.documents.cleaning.user_code import Code, load_function
 from lmcore.documents.loading import Part, metadata_column, read_part, table_of, write_parts
 from lmcore.hashing import digest
 
-FILTER_VERSION = SIGNATURE_VERSION = 1  # raise one when the same documents would give another result
-CONTAMINATED, NOT_ENGLISH = "contaminated", "English rules, in another script"
+FILTER_VERSION = SIGNATURE_VERSION = 2  # raise one when the same documents would give another result
+NOT_ENGLISH = "English rules, in another script"
 
 
 class Filtered(Stored):
@@ -73,7 +74,7 @@ class SignJob(PartJob):
 class FilterJob(PartJob):
     settings: CleanSettings
     code: dict[str, Code]  # by function
-    leak_index: StoredFile | None
+    leak_index: leaks.Index | None
 
     @cached_property
     def key(self) -> str:
@@ -104,17 +105,20 @@ def sign_part(job: SignJob) -> Signed:
 
 
 def filter_part(job: FilterJob) -> Filtered:
-    codes, verdicts, unchecked, tested = {"": 0}, bytearray(), Counter[str](), Counter[str]()
+    codes, verdicts, unchecked, tested = ReasonCodes(), bytearray(), Counter[str](), Counter[str]()
 
     def filtered() -> Iterator[pa.Table]:
         for batch in read_part(job.store, job.part):
             reasons, text = _filter_batch(job, batch, unchecked, tested)
-            verdicts.extend(codes.setdefault(reason, len(codes)) for reason in reasons)
+            verdicts.extend(codes[reason] for reason in reasons)
             yield table_of(single(batch["path"]), batch["line"].to_numpy(), text) if rewrites else batch
 
-    part, rewrites = job.part, any(one.rule == "c4" for one in job.settings.filters)
+    part, rewrites = job.part, any(one.rule == "c4" or one.function for one in job.settings.filters)
     if rewrites:
         (part,) = write_parts(job.store, f"cache/clean/{job.key}", filtered(), float("inf"))
+        if part.content == job.part.content:
+            job.store.remove(part.file.path)
+            part = job.part
     else:
         for _ in filtered():
             pass
@@ -123,7 +127,7 @@ def filter_part(job: FilterJob) -> Filtered:
     result = Filtered(
         part=part,
         verdicts=job.store.describe(name),
-        reasons=list(codes),
+        reasons=codes.names,
         unchecked=+unchecked,
         tested=+tested,
     )
@@ -136,7 +140,7 @@ def _filter_batch(
 ) -> tuple[np.ndarray, pa.Array]:
     """Each row's reason to go, or "", and the text. A filter sees only what those before it have left."""
     settings, text = job.settings, single(batch["text"])
-    reasons = np.where(batch["empty"].to_numpy(), "empty", "").astype(object)
+    reasons = np.where(batch["empty"].to_numpy(), EMPTY, "").astype(object)
     english = None
     for one in settings.filters:
         chosen = reasons == ""
@@ -147,34 +151,31 @@ def _filter_batch(
             chosen &= english
         if not chosen.any():
             continue
-        if one.rule == "c4":
-            found, cleaned = c4.clean(text.filter(chosen))
-            reasons[chosen] = found
-            # A dropped document keeps its text, so that it can be looked at.
-            text = pc.replace_with_mask(text, chosen & (reasons == ""), cleaned.filter(found == ""))
-        elif one.condition:
+        if one.condition:
             values = single(batch[metadata_column(one.condition["field"])]).filter(chosen)
             fails, untested = custom.check_condition(one.condition, values)
             reasons[chosen] = np.where(fails, one.condition["field"], "")
             unchecked[f"{one.where}, with no such value"] += int(untested.sum())
             tested[one.where or ""] += int((~untested).sum())
         else:
-            reasons[chosen] = _judge(job, one, text.filter(chosen))
+            found, cleaned = _apply(job, one, text.filter(chosen))
+            reasons[chosen] = found
+            if cleaned is not None:  # a dropped document keeps its text, so that it can be looked at
+                text = pc.replace_with_mask(text, chosen & (reasons == ""), cleaned.filter(found == ""))
 
     lengths = as_numpy(pc.utf8_length(text))
     reasons[(reasons == "") & (lengths < (settings.min_chars or 0))] = "too_short"
     reasons[(reasons == "") & (lengths > (settings.max_chars or np.inf))] = "too_long"
-    if job.leak_index and settings.decontaminate:
-        reasons[
-            (reasons == "") & leaks.leaking(job.store, job.leak_index, settings.decontaminate.ngram, text)
-        ] = CONTAMINATED
+    if job.leak_index:
+        reasons[(reasons == "") & leaks.leaking(job.store, job.leak_index, text)] = CONTAMINATED
     return reasons, text
 
 
-def _judge(job: FilterJob, one: Filter, text: pa.LargeStringArray) -> np.ndarray:
+def _apply(job: FilterJob, one: Filter, text: pa.LargeStringArray) -> tuple[np.ndarray, pa.Array | None]:
+    """Return each document's reason to go, or "", and the new texts if the filter rewrites any."""
     if one.function:
-        function = load_function(one, job.code[one.function])
-        return np.where(custom.call_function(one, function, text), one.function, "")
-    return gopher.judge(
-        text, quality=one.rule != "gopher_repetition", repetition=one.rule != "gopher_quality"
-    )
+        return custom.call_function(one, load_function(one, job.code[one.function]), text)
+    if one.rule == "c4":
+        return c4.clean(text)
+    quality, repetition = one.rule != "gopher_repetition", one.rule != "gopher_quality"
+    return gopher.judge(text, quality, repetition), None

@@ -4,6 +4,7 @@ In scripts written without spaces, each character counts as a word.
 """
 
 import functools
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -60,26 +61,36 @@ def word_hashes(text: pa.LargeStringArray) -> Ragged:
     starts = np.flatnonzero(in_word & ~continues[:-1])
     if not len(starts):
         return Ragged(np.zeros(len(bounds), np.int64), np.zeros(0, np.uint64))
-    # The sum over a word's characters, each weighted by its place, so that anagrams differ.
+    # The sum over a word's characters, each weighted by its place. The weights are random, because with
+    # regular ones, such as 1, 3, 5 and 7, the words 1221 and 2112 would have the same sum.
     letters, firsts = hash_of[points[in_word]], np.flatnonzero(~continues[:-1][in_word])
     places = np.arange(len(letters), dtype=np.uint32) - np.repeat(
         firsts.astype(np.uint32), np.diff(firsts, append=len(letters))
     )
-    letters *= 2 * places + 1
+    letters *= (mix(np.arange(1, int(places.max()) + 2, dtype=np.uint64) * ODD) | np.uint64(1))[places]
     return Ragged(np.searchsorted(starts, bounds), mix(np.add.reduceat(letters, firsts)))
 
 
 def shingles(words: Ragged, size: int, whole_if_shorter: bool = False) -> Ragged:
     """A hash for each run of `size` words within a document."""
+    return next(shingles_of_sizes(words, [size], whole_if_shorter))
+
+
+def shingles_of_sizes(
+    words: Ragged, sizes: Collection[int], whole_if_shorter: bool = False
+) -> Iterator[Ragged]:
+    """Yield `shingles` for each size, smallest first. Each builds on the one before."""
     offsets, values = words
     counts = np.diff(offsets)
     left = np.repeat(offsets[1:], counts) - np.arange(len(values))  # words from here to the document's end
-    hashes = values.copy()
-    for step in range(1, size):
-        following = np.zeros_like(values)
-        following[:-step] = values[step:]
-        hashes = hashes * ODD + following * (left > step)
-    keep = left >= size
-    if whole_if_shorter:
-        keep[offsets[:-1][counts > 0]] = True
-    return Ragged(offsets_of(keep)[offsets], mix(hashes[keep]))
+    hashes = values
+    for size in range(1, max(sizes) + 1):
+        if size > 1:
+            following = np.zeros_like(values)
+            following[: 1 - size] = values[size - 1 :]
+            hashes = hashes * ODD + following * (left >= size)
+        if size in sizes:
+            keep = left >= size
+            if whole_if_shorter:
+                keep[offsets[:-1][counts > 0]] = True
+            yield Ragged(offsets_of(keep)[offsets], mix(hashes[keep]))

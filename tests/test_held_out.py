@@ -1,0 +1,92 @@
+"""Held-out text is not trained on, and `verify` sees it if it is."""
+
+import random
+
+import pytest
+
+from lmcore import Dataset
+from lmcore.dataset.verification import find_problems
+from lmcore.documents.cleaning import merging
+
+from support import prepare, sentences, write_jsonl, write_recipe
+
+HELD = {"path": "data/valid.jsonl", "split": "validation"}
+
+
+def sides(folder):
+    dataset = Dataset.open(folder / "out")
+    assert find_problems(dataset) == []
+    return [
+        {text.replace("\r\n", "\n").strip().strip("\ufeff") for text in dataset.documents(split)}
+        for split in ("train", "validation")
+    ]
+
+
+def test_a_pinned_file_inside_another_source_is_not_trained_on(tmp_path):
+    write_jsonl(tmp_path / "data/train.jsonl", sentences(400))
+    write_jsonl(tmp_path / "data/valid.jsonl", sentences(100, 400))
+    summary = prepare(write_recipe(tmp_path, sources={"docs": {"path": "data"}, "held": HELD}))
+    train, validation = sides(tmp_path)
+    assert validation >= set(sentences(100, 400)) and not train & validation
+    assert summary["documents"]["read"] == summary["documents"]["kept"] == 500
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_copies_in_another_file_are_dropped_and_verify_sees_them_if_not(tmp_path, monkeypatch, ending):
+    write_jsonl(tmp_path / "data/train.jsonl", [text + ending for text in sentences(30)])
+    write_jsonl(tmp_path / "data/valid.jsonl", sentences(10, 23))
+    recipe = write_recipe(tmp_path, sources={"docs": {"path": "data"}, "held": HELD}, split={"validation": 0})
+    assert prepare(recipe)["documents"]["dropped"]["held_out"] == 7
+    assert sides(tmp_path) == [set(sentences(23)), set(sentences(10, 23))]
+
+    monkeypatch.setattr(merging.Verdicts, "_drop_copies_of_held_out_text", lambda verdicts: None)
+    prepare(recipe, "output=leaky")
+    (problem,) = find_problems(Dataset.open(tmp_path / "leaky"))
+    assert "7 of its rows are in the validation split too" in problem
+
+
+def test_white_space_around_a_text_and_its_line_ends_do_not_decide_its_split(tmp_path):
+    texts = [f"{text}\nThe end." for text in sentences(60)]
+    forms = ["{}", "{}\n", "\n {}\t", "\ufeff{}\u3000"]
+    saved = [form.format(text) for form in forms for text in texts] + [t.replace("\n", "\r\n") for t in texts]
+    write_jsonl(tmp_path / "data/a.jsonl", saved)
+    assert prepare(write_recipe(tmp_path, split={"validation": 0.5}))["documents"]["kept"] == 300
+    train, validation = sides(tmp_path)
+    assert train | validation == set(texts) and train and validation and not train & validation
+
+
+def test_text_that_a_filter_rewrites_is_still_held_out(tmp_path):
+    (tmp_path / "mine.py").write_text("def shout(text):\n    return text.upper()")
+    write_jsonl(tmp_path / "data/train.jsonl", ["secret", "other"])
+    write_jsonl(tmp_path / "data/valid.jsonl", ["secret"])
+    sources = {"docs": {"path": "data"}, "held": HELD | {"filters": False}}
+    prepare(write_recipe(tmp_path, sources=sources, clean={"filters": "mine:shout"}, split={"validation": 0}))
+    assert sides(tmp_path) == [{"OTHER"}, {"secret"}]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_text_is_on_both_sides_however_sources_are_split(tmp_path, seed):
+    chance, sources, written = random.Random(seed), {}, set()
+    for name in "abc":
+        sources[name] = {"path": name, "split": chance.choice([None, None, "train", "validation"])}
+        for number in range(2):
+            texts = chance.choices(sentences(60), k=chance.randint(1, 25))
+            write_jsonl(tmp_path / f"{name}/{number}.jsonl", [t + chance.choice(["", "\n"]) for t in texts])
+            written.update(texts)
+    write_jsonl(tmp_path / "own.jsonl", ["Only here."])
+    sources["own"] = {"path": "own.jsonl", "split": "train"}
+    split = {"validation": 0.3, "by": chance.choice(["document", "tail"])}
+    prepare(write_recipe(tmp_path, sources=sources, split=split))
+    train, validation = sides(tmp_path)
+    assert not train & validation
+    assert train | validation == written | {"Only here."}
+
+
+def test_the_tail_of_a_book_is_not_trained_on_through_a_copy(tmp_path):
+    for folder in ("data", "more"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "book.txt").write_text("\n".join(sentences(100)))
+    sources = {"docs": {"path": "data"}, "more": {"path": "more", "split": "train"}}
+    prepare(write_recipe(tmp_path, sources=sources, split={"validation": 0.1, "by": "tail"}))
+    (train,), (validation,) = sides(tmp_path)
+    assert sentences(100)[-1] in validation and sentences(100)[-1] not in train
