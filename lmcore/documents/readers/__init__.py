@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import IO
 
 from lmcore.documents.files import InputFile
 from lmcore.documents.readers import (
@@ -16,12 +17,15 @@ from lmcore.documents.readers import (
     wikiextractor,
 )
 from lmcore.documents.readers.archives import decompressed
-from lmcore.documents.readers.records import Broken, Record, Request, Span, Texts, Unreadable
+from lmcore.documents.readers.fields import MISSING, field_names, lookup, no_such_field
+from lmcore.documents.readers.nesting import unnest
+from lmcore.documents.readers.opening import fault, opened
+from lmcore.documents.readers.records import Item, Record, Request, Span, Unreadable
 from lmcore.documents.readers.streams import decode, read_chunks, recode
-from lmcore.errors import InputError
 
-TEXT_READERS: dict[str, Callable[[Iterator[str], Request], Iterator[Record | Texts | Broken]]] = {
-    "json": json_values.read,
+__all__ = ["fault", "file_format", "read_records"]
+
+TEXT_READERS: dict[str, Callable[[Iterator[str], Request], Iterator[Item]]] = {
     "csv": delimited.read,
     "tsv": delimited.read,
     "wikiextractor": wikiextractor.read,
@@ -29,36 +33,85 @@ TEXT_READERS: dict[str, Callable[[Iterator[str], Request], Iterator[Record | Tex
 }
 
 
-def read_records(
-    file: InputFile, request: Request, span: Span | None = None
-) -> Iterator[Record | Texts | Broken]:
+def read_records(file: InputFile, request: Request, span: Span | None = None) -> Iterator[Item]:
     """The records of a file, or of a span of it. A fault of the whole file is an InputError."""
-    try:
-        with file.open() as raw:
-            if span and span.format == "parquet":
-                yield from columnar.read(raw, request, "parquet", span=span)
+    if len(request.fields) > 1 and not request.whole_rows:
+        return read_with_optional_fields(file, request, span)
+    return _read(file, request, span)
+
+
+def read_with_optional_fields(file: InputFile, request: Request, span: Span | None = None) -> Iterator[Item]:
+    """A record that has only some of the fields gets nulls for the rest. A field that none has is an error."""
+    unseen, names = set(request.fields), None
+    for item in _read(file, request, span):
+        if isinstance(item, Record) and isinstance(item.value, dict):
+            absent = _absent(item, request)
+            if len(absent) < len(request.fields):
+                names = names or field_names(item.value)
+                unseen.intersection_update(absent)
+                item.value.update(dict.fromkeys(absent))
+        yield item
+    if not (unseen and names):
+        return
+    if span:  # where a file was cut must not decide whether it can be read
+        for item in _read(file, request, None):
+            if isinstance(item, Record):
+                unseen.intersection_update(_absent(item, request))
+            if not unseen:
                 return
-            if span:
-                raw.seek(span.start)
-                chunks = recode(read_chunks(raw, span.end - span.start), request.encoding)
-                yield from json_lines.read(chunks, request, span.first_line)
-                return
-            with decompressed(raw, file.name) as stream:
-                format = formats.detect(file.name, stream.read(formats.HEAD_BYTES), request)
-                stream.seek(0)
-                if format in ("parquet", "arrow"):
-                    yield from columnar.read(stream, request, format, compressed=stream is not raw)
-                elif format == "tfrecord":
-                    yield from tfrecord.read(stream)
-                elif format == "jsonl":
-                    yield from json_lines.read(recode(read_chunks(stream), request.encoding), request)
-                else:
-                    text = decode(read_chunks(stream), request.encoding)
-                    yield from TEXT_READERS[format](text, _as_format(request, format))
-    except Unreadable as error:
-        raise fault(file, error.line, str(error)) from None
-    except (PermissionError, FileNotFoundError) as error:
-        raise fault(file, None, error.strerror or "it cannot be opened") from None
+    raise fault(file, None, no_such_field(min(unseen, key=request.fields.index), names))
+
+
+def _absent(record: Record, request: Request) -> list[str]:
+    return [field for field in request.fields if lookup(record.value, field) is MISSING]
+
+
+def _read(file: InputFile, request: Request, span: Span | None) -> Iterator[Item]:
+    with opened(file) as raw:
+        if span:
+            yield from _read_span(raw, request, span)
+            return
+        with decompressed(raw, file.name) as stream:
+            format = formats.detect(file.name, stream, request)
+            _check_records(format, request)
+            stream.seek(0)
+            if format in ("parquet", "arrow"):
+                yield from unnest(columnar.read(stream, request, format, stream is not raw), request)
+            elif format == "tfrecord":
+                yield from tfrecord.read(stream)
+            elif format == "jsonl":
+                chunks = recode(read_chunks(stream), request.encoding)
+                yield from unnest(json_lines.read(chunks, request), request)
+            elif format in formats.JSON_FORMATS:
+                on_one_line = format == formats.ONE_JSON_LINE
+                is_line = on_one_line and formats.declares_lines(file.name, request)
+                yield from json_values.read_file(
+                    lambda: _text(stream, request), request, on_one_line, is_line
+                )
+            else:
+                yield from TEXT_READERS[format](_text(stream, request), _as_format(request, format))
+
+
+def _read_span(raw: IO[bytes], request: Request, span: Span) -> Iterator[Item]:
+    _check_records(span.format, request)
+    if span.format == "parquet":
+        return unnest(columnar.read(raw, request, "parquet", span=span), request)
+    raw.seek(span.start)
+    chunks = recode(read_chunks(raw, span.end - span.start), request.encoding)
+    return unnest(json_lines.read(chunks, request, span.first_line), request, whole_file=False)
+
+
+def _text(stream: IO[bytes], request: Request) -> Iterator[str]:
+    stream.seek(0)
+    return decode(read_chunks(stream), request.encoding)
+
+
+def _check_records(format: str, request: Request) -> None:
+    if request.records and format not in formats.JSON_FORMATS:
+        raise Unreadable(
+            f"`records` says where a JSON file keeps its records, but this file's format is {format}. "
+            "Remove `records`, or give the file a source of its own"
+        )
 
 
 @functools.lru_cache(maxsize=64)
@@ -68,12 +121,6 @@ def _as_format(request: Request, format: str) -> Request:
 
 def file_format(file: InputFile, request: Request) -> tuple[str, bool]:
     """A file's format, and whether it is compressed."""
-    try:
-        with file.open() as raw, decompressed(raw, file.name) as stream:
-            return formats.detect(file.name, stream.read(formats.HEAD_BYTES), request), stream is not raw
-    except Unreadable as error:
-        raise fault(file, error.line, str(error)) from None
-
-
-def fault(file: InputFile, line: int | None, reason: str) -> InputError:
-    return InputError(f"{file.location}{f', line {line}' if line else ''}: {reason}.")
+    with opened(file) as raw, decompressed(raw, file.name) as stream:
+        format = formats.detect(file.name, stream, request)
+        return "json" if format == formats.ONE_JSON_LINE else format, stream is not raw

@@ -46,7 +46,7 @@ def decompressed(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
             yield stream
     except (EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, OSError) as error:
         if isinstance(error, OSError) and error.errno is not None:
-            raise  # the disk's fault, not the archive's
+            raise  # a disk's fault, not the archive's
         raise Unreadable(f"the archive is cut short or damaged ({error}). Fetch or make it again") from None
 
 

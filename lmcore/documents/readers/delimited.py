@@ -28,6 +28,8 @@ GUESSED_HEADER_LINES = 5  # and in a file that is not said to be a table
 HEADER_CHARS = 1 << 16
 NO_DELIMITER = "\x1f"
 NOT_A_NAME = re.compile(r".{60,}|[-+\d.,:/ ]+|.*[.!?。！？]", re.DOTALL)
+ESCAPE = re.compile(r'\\["\\]')
+UNESCAPED = {'\\"': '""', "\\\\": "\\"}
 USUAL_TEXT_NAMES = ("text", "content", "body", "sentence", "message", "review", "comment", "内容")
 
 csv.field_size_limit(MAX_RECORD_BYTES)
@@ -59,7 +61,7 @@ def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
     typed = [line for line in top[header.line - 1 :] if line.strip()][:2]
     spaced = len(names) > 1 and all(line.count(delimiter + " ") >= len(names) - 1 for line in typed)
     body = itertools.chain(top[header.line :], lines)
-    for row in _rows(body, header.line + 1, delimiter, request.quotes, spaced):
+    for row in _rows(body, header.line + 1, delimiter, request.quotes, spaced, len(names)):
         if isinstance(row, Broken):
             yield row
             continue
@@ -173,7 +175,7 @@ def _no_header(top: Sequence[str], request: Request) -> str:
 
 
 def _rows(
-    lines: Iterable[str], line: int, delimiter: str, quotes: Quotes, spaced: bool = False
+    lines: Iterable[str], line: int, delimiter: str, quotes: Quotes, spaced: bool = False, width: int = 0
 ) -> Iterator[Record | Broken]:
     source = iter(lines)
     taken: list[str] = []  # the lines of the row being parsed
@@ -186,23 +188,19 @@ def _rows(
             taken.append(text)
             if size > MAX_RECORD_BYTES:
                 raise Unreadable(f"{TOO_LARGE}, or a double quote is never closed", line)
+            if quotes == "backslash" and "\\" in text:
+                text = _unescape(text, delimiter, spaced, inside_cell=len(taken) > 1)
             yield text
 
     dialect: dict[str, Any] = {
         "delimiter": delimiter,
         "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        "escapechar": "\\" if quotes == "backslash" else None,
         "skipinitialspace": spaced,
     }
     while True:
         try:
             for cells in csv.reader(feed(), strict=True, **dialect):
-                # Whole rows inside one cell: two stray quotes in a file that does not quote.
-                if (
-                    delimiter == "\t"
-                    and len(taken) > 1
-                    and {t.count("\t") for t in taken} == {len(cells) - 1} != {0}
-                ):
+                if delimiter == "\t" and len(taken) > 1 and _are_whole_rows(taken, width or len(cells)):
                     raise csv.Error
                 yield Record(line, cells)
                 line += len(taken)
@@ -223,3 +221,22 @@ def _rows(
             again += reversed(taken[1:])
             taken.clear()
             line += 1
+
+
+def _are_whole_rows(lines: Sequence[str], width: int) -> bool:
+    """Whether the lines of one TSV row are rows themselves, between two stray quotes of a file that does not quote."""
+    first, *rest = (line for line in lines if line.strip())
+    if width < 2 or not rest or first.count("\t") < width - 1:
+        return False
+    # A line that is indented with a tab, as code is, does not look like the row that it follows.
+    is_row = [line.count("\t") >= width - 1 and (line[0] != "\t" or first[0] == "\t") for line in rest]
+    return is_row[-1] and sum(is_row) * 2 >= len(rest)
+
+
+def _unescape(line: str, delimiter: str, spaced: bool, inside_cell: bool) -> str:
+    """Rewrite the escapes of quoted cells as standard CSV. Any other backslash is text, as in a Windows path."""
+    if inside_cell:
+        return _unescape('"' + line, delimiter, spaced, inside_cell=False)[1:]
+    spaces = " *" if spaced else ""
+    quoted_cell = rf'(?s)(?:^|(?<={re.escape(delimiter)})){spaces}"(?:[^"\\]+|\\.|"")*+"?'
+    return re.sub(quoted_cell, lambda cell: ESCAPE.sub(lambda one: UNESCAPED[one[0]], cell[0]), line)

@@ -8,6 +8,7 @@ from lmcore.documents.readers.streams import BAD_CHARACTER
 from lmcore.errors import listing
 
 MISSING: Any = object()
+SAMPLE_ITEMS = 32  # of a list, to tell what its items are like
 
 
 def fold(name: str) -> str:
@@ -30,16 +31,61 @@ def lookup(record: Mapping[str, Any], field: str) -> Any:
     nested = lookup(record, outer) if dot else MISSING
     if nested is None:
         return None
-    if isinstance(nested, list) and all(isinstance(item, Mapping) for item in nested):
-        found = [lookup(item, inner) for item in nested]  # such as messages.content
-        return MISSING if any(one is MISSING for one in found) else found
+    if isinstance(nested, list):
+        return _of_each(nested, inner)
     return lookup(nested, inner) if isinstance(nested, Mapping) else MISSING
+
+
+def _of_each(items: list[Any], field: str) -> Any:
+    """The field of each item that has it, as in messages.content. MISSING if no item has it."""
+    items = [item for item in items if item is not None]
+    if items and not any(isinstance(item, Mapping) for item in items):
+        return MISSING
+    found = [_of_item(item, field) for item in items]
+    if found and all(one is MISSING for one in found):
+        return MISSING
+    values: list[Any] = []
+    for one in found:
+        if isinstance(one, list):
+            values += one
+        elif one is not MISSING and one is not None:
+            values.append(one)
+    return values
+
+
+def _of_item(item: Any, field: str) -> Any:
+    if not isinstance(item, Mapping):
+        return item
+    found = lookup(item, field)
+    if found is MISSING and field.endswith(".text"):
+        # Among turns that are made of typed parts, a turn of plain text is often just a string.
+        plain = lookup(item, field.removesuffix(".text"))
+        return plain if isinstance(plain, str) else MISSING
+    if isinstance(found, list) and are_typed_parts(found):
+        texts = _of_each(found, "text")
+        return None if texts is MISSING else texts
+    return found
+
+
+def are_typed_parts(items: list[Any]) -> bool:
+    """Whether these are the parts of a message, such as {"type": "text", "text": "Hello"}."""
+    parts = [item for item in items if not isinstance(item, str)]
+    return bool(parts) and all(isinstance(part, Mapping) and "type" in part for part in parts)
+
+
+def merged(items: list[Any]) -> dict[str, Any]:
+    """One object with all the fields that the first objects of a list have, each with a value if any has one."""
+    fields: dict[str, Any] = {}
+    for item in items[:SAMPLE_ITEMS]:
+        if isinstance(item, Mapping):
+            fields |= {name: value for name, value in item.items() if not fields.get(name)}
+    return fields
 
 
 def field_names(record: Mapping[str, Any], depth: int = 3) -> list[str]:
     names = []
     for name, value in record.items():
-        value = value[0] if isinstance(value, list) and value else value
+        value = merged(value) if isinstance(value, list) else value
         nested = field_names(value, depth - 1) if depth and isinstance(value, Mapping) else []
         names += [f"{name}.{inner}" for inner in nested] or [name]
     return names
@@ -51,6 +97,14 @@ def no_such_field(field: str, found: Sequence[str]) -> str:
     return f"there is no field {field!r}. Fields found: {listing(found)}. Name the right one in `text`"
 
 
+def _not_in_record(field: str, record: Mapping[str, Any]) -> str:
+    reason = no_such_field(field, field_names(record))
+    for name, value in record.items():
+        if isinstance(value, list) and lookup(merged(value), field) is not MISSING:
+            return f"{reason}, or set `records: {name}` if each item of that list is a document"
+    return reason
+
+
 def document_text(record: Record, fields: Sequence[str]) -> bytes | Broken:
     """The record's text as UTF-8. Several fields, or a list of lines, are joined with line breaks."""
     line, value = record
@@ -59,7 +113,7 @@ def document_text(record: Record, fields: Sequence[str]) -> bytes | Broken:
         for field in fields:
             found = lookup(value, field)
             if found is MISSING:
-                return Broken(line, no_such_field(field, field_names(value)))
+                return Broken(line, _not_in_record(field, value))
             if not found and isinstance(found, str | bytes | None):
                 continue
             for piece in found if isinstance(found, list) else [found]:

@@ -3,14 +3,18 @@
 import json
 import os
 import re
+from collections.abc import Iterator
+from typing import IO
 
 from lmcore.documents.readers import delimited, tfrecord
 from lmcore.documents.readers.archives import COMPRESSED_NAME
 from lmcore.documents.readers.fields import MISSING, lookup
-from lmcore.documents.readers.records import Request, Unreadable
-from lmcore.documents.readers.streams import decode, unix_line_ends
+from lmcore.documents.readers.records import MAX_RECORD_BYTES, Request, Unreadable
+from lmcore.documents.readers.streams import decode, read_chunks, unix_line_ends
 
 HEAD_BYTES = 1 << 16
+ONE_JSON_LINE = "json line"  # one record, or one object that holds them all
+JSON_FORMATS = ("json", "jsonl", ONE_JSON_LINE)
 BINARY_FORMATS = ("parquet", "arrow", "tfrecord")
 BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl", ".json"), "json"),
@@ -49,9 +53,10 @@ MEDIAWIKI = re.compile(r"(<\?xml[^>]*>\s*)?<mediawiki\b")
 OBJECT_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
-def detect(name: str, head: bytes, request: Request) -> str:
-    """The format of the file that starts with `head`, once decompressed."""
-    name = COMPRESSED_NAME.sub("", os.path.basename(name)).lower()
+def detect(name: str, stream: IO[bytes], request: Request) -> str:
+    """The format of a file, given its decompressed content. Leaves the stream at no particular place."""
+    head = stream.read(HEAD_BYTES)
+    name = _plain_name(name)
     suffix = os.path.splitext(name)[1]
     format = request.format
     if format == "auto":
@@ -59,7 +64,7 @@ def detect(name: str, head: bytes, request: Request) -> str:
     kind = REFUSED_SUFFIXES.get(suffix) if format == "auto" else None
     if kind or ANY_REFUSED_START.match(head):
         kind = kind or next(kind for kind, start in REFUSED_STARTS if start.match(head))
-        raise Unreadable(f"no reader takes this file, which is {kind}. A glob in `path` can leave it out")
+        raise Unreadable(f"no reader takes this file, which is {kind}. `exclude` can leave it out")
     if format in BINARY_FORMATS:
         return format
 
@@ -77,7 +82,39 @@ def detect(name: str, head: bytes, request: Request) -> str:
         return "jsonl" if start.startswith("{") else format
     if format == "auto":
         format = _by_content(text, suffix, request)
-    return _json_form(start, suffix, request) if format in ("json", "jsonl") else format
+    if format not in ("json", "jsonl"):
+        return format
+    is_lines = declares_lines(name, request)
+    if start.startswith("{") and len(head) == HEAD_BYTES and not start.partition("\n")[2].strip():
+        stream.seek(0)
+        around = _around_first_line_end(decode(read_chunks(stream), request.encoding))
+        if around is None:
+            return "jsonl" if is_lines else "json"
+        start = "{ " + around
+    return _json_form(start, is_lines)
+
+
+def _plain_name(name: str) -> str:
+    return COMPRESSED_NAME.sub("", os.path.basename(name)).lower()
+
+
+def declares_lines(name: str, request: Request) -> bool:
+    """Whether the recipe or the file's name says that each line is a record."""
+    return request.format == "jsonl" or _plain_name(name).endswith((".jsonl", ".ndjson", ".jsonlines", ".jl"))
+
+
+def _around_first_line_end(chunks: Iterator[str]) -> str | None:
+    """The end of a long first line and the start of what follows. None if it is too long for a record."""
+    around, size = "", 0
+    for chunk in chunks:
+        size += len(chunk)
+        first, line_end, rest = (around + chunk).lstrip().partition("\n")
+        around = first[-100:] + line_end + rest.lstrip("\r\n")[:HEAD_BYTES]
+        if rest.strip():
+            break
+        if size > MAX_RECORD_BYTES:
+            return None
+    return around
 
 
 def _binary_format(name: str, head: bytes) -> str | None:
@@ -108,7 +145,7 @@ def _check_encoding(head: bytes, text: str, encoding: str) -> None:
 def _by_content(text: str, suffix: str, request: Request) -> str:
     """A file whose name says nothing is plain text, unless it plainly holds the records asked for."""
     if OBJECT_START.match(text.lstrip()):
-        if not suffix[1:].isalpha():
+        if request.records or not suffix[1:].isalpha():
             return "json"
         try:
             first = json.loads(text.lstrip().partition("\n")[0])
@@ -123,13 +160,19 @@ def _by_content(text: str, suffix: str, request: Request) -> str:
     return "csv" if may_be_table and delimited.is_table(text, request) else "text"
 
 
-def _json_form(start: str, suffix: str, request: Request) -> str:
+def _json_form(start: str, is_lines: bool) -> str:
     """Names do not tell one record a line from one array: .json.gz is often JSON Lines."""
     first, _, rest = start.partition("\n")
     first, rest = first.rstrip(), rest.lstrip("\n")
     if first.startswith("["):
         one_of_many_lines = first.endswith("]") and rest.startswith("{")
         return "jsonl" if one_of_many_lines else "json"
-    declared_lines = request.format == "jsonl" or suffix in (".jsonl", ".ndjson")
-    spread = first == "{" or (rest[:1] in (" ", "\t", '"') and not first.endswith("}") and not declared_lines)
-    return "json" if spread else "jsonl"
+    if first.startswith("{") and not rest.strip():
+        return ONE_JSON_LINE
+    if first == "{":
+        return "json"
+    if is_lines:
+        return "jsonl"
+    runs_on = first.startswith("{") and (first.endswith(("[", "{", ",", ":")) or rest[:1] in (",", "]", "}"))
+    indented = rest[:1] in (" ", "\t", '"') and not first.endswith("}")
+    return "json" if runs_on or indented else "jsonl"

@@ -1,5 +1,6 @@
 """Many small JSON Lines files parsed as one block, since setting a reader up costs more than reading one."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,11 +9,14 @@ import pyarrow as pa
 from lmcore import stopping
 from lmcore.arrays import offsets_of
 from lmcore.documents.files import InputFile, taking_turns
+from lmcore.documents.readers.json_layout import RECORDS_NAMES
 from lmcore.documents.readers.json_lines import parse_block, wants_one_field
 from lmcore.documents.readers.records import Request, Texts
 from lmcore.documents.readers.streams import count_lines
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
+LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
+RECORDS_KEY = re.compile(rf'"({"|".join(RECORDS_NAMES)})"\s*:\s*\['.encode(), re.IGNORECASE)
 
 
 def read(files: Sequence[InputFile], request: Request) -> tuple[pa.Array, Texts] | None:
@@ -36,11 +40,15 @@ def read(files: Sequence[InputFile], request: Request) -> tuple[pa.Array, Texts]
                 return None
             file.check_unchanged()
             contents.append(content if content.endswith(b"\n") else content + b"\n")
-    if (text := parse_block(b"".join(contents), request.fields[0])) is None:
+    block = b"".join(contents)
+    if (text := parse_block(block, request.fields[0])) is None:
         return None
     counts = (
         np.ones(len(files), int) if len(text) == len(files) else np.array(list(map(count_lines, contents)))
     )
+    # A file of one object may hold its records in a list, beside a field of the same name.
+    if 1 in counts and LIST_OF_OBJECTS.search(block) and RECORDS_KEY.search(block):
+        return None
     lines = np.arange(1, len(text) + 1) - np.repeat(offsets_of(counts)[:-1], counts)
     names = pa.array([file.name for file in files], pa.string())
     return names.take(np.repeat(np.arange(len(files)), counts)), Texts(lines, text)

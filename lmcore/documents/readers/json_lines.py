@@ -33,7 +33,7 @@ def read(utf8: Iterable[bytes], request: Request, first_line: int = 1) -> Iterat
 
 
 def wants_one_field(request: Request) -> bool:
-    return not (request.whole_rows or request.metadata) and len(request.fields) == 1
+    return not (request.whole_rows or request.metadata or request.records) and len(request.fields) == 1
 
 
 def parse_block(data: bytes, field: str) -> pa.LargeStringArray | None:

@@ -1,100 +1,77 @@
-"""A JSON array, or objects spread over several lines, read one value at a time."""
+"""A JSON array, objects spread over several lines, or one object that holds the records."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from lmcore.documents.readers.json_lines import DECODER, not_an_object
-from lmcore.documents.readers.records import (
-    MAX_RECORD_BYTES,
-    TOO_LARGE,
-    UNDECODABLE,
-    Broken,
-    Record,
-    Request,
-    Unreadable,
-)
-from lmcore.documents.readers.streams import BAD_CHARACTER
+from lmcore.documents.readers import json_lines, json_tables
+from lmcore.documents.readers.json_cursor import Cursor
+from lmcore.documents.readers.json_layout import ONE_RECORD, find_layout
+from lmcore.documents.readers.nesting import as_record, unnest
+from lmcore.documents.readers.records import Broken, Item, Record, Request, Unreadable
+from lmcore.documents.readers.streams import as_utf8
 
-NOT_SPACE = re.compile(r"[^\s\ufeff\x1a]")
-LONGEST_LITERAL = 32  # a number or escape that a chunk's end cut in two fails this close to that end
+
+def read_file(
+    from_start: Callable[[], Iterator[str]], request: Request, on_one_line: bool, is_line: bool
+) -> Iterator[Item]:
+    """A file that is one object is read twice: to see where its records are, and then to stream them.
+
+    `on_one_line` says that the file has one line, and `is_line` that it is declared to have a record on each.
+    """
+    cursor = Cursor(from_start())
+    if cursor.peek() != "{":
+        yield from unnest(_values(cursor, request), request)
+        return
+    line = cursor.line
+    whole = cursor.buffered_value()
+    top: dict[str, Any] = whole or {}
+    try:
+        if whole is None:
+            json_tables.outline(cursor, top)
+    except Unreadable:
+        # One broken record can be skipped, but not a broken file of many.
+        if not on_one_line or _holds_records(top, request, is_line):
+            raise
+        yield from unnest(json_lines.read(as_utf8(from_start()), request), request)
+        return
+    if cursor.peek():
+        yield from unnest(read(from_start(), request), request)
+    elif (layout := find_layout(top, request, is_line)) != ONE_RECORD:
+        yield from json_tables.read(Cursor(from_start()), layout, request)
+    elif whole is None:
+        yield from unnest(read(from_start(), request), request)
+    else:
+        yield from unnest(iter([Record(line, whole)]), request)
+
+
+def outline_of_file(chunks: Iterable[str]) -> dict[str, Any] | None:
+    """The start of each part of a file that is one object. None for any other file."""
+    cursor = Cursor(chunks)
+    if cursor.peek() != "{":
+        return None
+    top: dict[str, Any] = {}
+    json_tables.outline(cursor, top)
+    return None if cursor.peek() else top
+
+
+def _holds_records(start: dict[str, Any], request: Request, is_line: bool) -> bool:
+    with suppress(Unreadable):
+        return find_layout(start, request, is_line) != ONE_RECORD
+    return True
 
 
 def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
-    cursor = _Cursor(iter(chunks))
+    """Each top-level object, and each item of a top-level array."""
+    return _values(Cursor(chunks), request)
+
+
+def _values(cursor: Cursor, request: Request) -> Iterator[Record | Broken]:
     while start := cursor.peek():
-        if start != "[":
+        if start == "[":
+            for _ in cursor.items():
+                yield as_record(*cursor.value(), request)
+        else:
             line, value = cursor.value()
-            yield Record(line, value) if isinstance(value, dict) else Broken(line, not_an_object(value))
-            continue
-        cursor.take("[")
-        while cursor.peek() != "]":
-            line, value = cursor.value()
-            usable = isinstance(value, dict) or (isinstance(value, str) and not request.whole_rows)
-            yield Record(line, value) if usable else Broken(line, not_an_object(value))
-            if cursor.peek() != "]":
-                cursor.take(",")
-        cursor.take("]")
-
-
-class _Cursor:
-    def __init__(self, chunks: Iterator[str]) -> None:
-        self.chunks = chunks
-        self.text = ""
-        self.position = 0
-        self.line = 1
-
-    def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end of the file."""
-        while not (match := NOT_SPACE.search(self.text, self.position)):
-            self._advance(len(self.text))
-            if not self._extend():
-                return ""
-        self._advance(match.start())
-        return match[0]
-
-    def take(self, expected: str) -> None:
-        if (found := self.peek()) != expected:
-            problem = f"expected {expected!r} but found {found!r}" if found else "the array is cut short"
-            raise Unreadable(f"it is not valid JSON ({problem})", self.line)
-        self.position += 1
-
-    def value(self) -> tuple[int, Any]:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self.text, self.position)
-            except json.JSONDecodeError as error:
-                near_end = error.pos > len(self.text) - LONGEST_LITERAL
-                if (near_end or error.msg.startswith("Unterminated")) and self._extend():
-                    continue
-                line = self.line + self.text.count("\n", self.position, error.pos)
-                if BAD_CHARACTER in self.text[self.position : error.pos + 1]:
-                    raise Unreadable(UNDECODABLE, line) from None
-                raise Unreadable(f"it is not valid JSON ({error.msg.removesuffix(' at')})", line) from None
-            except RecursionError:
-                raise Unreadable("the JSON is nested too deeply", self.line) from None
-            if isinstance(value, int | float) and end > len(self.text) - 3 and self._extend():
-                continue
-            line = self.line
-            self._advance(end)
-            return line, value
-
-    def _advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
-
-    def _extend(self) -> bool:
-        """Double what is held, so that parsing a long value again and again stays linear."""
-        held = len(self.text) - self.position
-        if held > MAX_RECORD_BYTES:
-            raise Unreadable(TOO_LARGE, self.line)
-        pieces, added = [], 0
-        for chunk in self.chunks:
-            pieces.append(chunk)
-            added += len(chunk)
-            if added > min(held, MAX_RECORD_BYTES - held):
-                break
-        if added:
-            self.text, self.position = "".join([self.text[self.position :], *pieces]), 0
-        return added > 0
+            is_record = isinstance(value, dict)
+            yield Record(line, value) if is_record else Broken(line, json_lines.not_an_object(value))

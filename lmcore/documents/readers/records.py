@@ -1,5 +1,6 @@
 """What a reader is asked for, and what it yields."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 MAX_RECORD_BYTES = 256 << 20
 BATCH_BYTES = 4 << 20
+TOP_LEVEL = "."  # as `records`: each top-level object of a JSON file is one record
 Quotes = bool | Literal["backslash"]
 
 
@@ -52,12 +54,23 @@ class Broken(NamedTuple):
     reason: str
 
 
+Item = Record | Texts | Broken
+
+
 class Unreadable(Exception):
     """A fault of the whole file, which skipping records cannot get past."""
 
     def __init__(self, reason: str, line: int | None = None) -> None:
         super().__init__(reason)
         self.line = line
+
+
+class UnclearRecords(Unreadable):
+    """A JSON file that could keep its records in several places."""
+
+    def __init__(self, reason: str, places: Sequence[str]) -> None:
+        super().__init__(reason)
+        self.places = places  # values for `records`, the likeliest first
 
 
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"

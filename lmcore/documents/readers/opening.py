@@ -1,0 +1,68 @@
+"""Opening an input file, and telling a fault of the file from a failure to read it."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, cast
+
+from lmcore.documents.files import InputFile
+from lmcore.documents.readers.records import Unreadable
+from lmcore.errors import InputError
+
+
+def fault(file: InputFile, line: int | None, reason: str) -> InputError:
+    return InputError(f"{file.location}{f', line {line}' if line else ''}: {reason}.")
+
+
+@contextmanager
+def opened(file: InputFile) -> Iterator[IO[bytes]]:
+    """The file's bytes. A fault of the file becomes an InputError, and an I/O error passes, to be retried."""
+    try:
+        with file.open() as raw:
+            if isinstance(raw, io.BytesIO):  # a small file, read already
+                yield raw
+                return
+            watched = _Watched(raw)
+            try:
+                yield cast(IO[bytes], watched)
+            except Exception:
+                # Decoders raise OSError for damage too, so only the stream knows whose error this was.
+                if watched.error:
+                    raise watched.error from None
+                raise
+    except Unreadable as error:
+        raise fault(file, error.line, str(error)) from None
+    except (PermissionError, FileNotFoundError) as error:
+        if isinstance(error, FileNotFoundError):
+            file.check_unchanged()
+        raise fault(file, None, error.strerror or "it cannot be opened") from None
+
+
+class _Watched(io.BufferedIOBase):
+    """A stream that remembers the error that reading it raised."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.error: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._watch(self._stream.seek, offset, whence)
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._watch(self._stream.read, -1 if size is None else size)
+
+    def _watch(self, method: Any, *arguments: int) -> Any:
+        try:
+            return method(*arguments)
+        except Exception as error:
+            self.error = error
+            raise
