@@ -121,8 +121,8 @@ def test_inspect_before_and_after_preparing(lmcore, tmp_path):
             },
             ["a", "much more text"],
         ),
-        ({"a.json": '{"text": {"0": "one", "1": "two"}}'}, "orient='records'"),
-        ({"a.json": '{"version": "1.1", "data": [{"text": "one"}, {"text": "two"}]}'}, "whole table"),
+        ({"a.json": '{"text": {"0": "one", "1": "two"}}'}, ["one", "two"]),
+        ({"a.json": '{"version": "1.1", "data": [{"text": "one"}, {"text": "two"}]}'}, ["one", "two"]),
         (
             {"a.csv": "ham,see you at home\nspam,win a big prize\nham,call me back later\n"},
             "Add a header row",

@@ -4,16 +4,21 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from lmcore.documents.files import Listing
+from lmcore.documents.files import InputFile, Listing
 from lmcore.documents.listing import list_files
 from lmcore.documents.readers.fields import fold
 from lmcore.errors import InputError
 from lmcore.errors import listing as quoted
 from lmcore.recipe import load_recipe
+from lmcore.redaction import public_url, redact
+from lmcore.starter.credentials import variables_set, without_secrets
+from lmcore.starter.dividing import Part, Share, divide
+from lmcore.starter.held_out import held_out_names
 from lmcore.starter.media import vision_source
-from lmcore.starter.survey import Group, Survey, cover, survey
+from lmcore.starter.scripts import find_scripts
+from lmcore.starter.survey import Group, Survey, survey
 from lmcore.terminal import one_line
 from lmcore.vision.locating import sort_files
 
@@ -40,6 +45,21 @@ train: {steps: 1000, batch_size: 8}
 """
 
 
+class _Place(NamedTuple):
+    """The files that `init` was given, and how the recipe spells the way to them."""
+
+    path: str
+    secrets: dict[str, str]  # the variables that stand for a URL's credentials, with their values
+    recipe_folder: Path
+
+    def written(self, path: str) -> str:
+        if "://" in path:
+            return without_secrets(path)[0]
+        relative = os.path.relpath(path, self.recipe_folder)
+        is_far = os.path.commonpath([path, self.recipe_folder]) == "/" or relative.startswith("../../../")
+        return path if is_far else relative
+
+
 def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict[str, Any]:
     """Look at the files under `path`, write a recipe for them, and return what was chosen."""
     if recipe_file.exists() and not overwrite:
@@ -47,53 +67,84 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict
             f"{recipe_file} exists. Pass --force to replace it, or --recipe NAME.yaml for another."
         )
     recipe_file = Path(os.path.abspath(recipe_file))
-    path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
+    path = os.path.expanduser(os.path.expandvars(path) if "${" in path else path).removeprefix("file://")
+    path = path if "://" in path else os.path.abspath(path)
     listing = list_files([path], never=[str(recipe_file)])
-    vision = vision_source(listing, path)
-    text, chosen = (
-        _vision_recipe(vision, listing, recipe_file.parent)
-        if vision
-        else _text_recipe(listing, path, recipe_file.parent)
-    )
+    scripts = find_scripts(listing.files)
+    files = [file for file in listing.files if file not in scripts]
+    place = _Place(path, without_secrets(path)[1], recipe_file.parent)
+    vision = vision_source(Listing(files, []), path)
+    if vision:
+        text, chosen = _vision_recipe(vision, files, scripts, place)
+    else:
+        text, chosen = _text_recipe(files, scripts, place)
+    if place.secrets:
+        note = (
+            f"the URL's credentials are not written here, so set {' and '.join(place.secrets)} before a run"
+        )
+        chosen["notes"].append(f"path: {note}")
+        text = f"# {note[0].upper()}{note[1:]}.\n{text}"
     recipe_file.parent.mkdir(parents=True, exist_ok=True)
     recipe_file.write_text(
         f"# Written by `lmcore init`. Paths are relative to this file.\n{text}", encoding="utf-8"
     )
-    load_recipe(recipe_file)
-    return {"recipe": str(recipe_file), **chosen, "passed_over": listing.passed_over}
+    with variables_set(place.secrets):
+        load_recipe(recipe_file)
+    passed_over = sorted([*listing.passed_over, *(redact(file.location) for file in scripts)])
+    return {"recipe": str(recipe_file), **chosen, "passed_over": passed_over}
 
 
-def _vision_recipe(settings: dict[str, Any], listing: Listing, folder: Path) -> tuple[str, dict[str, Any]]:
-    settings = settings | {"path": _relative(settings["path"], folder)}
-    text = "vision:\n" + "".join(f"  {key}: {_yaml(value)}\n" for key, value in settings.items())
+def _vision_recipe(
+    settings: dict[str, Any], files: list[InputFile], scripts: set[InputFile], place: _Place
+) -> tuple[str, dict[str, Any]]:
+    found = sort_files(Listing(files, []))
+    # `vision` cannot pin files to validation, so those that are named as held out are not read.
+    samples = [*found.tables, *(file for pair in found.loose for file in pair if file)]
+    names = held_out_names([file.name for file in samples])
+    held_out = [file for file in samples if file.name in names]
+    rest = [file for file in samples if file.name not in names]
+    main, *_ = divide(place.path, [Part(rest, False), Part(held_out, True)], scripts)
+    settings = settings | {"path": place.written(place.path)}
+    if main.exclude:
+        settings["exclude"] = main.exclude
+    text = "vision:\n" + _yaml_lines(settings, "  ")
     answers = settings.get("columns", {}).get("text")
     note = "vision: the files are pictures or clips" + (
         f"; the answers are in {answers!r}" if answers else ""
     )
-    found = sort_files(listing)
     trainable = bool(found.tables or any(caption for _, caption in found.loose))
     note += "" if trainable else "; none has a caption in a .txt file of its name, which training needs"
-    chosen = {"sources": {}, "vision": settings, "notes": [note], "left_out": [], "trainable": trainable}
+    left_out = [f"{redact(file.location)}: its name says that it is held out." for file in held_out]
+    chosen = {
+        "sources": {},
+        "vision": settings,
+        "notes": [note],
+        "left_out": left_out,
+        "trainable": trainable,
+    }
     return text + VISION_TRAINING, chosen
 
 
-def _text_recipe(listing: Listing, path: str, folder: Path) -> tuple[str, dict[str, Any]]:
-    found = survey(listing)
+def _text_recipe(
+    files: list[InputFile], scripts: set[InputFile], place: _Place
+) -> tuple[str, dict[str, Any]]:
+    found = survey(files)
     if not found.groups:
-        raise InputError(f"No file in {path} can be read. The first: {next(iter(found.left_out.values()))}")
+        first = next(iter(found.left_out.values()))
+        raise InputError(f"No file in {place.path} can be read. The first: {first}")
 
+    # The first group takes the files that no other does, so it should be the one that reads the most kinds.
+    groups = sorted(found.groups, key=_narrowness)
+    parts = [Part(list(group.files), group.reading.held_out) for group in groups]
     sources: dict[str, dict[str, Any]] = {}
     notes: list[str] = []
     text = "sources:\n"
-    for group in found.groups:
-        paths = _paths(group, found, listing, path)
-        name = _name(paths, sources, group)
-        sources[name], note = _source(group, [_relative(one, folder) for one in paths])
+    for share in divide(place.path, parts, {*found.left_out, *scripts}):
+        group = groups[share.part]
+        name = _name(share, sources, group)
+        sources[name], note = _source(group, share, place)
         notes.append(f"{name}: {note}")
-        text += f"  # {one_line(note)}\n  {_yaml(name)}:\n"
-        text += "".join(
-            f"    {key}: {_yaml(value)}\n".replace(" \n", "\n") for key, value in sources[name].items()
-        )
+        text += f"  # {one_line(note)}\n  {_yaml(name)}:\n" + _yaml_lines(sources[name], "    ")
     sections = {"split": _split(found), "tokenizer": _tokenizer(found)}
     for key, (settings, note) in sections.items():
         notes.append(f"{key}: {note}")
@@ -108,34 +159,39 @@ def _text_recipe(listing: Listing, path: str, folder: Path) -> tuple[str, dict[s
     }
 
 
+def _narrowness(group: Group) -> tuple[bool, bool, bool, int]:
+    reading = group.reading
+    has_settings = bool(reading.records) or reading.encoding not in (None, "utf-8")
+    return reading.held_out, has_settings, reading.field not in (None, "text"), -len(group.files)
+
+
+def _yaml_lines(settings: dict[str, Any], indent: str) -> str:
+    lines = ""
+    for key, value in settings.items():
+        if isinstance(value, list):
+            lines += f"{indent}{key}:\n" + "".join(f"{indent}  - {_yaml(item)}\n" for item in value)
+        else:
+            lines += f"{indent}{key}: {_yaml(value)}\n"
+    return lines
+
+
 def _yaml(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_yaml(inner)}" for key, inner in value.items()) + "}"
-    if isinstance(value, list):
-        return "".join(f"\n      - {_yaml(item)}" for item in value)
     word = isinstance(value, str) and re.fullmatch(
         r"(?!(true|false|null)$)([^\W\d]|/|\.\./)[\w./*-]*", value, re.I
     )
     return value if word else json.dumps(value, ensure_ascii=not str(value).isprintable())
 
 
-def _paths(group: Group, found: Survey, listing: Listing, path: str) -> list[str]:
-    if len(found.groups) == 1 and not found.left_out:
-        return [path]
-    first = listing.files[0]
-    return cover(set(group.files), listing.files, first.location[: -len(first.name) - 1])
-
-
-def _relative(path: str, folder: Path) -> str:
-    if "://" in path:
-        return path
-    relative = os.path.relpath(path, folder)
-    return path if os.path.commonpath([path, folder]) == "/" or relative.startswith("../../../") else relative
-
-
-def _name(paths: list[str], taken: dict[str, Any], group: Group) -> str:
+def _name(share: Share, taken: dict[str, Any], group: Group) -> str:
+    paths = [public_url(path) for path in share.paths]
     place = re.split(r"/?[^/]*[*?\[]", os.path.commonpath(paths))[0]
     stem = re.sub(r"\W+", "_", os.path.basename(place).partition(".")[0]).strip("_") or "text"
+    if stem == "vision":  # the name of the recipe's pictures and clips
+        stem += "_text"
+    if not group.reading.held_out and stem in taken:
+        stem += "_" + group.files[share.files[0]].format
     if group.reading.held_out and stem in taken:
         stem += "_validation"
     return next(
@@ -143,14 +199,20 @@ def _name(paths: list[str], taken: dict[str, Any], group: Group) -> str:
     )
 
 
-def _source(group: Group, paths: list[str]) -> tuple[dict[str, Any], str]:
-    reading, probes = group.reading, list(group.files.values())
+def _source(group: Group, share: Share, place: _Place) -> tuple[dict[str, Any], str]:
+    reading, probes = group.reading, [group.files[file] for file in share.files]
+    paths = [place.written(path) for path in share.paths]
     settings: dict[str, Any] = {"path": paths if len(paths) > 1 else paths[0]}
+    if share.exclude:
+        settings["exclude"] = share.exclude
     formats = ", ".join(sorted({probe.format for probe in probes}))
     notes = [f"{len(probes):,} file{'s' * (len(probes) > 1)} ({formats})"]
+    if reading.records:
+        settings["records"] = reading.records
+        notes.append(f"only the records at {reading.records!r} are read")
     if reading.field:
         settings["text"] = reading.field
-        sizes = next(probe.sizes for probe in probes if probe.sizes)
+        sizes = next(probe.sizes for probe in group.files.values() if probe.sizes)
         others = [
             name
             for name, size in sizes.items()
@@ -160,7 +222,7 @@ def _source(group: Group, paths: list[str]) -> tuple[dict[str, Any], str]:
         notes.append(f"the text is in {reading.field!r}{also}")
     if reading.encoding not in (None, "utf-8"):
         settings["encoding"] = reading.encoding
-        sample = next(probe.sample for probe in probes if probe.encoding)
+        sample = next(probe.sample for probe in group.files.values() if probe.encoding)
         words = " ".join(dict.fromkeys(word[:20] for word in sample.split() if not word.isascii()))
         notes.append(
             f"the encoding looks like {reading.encoding}, so check that this reads well: {words[:100]!r}"

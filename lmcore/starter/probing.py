@@ -12,9 +12,11 @@ from lmcore.documents.readers import delimited, fault, file_format, read_records
 from lmcore.documents.readers.archives import decompressed
 from lmcore.documents.readers.fields import document_text, field_names, fold, lookup
 from lmcore.documents.readers.formats import BINARY_FORMATS, HEAD_BYTES
-from lmcore.documents.readers.records import UNDECODABLE, Broken, Record, Request, Unreadable
+from lmcore.documents.readers.opening import opened
+from lmcore.documents.readers.records import UNDECODABLE, Broken, Record, Request
 from lmcore.documents.readers.streams import BAD_CHARACTER, decode
 from lmcore.errors import listing
+from lmcore.starter.wrappers import Wrapper
 from lmcore.tokenizer.settings import END_OF_TEXT
 
 SAMPLE_RECORDS, SAMPLE_BYTES = 200, 1 << 20
@@ -46,6 +48,7 @@ class Probe:
     encoding: str | None  # None where any would do
     sizes: dict[str, int]  # of the text in each field; none for plain text
     separator: str | None
+    records: str | None  # where the reader would not find them by itself
     sample: str
     documents: float  # estimates for the whole file
     text_bytes: float
@@ -56,11 +59,8 @@ class Probe:
 
 
 def head_of(file: InputFile) -> bytes:
-    try:
-        with file.open() as raw, decompressed(raw, file.name) as stream:
-            return stream.read(HEAD_BYTES * 16)
-    except Unreadable as error:
-        raise fault(file, error.line, str(error)) from None
+    with opened(file) as raw, decompressed(raw, file.name) as stream:
+        return stream.read(HEAD_BYTES * 16)
 
 
 def guess_encoding(head: bytes) -> str | None:
@@ -117,11 +117,17 @@ def probe(file: InputFile, likely_encoding: str | None = None) -> Probe:
     elif format == "text":
         text = "".join(decode([head], request.encoding))
         separator = END_OF_TEXT if END_OF_TEXT in text else None
-    request = replace(request, separator=separator, format="auto" if format == "text" else format)
+    request = replace(request, separator=separator, format="auto" if format in ("text", "json") else format)
 
-    records, whole = _first_records(file, request)
+    wrapper = Wrapper.of(file, request) if format == "json" else None
+    records, whole = _first_records(file, replace(request, records=wrapper.training_key if wrapper else None))
     sizes = _field_sizes(file, records, format)
     field = text_field(sizes)
+    place = None
+    if wrapper:
+        place, has_other_records = wrapper.records_for(field)
+        if has_other_records:
+            records, whole = _first_records(file, replace(request, fields=(field or "text",), records=place))
     texts = [document_text(record, [field or ""]) for record in records]
     usable = [text for text in texts if isinstance(text, bytes)]
     if texts and not usable and isinstance(texts[0], Broken):
@@ -139,7 +145,7 @@ def probe(file: InputFile, likely_encoding: str | None = None) -> Probe:
         )
     )
     sample = b"\n".join(usable)[:20_000].decode(errors="ignore")
-    return Probe(format, encoding, sizes, separator, sample, len(usable) * scale, size * scale)
+    return Probe(format, encoding, sizes, separator, place, sample, len(usable) * scale, size * scale)
 
 
 def _first_records(file: InputFile, request: Request) -> tuple[list[Record], bool]:
@@ -176,13 +182,6 @@ def _field_sizes(file: InputFile, records: list[Record], format: str) -> dict[st
         return {}
     if any(BAD_CHARACTER in name for name in sizes):
         raise fault(file, None, UNDECODABLE)
-    if len(rows) == 1 and format in ("json", "jsonl") and _is_whole_table(rows[0]):
-        raise fault(
-            file,
-            None,
-            f"it is one JSON object that holds a whole table (its keys: {listing(rows[0], 5)}). Save one record "
-            "a line: in pandas, with orient='records', lines=True; or unwrap it, as in jq -c '.data[]'",
-        )
     best, most = sizes.most_common(1)[0]
     if not most:
         raise fault(file, None, f"no field holds text. Fields found: {listing(sizes)}")
@@ -192,19 +191,6 @@ def _field_sizes(file: InputFile, records: list[Record], format: str) -> dict[st
             file, None, f"its first row looks like data, not a header ({listing(sizes)}). Add a header row"
         )
     return dict(sizes)
-
-
-def _is_whole_table(record: dict[str, Any]) -> bool:
-    """Rows or columns under one object, as pandas and web APIs write them."""
-    values = list(record.values())
-    numbered = any(isinstance(one, dict) and "0" in one for one in (record, *values))
-    lists = [value for value in values if isinstance(value, list) and len(value) > 1]
-    of_rows = any(
-        isinstance(value[0], list) or (isinstance(value[0], dict) and "role" not in value[0])
-        for value in lists
-    )
-    mostly_rows = of_rows and len(str(lists)) * 2 > len(str(values))
-    return numbered or mostly_rows or (len(lists) == len(values) > 1 and len(set(map(len, lists))) == 1)
 
 
 def _text_size(value: Any) -> int:

@@ -1,27 +1,25 @@
 """Sorting a folder's files into sources, each of which one set of settings reads."""
 
-import glob
 import os
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from lmcore.documents.files import InputFile, Listing
+from lmcore.documents.files import InputFile
 from lmcore.errors import InputError
+from lmcore.starter.held_out import held_out_names
 from lmcore.starter.probing import TELLING_BYTES, Probe, probe
 
 MOST_PROBES = 1000  # with more files, some of each kind stand for the rest
-HELD_OUT_NAME = re.compile(r"(?<![a-z])(validation|valid|val|dev|test)(?![a-z])")
-TRAINING_NAME = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 
 
 class Reading(NamedTuple):
     field: str | None
     encoding: str | None
     separator: str | None
+    records: str | None
     held_out: bool
 
 
@@ -37,21 +35,20 @@ class Survey:
     left_out: dict[InputFile, str]  # with the reason
 
 
-def survey(listing: Listing) -> Survey:
+def survey(files: Sequence[InputFile]) -> Survey:
     probes, left_out = {}, {}
-    for file, result in _probe_all(listing.files):
+    for file, result in _probe_all(files):
         if isinstance(result, str):
             left_out[file] = result
         else:
             probes[file] = result
     probes = _agree(probes)
-    training = {_without(TRAINING_NAME, file) for file in probes} - {None}
+    held_out = held_out_names([file.name for file in probes])
 
     groups: list[Group] = []
     # Files that constrain the settings most come first, and the others join any group that reads them.
     for file, found in sorted(probes.items(), key=lambda pair: (not pair[1].field) + (not pair[1].encoding)):
-        held_out = _without(HELD_OUT_NAME, file) in training
-        reading = Reading(found.field, found.encoding, found.separator, held_out)
+        reading = Reading(found.field, found.encoding, found.separator, found.records, file.name in held_out)
         for group in groups:
             if merged := _merge(group.reading, reading):
                 group.reading = merged
@@ -77,14 +74,8 @@ def _agree(probes: dict[InputFile, Probe]) -> dict[InputFile, Probe]:
     return {file: replace(found, sizes=pooled[frozenset(found.sizes)]) for file, found in probes.items()}
 
 
-def _without(word: re.Pattern[str], file: InputFile) -> str | None:
-    """What c4-train-003.json and c4-validation-000.json share, and "blood test.txt" does not."""
-    name, count = word.subn("*", file.name.lower())
-    return re.sub(r"\d+", "", name.partition("*/")[0] + "*/" if "*/" in name else name) if count else None
-
-
 def _merge(one: Reading, other: Reading) -> Reading | None:
-    if one.held_out != other.held_out:
+    if one.held_out != other.held_out or one.records != other.records:
         return None
     if any(a and b and a != b for a, b in zip(one[:3], other[:3], strict=True)):
         return None
@@ -97,6 +88,7 @@ def _merge(one: Reading, other: Reading) -> Reading | None:
         one.field or other.field,
         one.encoding or other.encoding,
         one.separator or other.separator,
+        one.records,
         one.held_out,
     )
 
@@ -118,27 +110,3 @@ def _probe_all(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, Probe | 
 
 def _suffix(file: InputFile) -> str:
     return os.path.splitext(file.name)[1]
-
-
-def cover(chosen: set[InputFile], everything: Sequence[InputFile], folder: str) -> list[str]:
-    """Few paths that match exactly `chosen`. `everything` is all the files under `folder`."""
-    if chosen.issuperset(everything):
-        return [folder]
-    paths = []
-    for suffix in sorted({_suffix(file) for file in everything if file in chosen} - {""}):
-        same = [file for file in everything if file.name.endswith(suffix)]
-        if (
-            len(same) > 1
-            and chosen.issuperset(same)
-            and len({os.path.dirname(f.location) for f in same}) == 1
-            and os.path.dirname(same[0].location) == folder
-        ):
-            paths.append(f"{folder}/*{glob.escape(suffix)}")
-            chosen = chosen - set(same)
-    inside: dict[str, list[InputFile]] = {}
-    for file in everything:
-        inside.setdefault(file.location[len(folder) + 1 :].partition("/")[0], []).append(file)
-    for name, files in inside.items():
-        if not chosen.isdisjoint(files):
-            paths += cover(chosen, files, f"{folder}/{name}")
-    return paths
