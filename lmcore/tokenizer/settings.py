@@ -25,6 +25,7 @@ RESERVED_TOKENS = (
     "<|video_pad|>",
 )
 SMALLEST_VOCABULARY = 256 + len(RESERVED_TOKENS)
+LARGEST_VOCABULARY = 1 << 22
 DEFAULT_BPE_SIZE = 32768
 Engine = Literal["auto", "reference"]
 
@@ -32,8 +33,8 @@ Engine = Literal["auto", "reference"]
 class TokenizerSettings(Settings):
     type: Annotated[str, one_of("tokenizer type", ("bpe", "char", "pretrained"))] = "bpe"
     path: PathOrHubName | None = None
-    vocab_size: int | None = Field(None, ge=SMALLEST_VOCABULARY)
-    sample_bytes: int = Field(64 << 20, ge=1024)
+    vocab_size: int | None = Field(None, ge=SMALLEST_VOCABULARY, le=LARGEST_VOCABULARY)
+    sample_bytes: int = Field(64 << 20, ge=1024, le=1 << 40)
     seed: int = Field(0, ge=0)
     end_of_text: str | None = None
     keep: bool = False

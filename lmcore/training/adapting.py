@@ -8,9 +8,8 @@ import torch
 
 from lmcore.errors import InputError, listing
 from lmcore.training.models import blaming_settings
-from lmcore.training.settings import TrainSettings
+from lmcore.training.settings import NUMBER_RANGE, TrainSettings
 
-NUMBERS = re.compile(r"\[(\d+)-(\d+)\]")
 OTHER_NAMES = {"vision": "visual"}
 
 
@@ -55,16 +54,20 @@ def adapt(model: Any, settings: TrainSettings) -> Any:
     return wrapper
 
 
+def _expand(pattern: str, numbers: set[int]) -> list[str]:
+    """Return a pattern for each of `numbers` in each range. A glob would read [0-11] as the digits 0 and 1."""
+    if not (found := NUMBER_RANGE.search(pattern)):
+        return [pattern]
+    before, endings = pattern[: found.start()], _expand(pattern[found.end() :], numbers)
+    return [f"{before}{n}{end}" for n in numbers if int(found[1]) <= n <= int(found[2]) for end in endings]
+
+
 def _named(model: torch.nn.Module, patterns: tuple[str, ...]) -> set[torch.nn.Module]:
     """The modules whose dotted names end as a pattern does, and all within them."""
     modules, found = dict(model.named_modules()), set[torch.nn.Module]()
+    numbers = {int(digits) for name in modules for digits in re.findall(r"\d+", name)}
     for pattern in patterns:
-        ending = OTHER_NAMES.get(pattern, pattern)
-        endings = [ending]
-        if numbers := NUMBERS.search(ending):  # a glob would read [0-11] as the digits 0 and 1
-            endings = [
-                NUMBERS.sub(str(n), ending, count=1) for n in range(int(numbers[1]), int(numbers[2]) + 1)
-            ]
+        endings = _expand(OTHER_NAMES.get(pattern, pattern), numbers)
         matches = [
             module
             for name, module in modules.items()

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import torch
 
-from lmcore.errors import InputError, LmcoreError
+from lmcore.errors import DamagedError, InputError, LmcoreError
 from lmcore.training.runs import Run
 from lmcore.training.team import Team
 
@@ -154,7 +154,15 @@ def load_weights(model: torch.nn.Module, content: dict[str, Any]) -> None:
 
 
 def restore(state: State, content: dict[str, Any], team: Team) -> None:
-    load_weights(state.model, content)
+    try:
+        load_weights(state.model, content)
+    except RuntimeError as error:
+        if "state_dict" not in str(error):
+            raise
+        raise DamagedError(
+            f"The checkpoint does not fit the model ({' '.join(str(error).split())[:300]}). Put back the "
+            "transformers and the model that the run began with, or remove its checkpoints to start it again."
+        ) from None
     # Whether a step is fused depends on the device, which may have changed.
     for saved, group in zip(content["optimizer"]["param_groups"], state.optimizer.param_groups, strict=True):
         saved.update({key: group[key] for key in ("fused",) if key in group})

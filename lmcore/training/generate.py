@@ -107,13 +107,15 @@ class Sampler:
         torch.manual_seed(self.seed) if self.seed is not None else torch.seed()
         temperature = usual_temperature if self.temperature is None else self.temperature
         sampling: dict[str, Any] = {"temperature": temperature, "top_k": self.top_k} if temperature else {}
+        own = self.model.generation_config.eos_token_id
+        ends = [end, *stops, *(own if isinstance(own, list) else [own])]
         unused = range(self.tokenizer.vocab_size, len(self.model.get_input_embeddings().weight))
         return self.model.generate(
             **{name: tensor.to(self.model.device) for name, tensor in inputs.items()},
             max_new_tokens=min(self.max_tokens, limit - length),
             min_new_tokens=at_least,
             do_sample=temperature > 0,
-            eos_token_id=stops if end is None else [end, *stops],
+            eos_token_id=[id for id in ends if id is not None] or None,
             pad_token_id=end,
             suppress_tokens=[*never, *unused] or None,
             **sampling,

@@ -13,19 +13,21 @@ from lmcore.errors import InputError
 from lmcore.recipe import Recipe
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.vocabulary import origin_of
-from lmcore.training.runs import Run, shaping_settings
-from lmcore.training.torchrun import train_in_processes
+from lmcore.training.processes import train_in_processes
+from lmcore.training.runs import RUN_FORMAT, Run, shaping_settings
 
 Report = Callable[[dict[str, Any]], None]
 
 
 def check_settings(recipe: Recipe) -> None:
     """What only torch and transformers can check, for a command that would otherwise find it after hours."""
-    from lmcore.training.models import build_config, choose_device
+    from lmcore.training.memory import check_fits_memory
+    from lmcore.training.models import build_config, build_outline, choose_device
 
     recipe.check_extras()
-    choose_device(recipe.train.device)
-    build_config(recipe.model, recipe.train.seq_length, None)
+    device = choose_device(recipe.train.device)
+    config = build_config(recipe.model, recipe.train.seq_length, None)
+    check_fits_memory(build_outline(recipe.model, config), recipe, device)
 
 
 def train_recipe(recipe: Recipe, report: Report = lambda event: None) -> dict[str, Any]:
@@ -38,6 +40,7 @@ def train_recipe(recipe: Recipe, report: Report = lambda event: None) -> dict[st
 
     run = _next_run(recipe)
     if recipe.train.processes > 1 and not run.finished:
+        check_settings(recipe)  # before the processes start, since they may not fit in memory
         train_in_processes(recipe, watch)
         run = Run.load(run.store, started.get("id", run.record.id)) or run
     else:
@@ -75,9 +78,11 @@ def holding_run(recipe: Recipe, report: Report) -> Iterator[Run]:
         if not run.finished:
             run.store.remove(run.scratch)
             _check_same_vocabulary(recipe, run)
+            format = run.record.format if run.checkpoints() else RUN_FORMAT
+            # From here on, its version is kept.
             run.save(
-                started=datetime.now(UTC).isoformat(), diverged=False
-            )  # from here on, its version is kept
+                started=datetime.now(UTC).isoformat(), diverged=False, format=format, outcome=None, weights={}
+            )
         yield run
         run.make_latest()
 

@@ -1,13 +1,11 @@
 """The training loop: steps, validation and checkpoints, from wherever the run last stopped."""
 
-import copy
 import math
 import time
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 from typing import Any, NoReturn
-
-import torch
 
 from lmcore import stopping
 from lmcore.dataset.dataset import Dataset
@@ -15,9 +13,11 @@ from lmcore.errors import LmcoreError
 from lmcore.recipe import Recipe
 from lmcore.training.acceleration import prefetched
 from lmcore.training.checkpoints import load_weights, read_checkpoint, restore, save_checkpoint
+from lmcore.training.memory import is_out_of_memory
 from lmcore.training.metrics import MetricsLog, read_metrics
-from lmcore.training.models import choose_device, count_parameters, save_model
+from lmcore.training.models import choose_device
 from lmcore.training.runs import Outcome, Run
+from lmcore.training.saving import save_model
 from lmcore.training.team import Team
 from lmcore.training.trainer import Trainer
 
@@ -26,13 +26,23 @@ FIRST_DRAWING_SECONDS, SHARE_FOR_DRAWING = 15, 0.02
 
 
 def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) -> None:
+    team = team or Team(choose_device(recipe.train.device))
+    try:
+        _train(recipe, run, report, team)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise LmcoreError(
+            f"{team.device} ran out of memory. Lower train.micro_batch_size (now {recipe.train.rows_at_once}), or "
+            "set train.gradient_checkpointing: true. Neither changes the run, which the same command resumes."
+        ) from None
+
+
+def _train(recipe: Recipe, run: Run, report: Report, team: Team) -> None:
     def note(text: str) -> None:
         report({"event": "note", "text": text})
 
-    team = team or Team(choose_device(recipe.train.device))
-    dataset = Dataset.open(recipe.output, run.record.dataset)
-    earlier = run.record.started_from and run.store.fetch(f"runs/{run.record.started_from}/model")
-    trainer = Trainer(recipe, dataset, team, earlier, note)
+    trainer = Trainer(recipe, Dataset.open(recipe.output, run.record.dataset), team, run, note)
     for step in reversed(run.checkpoints()):
         if content := read_checkpoint(run, step):
             restore(trainer.state, content, team)
@@ -42,13 +52,19 @@ def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) ->
 
     facts: dict[str, Any] = {
         "steps": trainer.steps,
-        "parameters": count_parameters(trainer.model),
+        "parameters": trainer.parameters,
         "peak_lr": trainer.scheduler.peak_lr(trainer.steps),
         "epochs": {name: round(epochs, 4) for name, epochs in trainer.data.order.epochs_by_source().items()},
     }
-    if (trained := sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)) < facts[
-        "parameters"
-    ]:
+    trained = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
+    if trainer.lora:
+        note(f"{trained:,} parameters of a LoRA adapter are trained, and the model's own are frozen.")
+        if not trainer.saves_adapter:
+            note(
+                f"This run builds on run {trainer.lora.merged.on_run}, which has no adapter, so no adapter "
+                "can fit model.path. Only the merged model is saved."
+            )
+    elif trained < trainer.parameters:
         note(f"{trained:,} of the parameters are trained, and the rest are frozen.")
     if team.leads:
         run.remove_spent_checkpoints()
@@ -63,13 +79,7 @@ def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) ->
         }
     )
     with stopping.deferring_signals(), closing(_Loop(trainer, run, report)) as loop:
-        try:
-            loop.run_to_the_end()
-        except torch.OutOfMemoryError:
-            raise LmcoreError(
-                f"{team.device} ran out of memory. Lower train.micro_batch_size (now {trainer.data.rows}), or set "
-                "train.gradient_checkpointing: true. Neither changes the run, which the same command resumes."
-            ) from None
+        loop.run_to_the_end()
         if team.leads:
             _finish(trainer, run, facts)
 
@@ -156,7 +166,7 @@ class _Loop:
         if self.team.leads:
             self.run.save(diverged=True)
             self._draw()
-        self.team.sum([0])  # once a process fails, torchrun ends the others, so wait for the leader
+        self.team.sum([0])  # once a process fails the others are ended, so wait for the leader
         kept = (
             f"The checkpoint of step {self.saved:,} is kept" if self.saved else "There is no checkpoint yet"
         )
@@ -176,9 +186,7 @@ def _finish(trainer: Trainer, run: Run, facts: dict[str, Any]) -> None:
     def save(name: str) -> None:
         run.store.remove(f"{run.folder}/{name}")
         with run.store.staging(f"{run.folder}/{name}", run.scratch) as folder:
-            if trainer.lora:
-                trainer.lora.save_pretrained(f"{folder}/adapter")
-            save_model(merged(trainer), trainer.dataset.tokenizer, trainer.vision, folder)
+            save_model(trainer, Path(folder))
 
     progress = trainer.state.progress
     save("model")
@@ -191,15 +199,7 @@ def _finish(trainer: Trainer, run: Run, facts: dict[str, Any]) -> None:
         save("best")
     *_, last = [{}, *read_metrics(run)]
     figures = {key: last.get(key) for key in ("loss", "validation_loss")}
-    run.save(
-        outcome=Outcome(
-            **facts, **figures, best_step=progress.best_step, best_validation_loss=progress.best_loss
-        )
+    outcome = Outcome(
+        **facts, **figures, best_step=progress.best_step, best_validation_loss=progress.best_loss
     )
-
-
-def merged(trainer: Trainer) -> Any:
-    """With LoRA, a plain model that any tool loads. It is a copy, made off the device."""
-    if not trainer.lora:
-        return trainer.model
-    return copy.deepcopy(trainer.lora.cpu()).merge_and_unload()
+    run.save(outcome=outcome, weights=run.weight_sizes())

@@ -20,8 +20,7 @@ class SummedLoss(nn.Module):
         super().__init__()
         self.model = model
         self.use_compiler(False)
-        routed = getattr(model.config, "output_router_logits", False)
-        self.balancing = getattr(model.config, "router_aux_loss_coef", 0) if routed else 0
+        self.balancing = self._balancing_weight(example)
         self.plain_head = not self.balancing and self._has_plain_head(example)
 
     def use_compiler(self, on: bool) -> None:
@@ -49,6 +48,16 @@ class SummedLoss(nn.Module):
 
     def _hidden_states(self, batch: Batch) -> torch.Tensor:
         return self.model.base_model(**batch.inputs, use_cache=False)[0]
+
+    @torch.no_grad()
+    def _balancing_weight(self, example: Batch) -> float:
+        """Return the weight of the load-balancing loss. Some models have the settings for one, but give none."""
+        config = self.model.config.get_text_config()
+        if not getattr(config, "output_router_logits", False):
+            return 0
+        if not torch.is_tensor(getattr(self._outputs(example), "aux_loss", None)):
+            return 0
+        return getattr(config, "router_aux_loss_coef", 0) or 0
 
     @torch.no_grad()
     def _has_plain_head(self, example: Batch) -> bool:

@@ -63,7 +63,8 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Before a checkpoint, so that its steps are on disk if it is."""
-        os.fsync(self._file.fileno())
+        with explaining_full_disk(self.run.store.root):
+            os.fsync(self._file.fileno())
         self.run.store.put_back(self._file.name, f"{self.run.folder}/metrics.jsonl")
 
     def draw(self) -> None:

@@ -1,5 +1,6 @@
-"""Making a transformers model from the recipe's `model`, and saving one."""
+"""Making a transformers model from the recipe's `model`, new or saved."""
 
+import copy
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,14 +11,13 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lmcore.errors import InputError, listing, unknown
-from lmcore.hub import hub_folder
+from lmcore.errors import InputError, LmcoreError, is_from_a_storage_client, listing, unknown
+from lmcore.hub import hub_folder, hub_model
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
+from lmcore.training.memory import is_out_of_memory
 from lmcore.training.settings import ModelSettings
 from lmcore.training.vision_model import check_fits_inputs, sees, small_vision_config
-from lmcore.vision.processor_files import processor_files
-from lmcore.vision.settings import EncoderSettings
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -48,12 +48,16 @@ def choose_device(name: str) -> torch.device:
         raise InputError(f"The device {name!r} cannot be used here ({cause}). Try auto or cpu.") from None
 
 
-def model_folder(path: str) -> Path:
-    patterns = ["*.json", "*.safetensors", "*.jinja", "merges.txt"]
-    folder = Path(path) if os.path.isdir(path) else hub_folder(path, patterns, "model")
+def _config_folder(path: str, revision: str | None) -> Path:
+    folder = Path(path) if os.path.isdir(path) else hub_folder(path, ["config.json"], "model", revision)
     if not (folder / "config.json").exists():
         raise InputError(f"model.path: {path} has no config.json, so it is not a transformers model.")
     return folder
+
+
+def _is_from_storage(error: Exception) -> bool:
+    """transformers also raises OSError for a model that is not there, but then with no number."""
+    return is_from_a_storage_client(error) or (isinstance(error, OSError) and error.errno is not None)
 
 
 @contextmanager
@@ -61,19 +65,21 @@ def blaming_settings(what: str) -> Iterator[None]:
     """transformers reports a bad setting through any kind of exception."""
     try:
         yield
-    except (InputError, torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:
+        if isinstance(error, LmcoreError) or is_out_of_memory(error) or _is_from_storage(error):
+            raise
         raise InputError(f"model: {what}: {' '.join(str(error).split())[:400] or repr(error)}") from None
 
 
-def build_config(settings: ModelSettings, seq_length: int, tokenizer: Tokenizer | None) -> Any:
+def build_config(
+    settings: ModelSettings, seq_length: int, tokenizer: Tokenizer | None, revision: str | None = None
+) -> Any:
     """With no tokenizer yet, this serves to check the settings."""
     keys = settings.config_keys
     if settings.path:
         with blaming_settings(f"cannot load {settings.path}"):
             config = transformers.AutoConfig.from_pretrained(
-                model_folder(settings.path), trust_remote_code=False
+                _config_folder(settings.path, revision), trust_remote_code=False
             )
             _check_keys(config, keys)
             config.update(keys)
@@ -150,41 +156,53 @@ def auto_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if sees(config) else transformers.AutoModelForCausalLM
 
 
-def build_model(settings: ModelSettings, seq_length: int, tokenizer: Tokenizer) -> Any:
-    config = build_config(settings, seq_length, tokenizer)
+def build_outline(settings: ModelSettings, config: Any) -> Any:
+    """Return the model on the meta device, where it has shapes but takes no memory."""
+    with blaming_settings(f"these settings do not make a {config.model_type} model"), torch.device("meta"):
+        outline = auto_class(config).from_config(copy.deepcopy(config))
+    size = count_parameters(outline)
+    if not (settings.path or settings.config_keys) and size > MOST_PARAMETERS_UNASKED:
+        raise InputError(
+            f"model: with no sizes given, {settings.type} has {size:,} parameters. Set its sizes, "
+            "or choose a plainer type such as qwen3, llama or gpt2."
+        )
+    return outline
+
+
+def build_model(
+    settings: ModelSettings, seq_length: int, tokenizer: Tokenizer, revision: str | None = None
+) -> Any:
+    """`revision` is the commit to take, if the path is a hub name."""
+    config = build_config(settings, seq_length, tokenizer, revision)
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if limit and 0 < limit < seq_length:
         raise InputError(f"train.seq_length is {seq_length}, but this model takes at most {limit} tokens.")
-    kind = auto_class(config)
     if sees(config):
         check_fits_inputs(config, tokenizer)
     if settings.path:
-        return _load(kind, settings.path, config, tokenizer)
+        return _load(settings.path, revision, config, tokenizer)
     with blaming_settings(f"these settings do not make a {settings.type} model"):
-        if not settings.config_keys:
-            with torch.device("meta"):
-                size = count_parameters(kind.from_config(config))
-            if size > MOST_PARAMETERS_UNASKED:
-                raise InputError(
-                    f"model: with no sizes given, {settings.type} has {size:,} parameters. Set its sizes, "
-                    "or choose a plainer type such as qwen3, llama or gpt2."
-                )
-        return kind.from_config(config, dtype=torch.float32)
+        return auto_class(config).from_config(config, dtype=torch.float32)
 
 
-def _load(kind: Any, path: str, config: Any, tokenizer: Tokenizer) -> Any:
-    folder = model_folder(path)
+def _load(path: str, revision: str | None, config: Any, tokenizer: Tokenizer) -> Any:
+    folder = Path(path) if os.path.isdir(path) else hub_model(path, revision)
     own = load_tokenizer(folder).vocab
     if own != tokenizer.vocab:
         token = min(set(own.items()) ^ set(tokenizer.vocab.items()), key=lambda pair: pair[1])[0]
         raise InputError(
             f"The model {path} has another vocabulary than the dataset: {token!r} is id {own.get(token)} for the "
             f"model and {tokenizer.vocab.get(token)} in the dataset. Remove `tokenizer:` from the recipe, so that "
-            "the model's own is used, and prepare again."
+            "the model's own is used, and prepare again. If the model itself has changed, add --rebuild-vocab."
         )
     with blaming_settings(f"cannot load {path} with these settings"):
-        model, report = kind.from_pretrained(
-            folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        model, report = auto_class(config).from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            weights_only=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
@@ -198,12 +216,28 @@ def count_parameters(model: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def save_model(model: Any, tokenizer: Tokenizer, vision: EncoderSettings | None, folder: str) -> None:
-    model.save_pretrained(folder)
-    for name, content in tokenizer.files().items():
-        Path(folder, name).write_bytes(content)
-    if sees(model.config):
-        for name, text in processor_files(
-            vision or EncoderSettings(), tokenizer.config.get("chat_template")
-        ).items():
-            Path(folder, name).write_text(text, encoding="utf-8")
+def fit_embeddings(model: Any, tokenizer: Tokenizer, may_grow: bool) -> None:
+    """Give the model a row for each of the tokenizer's ids, or refuse it if a document may need a missing one."""
+    rows = len(model.get_input_embeddings().weight)
+    if rows >= tokenizer.vocab_size:
+        return
+    if may_grow:
+        with blaming_settings(
+            f"cannot grow its {rows:,} embeddings to the tokenizer's {tokenizer.vocab_size:,}"
+        ):
+            model.resize_token_embeddings(tokenizer.vocab_size)
+        return
+    # Text never gets a special token's id. Gemma 3's text models have one such id too many.
+    unused = {id for id, token in tokenizer.backend.get_added_tokens_decoder().items() if token.special}
+    unused -= {tokenizer.end_of_text, *tokenizer.begin_ids}
+    missing = [
+        token
+        for token, id in tokenizer.vocab.items()
+        if id >= rows and (sees(model.config) or id not in unused)
+    ]
+    if missing:
+        raise InputError(
+            f"model: its tokenizer has {tokenizer.vocab_size:,} ids, but it has only {rows:,} embeddings, and none for "
+            f"{listing(sorted(missing), 3)}. Only a new run without train.lora can add them. Train once without it, or "
+            "save the model again after resize_token_embeddings."
+        )

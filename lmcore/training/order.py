@@ -5,7 +5,7 @@ from fractions import Fraction
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.mixture import source_shares, vision_share
 from lmcore.errors import InputError, listing
-from lmcore.training.settings import TrainSettings
+from lmcore.training.settings import MOST_STEPS, TrainSettings
 from lmcore.vision.reading import SampleReader
 
 
@@ -39,12 +39,14 @@ class Order:
 
     @property
     def steps(self) -> int:
-        epochs = self.settings.epochs
-        return (
-            max(1, round(epochs * self.per_epoch / self.settings.batch_size))
-            if epochs
-            else self.settings.steps
-        )
+        if not (epochs := self.settings.epochs):
+            return self.settings.steps
+        steps = max(1, round(epochs * self.per_epoch / self.settings.batch_size))
+        if steps > MOST_STEPS:
+            raise InputError(
+                f"train.epochs is {epochs:g}, which is {steps:,} steps. The most is {MOST_STEPS:,}."
+            )
+        return steps
 
     def deal(self, first: int, count: int) -> tuple[range, range]:
         """Which vision samples, and which windows of text, these samples of the run are."""

@@ -5,15 +5,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from lmcore.dataset import locks
 from lmcore.dataset.store import Store, Stored
 from lmcore.errors import DamagedError, InputError
 from lmcore.hashing import checksum, digest
+from lmcore.hub import cached_revision, current_revision
 from lmcore.recipe import Recipe
 
 LATEST_MODEL = "model"
+RUN_FORMAT = 2  # from 2, embeddings may grow, and LoRA carries on with the parent's adapter
+WEIGHTS_NAME = re.compile(r"model(-\d+-of-(?P<files>\d+))?\.safetensors")
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
 # These change how a run is carried out or watched, not the model that it gives.
 INCIDENTAL = {
@@ -52,10 +55,15 @@ class RunRecord(Stored):
     started_from: str | None = None  # the run whose model it began with
     diverged: bool = False  # trying it again would end the same way, so newer data does not wait for it
     outcome: Outcome | None = None  # set once the model is saved
+    weights: dict[str, int] = Field(default_factory=dict)  # the bytes of each weights file in model/
+    format: int = 1
 
 
 def shaping_settings(recipe: Recipe) -> dict[str, Any]:
-    """Only what differs from the defaults, so that a release with a new key keeps every run's id."""
+    """Only what differs from the defaults, so that a release with a new key keeps every run's id.
+
+    For a hub name, `revision` is the commit that its repository is at.
+    """
     sections = recipe.model_dump(
         mode="json", include={"model", "optimizer", "scheduler", "train"}, exclude_defaults=True
     )
@@ -63,11 +71,17 @@ def shaping_settings(recipe: Recipe) -> dict[str, Any]:
     sections["train"] = train
     if recipe.model.path and os.path.isdir(recipe.model.path):
         sections["model"]["path"] = _content(Path(recipe.model.path))
+    elif recipe.model.path:
+        sections["revision"] = current_revision(recipe.model.path)
     return {name: section for name, section in sections.items() if section}
 
 
+def _unpinned(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != "revision"}
+
+
 def _without_init_from(settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | {
+    return _unpinned(settings) | {
         "train": {key: value for key, value in settings.get("train", {}).items() if key != "init_from"}
     }
 
@@ -92,19 +106,38 @@ class Run:
     def of(cls, store: Store, dataset: str, settings: dict[str, Any]) -> "Run":
         """The run of these settings on this version, whether or not it has started."""
         id = digest(dataset, settings)[:12]
-        return cls.load(store, id) or cls(store, RunRecord(id=id, dataset=dataset, settings=settings))
+        if run := cls.load(store, id):
+            return run
+        if "revision" in settings:  # release 0.1.0 left it out of the id
+            run = cls.load(store, digest(dataset, _unpinned(settings))[:12])
+            if run and run.revision in (None, settings["revision"]) and run.has_begun:
+                return run
+        return cls(store, RunRecord(id=id, dataset=dataset, settings=settings))
 
     @classmethod
     def next_for(cls, store: Store, dataset: str, settings: dict[str, Any]) -> "Run":
-        """An interrupted run of these settings comes first, on its own version."""
+        """Return the run that `train` should do, which may be finished already."""
+        run = cls._interrupted(store, settings) or cls._on_version(store, dataset, settings)
+        if "revision" in settings and not run.revision and not run.finished:
+            pinned = run.record.settings | {"revision": _revision_of(run, settings)}
+            run.record = run.record.model_copy(update={"settings": pinned})
+        return run
+
+    @classmethod
+    def _interrupted(cls, store: Store, settings: dict[str, Any]) -> "Run | None":
+        """An interrupted run of these settings comes first, on its own version and revision."""
         for run in all_runs(store):
-            same = run.record.settings == settings and store.exists(
+            same = _unpinned(run.record.settings) == _unpinned(settings) and store.exists(
                 f"versions/{run.record.dataset}/manifest.json"
             )
             if same and not run.finished and not run.record.diverged and run.checkpoints():
                 return run
+        return None
+
+    @classmethod
+    def _on_version(cls, store: Store, dataset: str, settings: dict[str, Any]) -> "Run":
         run = cls.of(store, dataset, settings)
-        if run.finished or run.checkpoints() or not settings.get("train", {}).get("init_from"):
+        if run.has_begun or not settings.get("train", {}).get("init_from"):
             return run
         if not (latest := cls.latest(store)):
             return run
@@ -119,12 +152,21 @@ class Run:
                 f"train.init_from is latest, but `model` is not what run {latest.record.id} had. "
                 "Put it back, or remove init_from to start afresh."
             )
+        if "revision" in settings:  # its weights come from the parent's revision, wherever the hub is now
+            run = cls.of(store, dataset, settings | {"revision": _revision_of(latest, settings)})
+            if run.has_begun:
+                return run
+        if not latest.finished:
+            raise DamagedError(
+                f"train.init_from is latest, but files of {latest.path('model')} are missing or cut short. "
+                "Put them back, or run once with train.init_from=null to start afresh."
+            )
         return cls(store, run.record.model_copy(update={"started_from": latest.record.id}))
 
     @classmethod
     def latest(cls, store: Store) -> "Run | None":
-        run = cls.load(store, store.target(LATEST_MODEL).removeprefix("runs/").removesuffix("/model"))
-        return run if run and run.finished else None
+        """Return the run that the output's `model` points to."""
+        return cls.load(store, store.target(LATEST_MODEL).removeprefix("runs/").removesuffix("/model"))
 
     @classmethod
     def load(cls, store: Store, id: str) -> "Run | None":
@@ -143,8 +185,24 @@ class Run:
             ) from None
 
     @property
+    def revision(self) -> str | None:
+        """The commit of the hub repository that its weights began as."""
+        return self.record.settings.get("revision")
+
+    @property
     def has_model(self) -> bool:
-        return self.store.exists(f"{self.folder}/model/config.json")
+        """Whether model/ holds all that it takes to load it."""
+        names = self.store.names(f"{self.folder}/model")
+        weights = [match for name in names if (match := WEIGHTS_NAME.fullmatch(name))]
+        if not ({"config.json", "tokenizer.json", "tokenizer_config.json"} <= set(names) and weights):
+            return False
+        if self.record.weights:
+            return self.record.weights.items() <= self.weight_sizes().items()
+        return len(weights) >= int(weights[0]["files"] or 1)
+
+    @property
+    def has_begun(self) -> bool:
+        return self.finished or bool(self.checkpoints())
 
     @property
     def finished(self) -> bool:
@@ -157,6 +215,11 @@ class Run:
     @property
     def needs_its_dataset(self) -> bool:
         return not self.finished and (bool(self.checkpoints()) or locks.is_held(self.store, self.lock))
+
+    def weight_sizes(self) -> dict[str, int]:
+        folder = f"{self.folder}/model"
+        names = filter(WEIGHTS_NAME.fullmatch, self.store.names(folder))
+        return {name: self.store.size(f"{folder}/{name}") for name in names}
 
     def checkpoints(self) -> list[int]:
         """Their steps, in order."""
@@ -180,7 +243,9 @@ class Run:
     def remove_spent_checkpoints(self) -> None:
         """Those of earlier runs, or nightly runs would fill the disk with them."""
         for run in all_runs(self.store):
-            superseded = run.record.diverged and run.record.settings == self.record.settings
+            superseded = run.record.diverged and _unpinned(run.record.settings) == _unpinned(
+                self.record.settings
+            )
             if run.record.id != self.record.id and (run.finished or superseded):
                 self.store.remove_files(run.checkpoint_files())
 
@@ -188,6 +253,11 @@ class Run:
         if self.store.target(LATEST_MODEL) != f"{self.folder}/model":
             self.store.point(LATEST_MODEL, f"{self.folder}/model", self.scratch)
         self.store.remove(self.scratch)
+
+
+def _revision_of(run: Run, settings: dict[str, Any]) -> str:
+    """Return the revision that a run began with. Release 0.1.0 recorded none, but left it in the cache."""
+    return run.revision or cached_revision(settings["model"]["path"]) or settings["revision"]
 
 
 def all_runs(store: Store) -> list[Run]:

@@ -47,7 +47,8 @@ class Team:
 
 
 @contextmanager
-def join_torchrun(device_name: str) -> Iterator[Team]:
+def join_team(device_name: str, meeting_file: str | None) -> Iterator[Team]:
+    """Join the processes that the environment describes, through a file or else through torchrun."""
     device = choose_device(device_name)
     if device.type == "cuda":
         if (needed := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
@@ -56,6 +57,11 @@ def join_torchrun(device_name: str) -> Iterator[Team]:
         torch.cuda.set_device(device)
     elif device.type != "cpu":
         raise InputError(f"Several processes can train on cuda or cpu, but not on {device.type}.")
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if meeting_file:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        dist.init_process_group(backend, store=dist.FileStore(meeting_file, size), rank=rank, world_size=size)
+    else:
+        dist.init_process_group(backend)
     yield Team(device, dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()

@@ -17,16 +17,24 @@ from lmcore.training.acceleration import accelerate, autocast
 from lmcore.training.adapting import adapt
 from lmcore.training.checkpoints import Progress, State
 from lmcore.training.data import Batch, Data
+from lmcore.training.lora import Inherited, Lora, inherited_by
 from lmcore.training.loss import SummedLoss
-from lmcore.training.models import blaming_settings, build_config, build_model
+from lmcore.training.memory import check_fits_memory
+from lmcore.training.models import (
+    blaming_settings,
+    build_config,
+    build_model,
+    build_outline,
+    count_parameters,
+    fit_embeddings,
+)
 from lmcore.training.optimizers import build_optimizer
+from lmcore.training.runs import Run
 from lmcore.training.schedules import build_scheduler
 from lmcore.training.settings import ModelSettings
 from lmcore.training.team import Team
 from lmcore.training.vision_model import sees
 from lmcore.vision.settings import EncoderSettings
-
-TOKENS_AT_ONCE = 16_384  # unless train.micro_batch_size says otherwise
 
 
 class Trainer:
@@ -35,7 +43,7 @@ class Trainer:
         recipe: Recipe,
         dataset: Dataset,
         team: Team,
-        earlier_model: str | None = None,
+        run: Run | None = None,
         note: Callable[[str], None] = print,
     ) -> None:
         self.settings, self.dataset, self.team = recipe.train, dataset, team
@@ -43,35 +51,46 @@ class Trainer:
         if settings.batch_size < team.size:
             raise InputError(f"train.batch_size is {settings.batch_size}, too few for {team.size} processes.")
         self.vision = EncoderSettings(**entry.settings) if entry else None
-        chosen = ModelSettings(path=earlier_model) if earlier_model else recipe.model
+        self.base = recipe.model.path
+        chosen, revision = recipe.model, run.revision if run else None
+        if run and run.record.started_from:
+            chosen = ModelSettings(path=run.store.fetch(f"runs/{run.record.started_from}/model"))
         longest = max(settings.seq_length, self.vision.max_length if self.vision and not chosen.path else 0)
-        seeing = sees(build_config(chosen, longest, None))
+        seeing = sees(build_config(chosen, longest, None, revision))
         if self.vision and not seeing:
             raise InputError(
                 "The dataset has vision samples, which this model cannot see. Set model.type: qwen3_vl."
             )
-        rows = min(
-            settings.batch_size, settings.micro_batch_size or max(1, TOKENS_AT_ONCE // settings.seq_length)
-        )
-        self.data = Data(dataset, settings, rows, seeing)
+        config = build_config(chosen, longest, dataset.tokenizer, revision)
+        check_fits_memory(build_outline(chosen, config), recipe, team.device)
+        self.data = Data(dataset, settings, settings.rows_at_once, seeing)
+        self.steps = self.data.order.steps
 
         torch.manual_seed(settings.seed)
-        self.model = build_model(chosen, longest, dataset.tokenizer).to(team.device).train()
-        self.lora = adapt(self.model, settings)
+        self.model = build_model(chosen, longest, dataset.tokenizer, revision)
+        as_released = (
+            run is not None and run.record.format == 1
+        )  # its checkpoints fit the model as it was then
+        fit_embeddings(self.model, dataset.tokenizer, may_grow=not (settings.lora or as_released))
+        self.parameters = count_parameters(self.model)
+        self.lora: Lora | None = None
+        if wrapper := adapt(self.model.to(team.device).train(), settings):
+            self.lora = Lora(wrapper, inherited_by(run) if run else Inherited())
+            if not as_released:
+                self.lora.take_over()
+        example = self.data.batches(0, 1)[0].to(team.device)
         with blaming_settings("this model cannot run on the dataset"):
-            self.summed_loss = SummedLoss(self.model, self.data.batches(0, 1)[0].to(team.device))
+            self.summed_loss = SummedLoss(self.model, example)
+            sparse = team.size > 1 and self._may_skip_parameters(example)
             if self.data.order.text:
                 self._check_isolation()
         accelerate(self.summed_loss, settings, self.batches(1)[0].to(team.device), note)
         self._shared: Any = self.summed_loss
         if team.size > 1:
-            # A batch may have no picture for the vision tower, or no token for an expert.
-            sparse = seeing or any("expert" in name for name, _ in self.model.named_parameters())
             self._shared = DistributedDataParallel(
                 self.summed_loss, find_unused_parameters=sparse, broadcast_buffers=False
             )
 
-        self.steps = self.data.order.steps
         config = recipe.model_dump() | {"train": {"steps": self.steps}}
         optimizer = build_optimizer(self.model, config)
         self.scheduler = build_scheduler(optimizer, config, self.steps)
@@ -80,6 +99,11 @@ class Trainer:
         torch.manual_seed(
             int(np.random.default_rng([settings.seed, team.rank]).integers(2**63))
         )  # for dropout
+
+    @property
+    def saves_adapter(self) -> bool:
+        """No adapter can take `model.path` to a model that descends from a fully trained one."""
+        return self.lora is not None and not (self.base and self.lora.merged.on_run)
 
     def batches(self, step: int) -> list[Batch]:
         """This process's part of a step."""
@@ -137,6 +161,21 @@ class Trainer:
                 by_source[name] = {"loss": loss / targets, "bits_per_byte": bits}
         loss, targets = sums.sum(0).tolist()
         return {"validation_loss": loss / targets if targets else None, "validation": by_source}
+
+    def _may_skip_parameters(self, example: Batch) -> bool:
+        """Return whether a step may leave a parameter without a gradient, which DDP then has to search for."""
+        # A batch may have no picture for the vision tower or no token for an expert, and a layer may be dropped.
+        config = self.model.config
+        if sees(config) or any("expert" in name for name, _ in self.model.named_parameters()):
+            return True
+        if any("layerdrop" in key and value for key, value in vars(config).items()):
+            return True
+        with autocast(self.settings, self.team.device):
+            loss = self.summed_loss(example)
+        loss.backward()
+        unused = any(p.requires_grad and p.grad is None for p in self.model.parameters())
+        self.model.zero_grad()
+        return unused
 
     @torch.no_grad()
     def _check_isolation(self) -> None:

@@ -1,6 +1,7 @@
 """One process of a run under torchrun: torchrun ... -m lmcore.training.worker RECIPE [KEY=VALUE ...]"""
 
 import argparse
+import errno
 import json
 import os
 import sys
@@ -10,17 +11,26 @@ from typing import Any
 
 from lmcore import stopping
 from lmcore.dataset.store import open_store
-from lmcore.errors import LmcoreError
-from lmcore.recipe import load_recipe
+from lmcore.errors import LmcoreError, is_from_a_storage_client
+from lmcore.recipe import Recipe, load_recipe
+from lmcore.redaction import redact
+from lmcore.settings import parse
 from lmcore.training.launch import holding_run
 from lmcore.training.loop import train
 from lmcore.training.runs import Run
-from lmcore.training.team import join_torchrun
+from lmcore.training.team import join_team
 
 
 def report(event: dict[str, Any]) -> None:
     with suppress(BrokenPipeError):  # whoever listened is gone, but the checkpoint still matters
         os.write(sys.stdout.fileno(), f"{json.dumps(event)}\n".encode())
+
+
+def _recipe_from_input() -> Recipe:
+    """Read the recipe that `train.processes` sends. The run saves and stops when the input closes."""
+    recipe = parse(Recipe, json.loads(sys.stdin.buffer.readline()), "The recipe is wrong")
+    threading.Thread(target=_stop_when_input_closes, daemon=True).start()
+    return recipe
 
 
 def _stop_when_input_closes() -> None:
@@ -34,15 +44,14 @@ def main() -> None:
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--profile")
-    parser.add_argument(
-        "--stop-with-input", action="store_true", help="save and stop when standard input closes"
-    )
+    parser.add_argument("--meet-at", help="a file to find the other processes by, without torchrun")
     arguments = parser.parse_intermixed_args()
-    if arguments.stop_with_input:
-        threading.Thread(target=_stop_when_input_closes, daemon=True).start()
     try:
-        recipe = load_recipe(arguments.recipe, arguments.profile, arguments.overrides)
-        with join_torchrun(recipe.train.device) as team, ExitStack() as stack:
+        if arguments.recipe == "-":
+            recipe = _recipe_from_input()
+        else:
+            recipe = load_recipe(arguments.recipe, arguments.profile, arguments.overrides)
+        with join_team(recipe.train.device, arguments.meet_at) as team, ExitStack() as stack:
             run = stack.enter_context(holding_run(recipe, report)) if team.leads else None
             id = team.leaders_word(run.record.id if run and not run.finished else "")
             if id:
@@ -52,8 +61,15 @@ def main() -> None:
                 train(recipe, run, report if team.leads else lambda event: None, team)
     except LmcoreError as error:
         report({"event": "error", "text": str(error), "status": error.exit_status})
-        # A stop is no failure: torchrun would end the leader while it is still saving.
+        # A stop is no failure, or the leader would be ended while it is still saving.
         sys.exit(0 if isinstance(error, stopping.Stopped) else error.exit_status)
+    except Exception as error:
+        if not (isinstance(error, OSError) or is_from_a_storage_client(error)):
+            raise
+        number = getattr(error, "errno", None) or errno.EIO
+        text = redact(str(error)).removeprefix(f"[Errno {number}] ")
+        report({"event": "error", "text": text, "status": 1, "errno": number})
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,153 @@
+"""LoRA adapters that fit the recipe's own base model, however many runs have built on one another.
+
+A run with a parent starts from the parent's merged model. It takes over as many of the parent adapter's ranks as it
+trains, and leaves the rest merged. The adapter that it saves holds both parts.
+"""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from lmcore.training.runs import Run
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# In the metadata of an adapter that includes its ancestors'. One without it fits its parent's merged model.
+COMPLETE = "lmcore_includes_parents"
+A_KEY, B_KEY = ".lora_A.weight", ".lora_B.weight"
+KEY_PREFIX = "base_model.model."
+CACHED_REVISION = re.compile(r"/snapshots/([0-9a-f]{40})$")
+
+
+class Factors(NamedTuple):
+    """A change of `b @ a` to one layer's weight."""
+
+    a: torch.Tensor  # (rank, inputs)
+    b: torch.Tensor  # (outputs, rank)
+
+    def ranks(self, which: slice | torch.Tensor) -> "Factors":
+        return Factors(self.a[which], self.b[:, which])
+
+
+@dataclass
+class Inherited:
+    """What earlier LoRA runs changed in the model that a run starts from."""
+
+    factors: dict[str, Factors] = field(default_factory=dict)  # by layer
+    on_run: str | None = None  # they apply to this run's model, if not to the recipe's
+    revision: str | None = None  # of the hub model that they were trained on
+
+
+def inherited_by(run: Run) -> Inherited:
+    inherited, parent = Inherited(revision=run.revision), run.record.started_from
+    while parent:
+        name = f"runs/{parent}/model/adapter"
+        if ADAPTER_WEIGHTS not in run.store.names(name):
+            inherited.on_run = parent
+            break
+        folder = Path(run.store.fetch(name))
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        earlier = _factors(load_file(folder / ADAPTER_WEIGHTS), config["lora_alpha"] / config["r"])
+        inherited.factors = _stack(earlier, inherited.factors)
+        if found := CACHED_REVISION.search(config["base_model_name_or_path"] or ""):
+            inherited.revision = found[1]
+        with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+            metadata = file.metadata() or {}
+        if COMPLETE in metadata:
+            inherited.on_run, inherited.revision = metadata.get("on_run"), config["revision"]
+            break
+        if not (record := Run.load(run.store, parent)):
+            inherited.on_run = parent
+            break
+        parent = record.record.started_from
+    return inherited
+
+
+def _factors(state: dict[str, torch.Tensor], scale: float) -> dict[str, Factors]:
+    return {
+        key.removeprefix(KEY_PREFIX).removesuffix(A_KEY): Factors(
+            a.cpu(), state[key.replace(A_KEY, B_KEY)].cpu() * scale
+        )
+        for key, a in state.items()
+        if key.endswith(A_KEY)
+    }
+
+
+def _stack(first: dict[str, Factors], second: dict[str, Factors]) -> dict[str, Factors]:
+    """Return the sum of two changes. Ranks that change nothing are left out, as padding could never learn."""
+    stacked = {}
+    for layer in first | second:
+        parts = [change[layer] for change in (first, second) if layer in change]
+        both = Factors(torch.cat([part.a for part in parts]), torch.cat([part.b for part in parts], 1))
+        stacked[layer] = both.ranks(both.b.any(0))
+    return stacked
+
+
+class Lora:
+    """peft's wrapper around a model, with the inherited changes that stay merged in its frozen weights."""
+
+    def __init__(self, wrapper: Any, inherited: Inherited) -> None:
+        self.wrapper = wrapper
+        self.merged = replace(inherited, factors=dict(inherited.factors))
+        self.config = wrapper.peft_config["default"]
+        self.scale = self.config.lora_alpha / self.config.r
+
+    @torch.no_grad()
+    def take_over(self) -> None:
+        """Move inherited ranks out of the frozen weights and into the trained ones. The model computes the same."""
+        for name, layer in self.wrapper.get_base_model().named_modules():
+            if name in self.merged.factors and hasattr(layer, "lora_A"):
+                factors = self.merged.factors[name]
+                taken = factors.ranks(slice(-self.config.r, None))
+                self.merged.factors[name] = factors.ranks(slice(-self.config.r))
+                layer.lora_A["default"].weight[: len(taken.a)] = taken.a
+                layer.lora_B["default"].weight[:, : len(taken.a)] = taken.b / self.scale
+                layer.get_base_layer().weight -= layer.get_delta_weight("default")
+
+    def save(self, folder: Path, base: str | None) -> None:
+        """Write an adapter in PEFT's format. `base` is the recipe's `model.path`."""
+        import peft
+
+        trained = peft.get_peft_model_state_dict(self.wrapper, save_embedding_layers=False)
+        factors = _stack(self.merged.factors, _factors(trained, self.scale))
+        rank = max(self.config.r, *(len(one.a) for one in factors.values()))
+        state = {}
+        for layer, (a, b) in factors.items():
+            state[KEY_PREFIX + layer + A_KEY] = F.pad(a, (0, 0, rank - len(a), 0)).contiguous()
+            state[KEY_PREFIX + layer + B_KEY] = F.pad(b / self.scale, (rank - len(a), 0)).contiguous()
+        metadata = {"format": "pt", COMPLETE: "true"}
+        if self.merged.on_run:
+            metadata["on_run"] = self.merged.on_run
+        folder.mkdir(parents=True)
+        save_file(state, folder / ADAPTER_WEIGHTS, metadata)
+
+        kind = type(self.wrapper.get_base_model())
+        replace(
+            self.config,
+            r=rank,
+            lora_alpha=self.config.lora_alpha if rank == self.config.r else self.scale * rank,
+            target_modules=sorted(factors),
+            base_model_name_or_path=base,
+            revision=self.merged.revision,
+            inference_mode=True,
+        ).save_pretrained(
+            folder, auto_mapping_dict={"base_model_class": kind.__name__, "parent_library": kind.__module__}
+        )
+        (folder / "README.md").write_text(self._card(base), encoding="utf-8")
+
+    def _card(self, base: str | None) -> str:
+        header = "library_name: peft\ntags: [lora]\n"
+        if self.merged.revision:  # the hub refuses a card whose base_model is not one of its names
+            header += f"base_model: {base}\n"
+            fits = f"{base} at revision {self.merged.revision}"
+        elif self.merged.on_run:
+            fits = f"the model of run {self.merged.on_run}"
+        else:
+            fits = base or "the random weights that its run began with"
+        return f"---\n{header}---\n\nA LoRA adapter for {fits}.\n"

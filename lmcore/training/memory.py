@@ -1,0 +1,73 @@
+"""Refusing a run that cannot fit in memory, before the system kills it. Every estimate is a lower bound."""
+
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import torch
+
+from lmcore.cores import CGROUP
+from lmcore.errors import InputError
+from lmcore.recipe import Recipe
+
+MACHINE = "This machine"
+WEIGHT_BYTES = 4
+TRAINED_BYTES = {"adam": 16, "adamw": 16, "muon": 12, "adafactor": 8}  # weight, gradient and optimizer state
+MASK_BYTES = 5  # for each pair of tokens in a window: a boolean, and the float that attention adds
+PROCESS_BYTES = 400_000_000  # with torch and transformers loaded
+LIMIT_FILES = ("memory.max", "memory/memory.limit_in_bytes")  # in versions 2 and 1 of cgroups
+
+
+def machine_bytes() -> int:
+    """Return the memory and swap of this machine, or the limit of this container if that is lower."""
+    total = psutil.virtual_memory().total + psutil.swap_memory().total
+    for name in LIMIT_FILES:
+        with suppress(OSError, ValueError):  # no limit is written as max
+            total = min(total, int((CGROUP / name).read_text()))
+    return total
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def check_fits_memory(outline: Any, recipe: Recipe, device: torch.device) -> None:
+    """`outline` is the model on the meta device."""
+    train, config = recipe.train, outline.config.get_text_config()
+    parameters = sum(parameter.numel() for parameter in outline.parameters())
+    weights = parameters * WEIGHT_BYTES + sum(buffer.nbytes for buffer in outline.buffers())
+    state = weights
+    if not (train.lora or train.freeze):
+        state += parameters * (TRAINED_BYTES[recipe.optimizer.type] - WEIGHT_BYTES)
+    rows = min(train.rows_at_once, max(1, train.batch_size // train.processes))
+    batch = rows * train.seq_length * getattr(config, "hidden_size", 0) * WEIGHT_BYTES
+    if device.type == "cpu" and train.isolate_documents:
+        batch += rows * train.seq_length**2 * MASK_BYTES
+
+    if device.type == "cuda":  # each process builds the model in the machine's memory first
+        places = [(MACHINE, machine_bytes(), (PROCESS_BYTES + weights) * train.processes, 0)]
+        places.append((str(device), torch.cuda.get_device_properties(device).total_memory, state, batch))
+    else:
+        places = [
+            (MACHINE, machine_bytes(), (PROCESS_BYTES + state) * train.processes, batch * train.processes)
+        ]
+    for place, available, for_model, for_batch in places:
+        if for_model + for_batch <= available:
+            continue
+        has = f"{place} has {available / 1e9:,.1f} GB of memory, but"
+        needs = f"needs at least {(for_model + for_batch) / 1e9:,.1f} GB"
+        if train.processes > 1:
+            needs += f" with train.processes at {train.processes}"
+        if for_batch > for_model:
+            raise InputError(
+                f"{has} a forward pass over {rows:,} windows of {train.seq_length:,} tokens {needs}. "
+                "Lower train.seq_length or train.micro_batch_size."
+            )
+        if place == MACHINE and (for_model + for_batch) / train.processes <= available:
+            raise InputError(f"{has} this run {needs}. Lower train.processes.")
+        sizes = ", ".join(f"model.{key}: {value}" for key, value in recipe.model.config_keys.items())
+        raise InputError(
+            f"{has} a model of {parameters:,} parameters {needs}. "
+            f"Choose a smaller model than {sizes or recipe.model.path or recipe.model.type}."
+        )

@@ -1,0 +1,93 @@
+"""Saving a model so that it works wherever it is taken."""
+
+import copy
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError
+
+from lmcore.tokenizer.loading import TURN_ENDS
+from lmcore.tokenizer.tokenizer import Tokenizer
+from lmcore.training.trainer import Trainer
+from lmcore.training.vision_model import sees
+from lmcore.vision.layout import TURN_END
+from lmcore.vision.processor_files import processor_files
+from lmcore.vision.settings import EncoderSettings
+
+
+def save_model(trainer: Trainer, folder: Path) -> None:
+    """Write the model with its tokenizer. LoRA is merged into a CPU copy, so any tool can load it."""
+    model, tokenizer = trainer.model, trainer.dataset.tokenizer
+    with _raising_os_errors():
+        if trainer.lora:
+            if trainer.saves_adapter:
+                trainer.lora.save(folder / "adapter", trainer.base)
+            model = copy.deepcopy(trainer.lora.wrapper.cpu()).merge_and_unload()
+        _save_with_end_tokens(model, tokenizer, folder)
+    _save_tokenizer(tokenizer, model.config, folder)
+    if sees(model.config):
+        settings = trainer.vision or EncoderSettings()
+        for name, text in processor_files(settings, tokenizer.config.get("chat_template")).items():
+            (folder / name).write_text(text, encoding="utf-8")
+    for path in filter(Path.is_file, folder.rglob("*")):
+        if path.stat().st_mode != (folder / "config.json").stat().st_mode:
+            shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # run.json is about to say that the model is there
+
+
+@contextmanager
+def _raising_os_errors() -> Iterator[None]:
+    """safetensors hides a full disk, or any other failed write, in an error of its own."""
+    try:
+        yield
+    except SafetensorError as error:
+        if not (found := re.search(r"os error (\d+)", str(error))):
+            raise
+        raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+
+
+def _end_ids(model: Any, tokenizer: Tokenizer) -> list[int]:
+    """Return the ids that `generate` stops on: the model's own, a turn's end and a document's end."""
+    own = model.generation_config.eos_token_id
+    ids = list(own) if isinstance(own, list | tuple) else [own]
+    template = str(tokenizer.config.get("chat_template"))
+    tokens = [tokenizer.config.get("eos_token"), *(token for token in TURN_ENDS if token in template)]
+    if sees(model.config):
+        tokens.append(TURN_END)
+    ids += [*(tokenizer.vocab.get(token) for token in tokens if token), tokenizer.end_of_text]
+    return [id for id in dict.fromkeys(ids) if id is not None]
+
+
+def _save_with_end_tokens(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
+    own = model.generation_config
+    generation = copy.deepcopy(own)
+    ids = _end_ids(model, tokenizer)
+    generation.eos_token_id = ids if len(ids) > 1 else ids[0]
+    generation._from_model_config = False
+    # save_pretrained refuses some settings that many published models have, such as a temperature with no sampling.
+    model.generation_config = transformers.GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = own
+    generation.to_json_file(folder / "generation_config.json")
+
+
+def _save_tokenizer(tokenizer: Tokenizer, config: Any, folder: Path) -> None:
+    for name, content in tokenizer.files().items():
+        (folder / name).write_bytes(content)
+    loaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    if type(loaded) is not transformers.PreTrainedTokenizerFast:
+        # For some model types, such as qwen2, AutoTokenizer insists on a class that splits text by its own rules.
+        # In this file, the key only makes that class take tokenizer.json as it is. It lets no code run.
+        file = folder / "tokenizer_config.json"
+        keys = {"unk_token": None} | json.loads(file.read_bytes()) | {"trust_remote_code": True}
+        file.write_text(json.dumps(keys, indent=2, sort_keys=True))
