@@ -59,6 +59,7 @@ TABLES = {
     "wrapped": ({"version": 1, "data": ROWS}, "text", "data.text"),
     "any key": ({"articles": ROWS, "authors": [{"name": "A"}]}, "text", "articles.text"),
     "nested": ({"response": {"docs": ROWS, "count": 200}}, "text", "response.docs.text"),
+    "with roles": ({"data": [row | {"role": "user"} for row in ROWS]}, "text", "data.text"),
     "strings": ({"version": 1, "texts": TEXTS}, "texts"),
     "lists": (COLUMNS, "text"),
     "wrapped lists": ({"name": "A", "data": COLUMNS}, "text", "data.text"),
@@ -142,6 +143,7 @@ def test_wrapped_conversations_and_poems_are_a_document_each(read):
     assert (
         read(chats, "messages.content") == read(chats, "conversations.messages.content") == ["Hi\nHello"] * 3
     )
+    assert read({"id": [1, 2], "messages": [TURNS] * 2}, "messages.content") == ["Hi\nHello"] * 2
     assert read({"poems": [{"lines": ["a", "b"]}] * 3}, "poems.lines") == ["a\nb"] * 3
 
 
@@ -193,7 +195,20 @@ def test_records_that_cannot_apply_is_refused(read, name, content):
 def test_a_wrapper_cut_short_is_refused_but_one_broken_record_is_skipped(read):
     with pytest.raises(InputError, match="not valid JSON"):
         read(json.dumps({"data": ROWS})[:-30])
-    assert read('{"text": "cut')[0].startswith("it is not valid JSON")
+    for broken in ('{"text": "cut', '{"text": "a",}', '{"text": "a"} more'):
+        assert read(broken)[0].startswith("it is not valid JSON")
+    assert read('{"a": ' * 3000 + "1" + "}" * 3000) == ["the JSON is nested too deeply"]
+
+
+def test_a_field_that_a_table_lacks_breaks_each_row(read):
+    assert [reason[:45] for reason in read(FRAME.to_json(), "body")] == [
+        "there is no field 'body'. Fields found: 'id',"
+    ] * 200
+
+
+def test_a_long_list_on_the_only_line_of_json_lines_is_a_doubt(read):
+    with pytest.raises(InputError, match="`records`"):
+        read({"articles": ROWS}, "articles.text", name="a.jsonl")
 
 
 def test_columns_of_different_lengths_are_refused(read):

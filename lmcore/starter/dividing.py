@@ -59,6 +59,7 @@ def divide(path: str, parts: Sequence[Part], left_out: Collection[InputFile]) ->
     owners = _suffix_owners(parts) if is_whole_folder else {}
 
     exceptions, claimed = [], []
+    folders: set[_Claim] = set()
     remaining = {number: part.files for number, part in enumerate(parts) if number}
     for number in sorted(remaining, key=lambda number: not parts[number].held_out):
         part = parts[number]
@@ -74,8 +75,9 @@ def divide(path: str, parts: Sequence[Part], left_out: Collection[InputFile]) ->
             taken = {file for file in part.files if part.held_out or not places.isdisjoint(_ways(file.name))}
             remaining[number] = [file for file in part.files if file not in taken]
             files = [file for file in part.files if file in taken]
-            has_folder = not places <= {file.name for file in files}
-            exclude = _patterns(kinds) if has_folder else []
+            own_folders = _folder_claims(claims, files)
+            folders.update(own_folders)
+            exclude = _patterns(kinds) if own_folders else []
             exceptions.append(Share(number, files, [claim.as_path(folder) for claim in claims], exclude))
             claimed += claims
 
@@ -83,11 +85,22 @@ def divide(path: str, parts: Sequence[Part], left_out: Collection[InputFile]) ->
     for number, files in remaining.items():
         if claims := [_Claim("*" + suffix, True) for suffix in sorted(set(map(_suffix, files)))]:
             endings = tuple(claim.path[1:] for claim in claims)
-            exclude = _patterns([*claimed, *(claim for claim in unread if claim.path.endswith(endings))])
+            in_the_way = [one for one in claimed if one.path.endswith(endings) or one in folders]
+            exclude = _patterns([*in_the_way, *(one for one in unread if one.path.endswith(endings))])
             by_suffix.append(Share(number, files, [claim.as_path(folder) for claim in claims], exclude))
             suffixes += claims
     first = Share(0, parts[0].files, [path], _patterns([*claimed, *suffixes, *unread]))
     return [first, *by_suffix, *exceptions]
+
+
+def _folder_claims(claims: Sequence[_Claim], files: Sequence[InputFile]) -> list[_Claim]:
+    ways = {way for file in files for way in _ways(file.name)[:-1]}
+    names = set(map(os.path.basename, ways))
+    return [
+        claim
+        for claim in claims
+        if (any(fnmatchcase(name, claim.path) for name in names) if claim.anywhere else claim.path in ways)
+    ]
 
 
 def _patterns(claims: Iterable[_Claim]) -> list[str]:

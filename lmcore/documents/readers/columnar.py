@@ -25,7 +25,7 @@ from lmcore.documents.readers.records import (
 )
 
 MAX_BATCH_ROWS = 1 << 14
-STEP_ROWS, MAX_STEP_BYTES = 64, 64 << 20
+STEP_ROWS, MAX_STEP_BYTES = 128, 64 << 20
 PLAIN_ARRAYS = (pa.StringArray, pa.LargeStringArray)
 LIST_ARRAYS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 SIZED_TYPES = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())

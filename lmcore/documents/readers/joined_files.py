@@ -9,8 +9,8 @@ import pyarrow as pa
 from lmcore import stopping
 from lmcore.arrays import offsets_of
 from lmcore.documents.files import InputFile, taking_turns
-from lmcore.documents.readers.json_layout import RECORDS_NAMES
 from lmcore.documents.readers.json_lines import parse_block, wants_one_field
+from lmcore.documents.readers.nesting import RECORDS_NAMES
 from lmcore.documents.readers.records import Request, Texts
 from lmcore.documents.readers.streams import count_lines
 

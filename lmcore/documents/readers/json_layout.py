@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from lmcore.documents.readers.fields import MISSING, SAMPLE_ITEMS, fold, lookup, matching, merged
 from lmcore.documents.readers.nesting import (
+    RECORDS_NAMES,
     SHORT_LIST,
     Keys,
     first_step,
@@ -19,7 +20,6 @@ from lmcore.documents.readers.nesting import (
 from lmcore.documents.readers.records import TOP_LEVEL, Request, UnclearRecords, Unreadable
 from lmcore.errors import listing
 
-RECORDS_NAMES = ("data", "records", "rows", "items", "results", "examples", "documents", "docs", "texts")
 LINES_NAMES = ("lines", "paragraphs", "verses", "stanzas", "sentences", "tokens", "words")
 SPLIT_NAMES = ("train", "validation", "valid", "val", "dev", "test")
 MAX_DEPTH = 6
@@ -67,7 +67,7 @@ def find_layout(top: dict[str, Any], request: Request, is_line: bool) -> Layout:
     counts[ONE_RECORD] = own_count
     most = max(counts.values())
     if not most:
-        return _named_like_records(top) or ONE_RECORD
+        return _named_like_records(top) or _table(top, (), is_line) or ONE_RECORD
     best = [layout for layout, count in counts.items() if count == most]
     if ONE_RECORD in best:
         best = [one for one in best if one == ONE_RECORD or (one.keys and _is_records_name(one.keys[0]))]
@@ -135,9 +135,12 @@ def _follow(node: dict[str, Any], fields: Sequence[str], keys: Keys, is_line: bo
     fields = [field for field in fields if first_step(node, field)]
     ways = [lists_on_the_way(node, field) for field in fields]
     if inner_keys := innermost_shared(ways):
-        # On a line of its own, a record's list is joined, as it would be if more lines followed.
-        is_joined = is_line and not _is_records_name(inner_keys[0])
-        return ONE_RECORD if is_joined else Layout("rows", keys + inner_keys)
+        rows = Layout("rows", keys + inner_keys)
+        if not is_line or _is_records_name(inner_keys[0]) or max(map(len, ways)) > 1:
+            return rows
+        if _length(_at(node, inner_keys)) > SHORT_LIST:
+            raise _unclear([rows.place, TOP_LEVEL])
+        return ONE_RECORD  # its list is joined, as it would be if more lines followed
     if all(ways) and not is_line and any(_length(_at(node, way[0])) > SHORT_LIST for way in ways):
         raise _unclear([".".join(keys + way[0]) for way in ways] + [TOP_LEVEL])
     key = steps[0][0]
@@ -215,11 +218,11 @@ def _columns(node: dict[str, Any], steps: list[tuple[str, str]], keys: Keys, is_
     column = node[key]
     if _are_keyed_columns(node) and not (rest and first_step(column, rest)):
         return Layout("columns", keys, tuple(node))
-    if not isinstance(column, list) or rest:
+    if not isinstance(column, list) or (rest and len(steps) == 1 and merged(column)):
         return None
-    if _are_list_columns(node, is_line):
+    if _are_list_columns(node, is_line) and not all(map(merged, node.values())):
         return Layout("columns", keys, tuple(node))
-    if _are_lines(key, column) or not all(isinstance(item, str | None) for item in column):
+    if rest or _are_lines(key, column) or not all(isinstance(item, str | None) for item in column):
         return None
     if _is_records_name(key) and len(steps) == 1 and not is_line:
         return Layout("rows", (*keys, key))

@@ -18,8 +18,15 @@ OUTLINE_KEYS = 1000  # of an object; and as many cells of a row, or names of col
 OUTLINE_CHARS = 1000  # of a string
 
 
-def outline(cursor: Cursor, into: dict[str, Any] | Sample, most: int = OUTLINE_KEYS, depth: int = 0) -> None:
-    """Read an object or array of any size, and keep only its start in `into`, even if its syntax then fails."""
+def read_outline(cursor: Cursor, into: dict[str, Any]) -> None:
+    """Read an object of any size, and keep the start of each part in `into`, even if its syntax then fails."""
+    try:
+        _outline(cursor, into, OUTLINE_KEYS, 0)
+    except RecursionError:
+        raise Unreadable("the JSON is nested too deeply", cursor.line) from None
+
+
+def _outline(cursor: Cursor, into: dict[str, Any] | Sample, most: int, depth: int) -> None:
     for number, key in enumerate(cursor.entries()):
         if isinstance(into, Sample):
             into.length += 1
@@ -39,7 +46,7 @@ def outline(cursor: Cursor, into: dict[str, Any] | Sample, most: int = OUTLINE_K
             into[str(key)] = value
         if isinstance(value, dict | Sample):
             inner_most = OUTLINE_KEYS if start == "{" or key == "columns" else SAMPLE_ITEMS
-            outline(cursor, value, inner_most if depth < 2 * MAX_DEPTH else 0, depth + 1)
+            _outline(cursor, value, inner_most if depth < 2 * MAX_DEPTH else 0, depth + 1)
 
 
 def read(cursor: Cursor, layout: Layout, request: Request) -> Iterator[Record | Broken]:

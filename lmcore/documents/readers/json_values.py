@@ -28,21 +28,23 @@ def read_file(
     top: dict[str, Any] = whole or {}
     try:
         if whole is None:
-            json_tables.outline(cursor, top)
+            json_tables.read_outline(cursor, top)
+        has_more = bool(cursor.peek())
+        if has_more and on_one_line:
+            raise Unreadable("it is not valid JSON (more follows the object)", line)
     except Unreadable:
         # One broken record can be skipped, but not a broken file of many.
         if not on_one_line or _holds_records(top, request, is_line):
             raise
-        yield from unnest(json_lines.read(as_utf8(from_start()), request), request)
-        return
-    if cursor.peek():
-        yield from unnest(read(from_start(), request), request)
-    elif (layout := find_layout(top, request, is_line)) != ONE_RECORD:
+        has_more = True
+    if not has_more and (layout := find_layout(top, request, is_line)) != ONE_RECORD:
         yield from json_tables.read(Cursor(from_start()), layout, request)
-    elif whole is None:
-        yield from unnest(read(from_start(), request), request)
-    else:
+    elif not has_more and whole is not None:
         yield from unnest(iter([Record(line, whole)]), request)
+    elif on_one_line:
+        yield from unnest(json_lines.read(as_utf8(from_start()), request), request)
+    else:
+        yield from unnest(read(from_start(), request), request)
 
 
 def outline_of_file(chunks: Iterable[str]) -> dict[str, Any] | None:
@@ -51,7 +53,7 @@ def outline_of_file(chunks: Iterable[str]) -> dict[str, Any] | None:
     if cursor.peek() != "{":
         return None
     top: dict[str, Any] = {}
-    json_tables.outline(cursor, top)
+    json_tables.read_outline(cursor, top)
     return None if cursor.peek() else top
 
 

@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lmcore.documents.readers.fields import MISSING, are_typed_parts, fold, lookup, matching, merged
+from lmcore.documents.readers.fields import (
+    MISSING,
+    SAMPLE_ITEMS,
+    are_typed_parts,
+    fold,
+    lookup,
+    matching,
+    merged,
+)
 from lmcore.documents.readers.json_lines import not_an_object
 from lmcore.documents.readers.records import TOP_LEVEL, Broken, Item, Record, Request, Unreadable
 from lmcore.errors import listing
@@ -11,6 +19,7 @@ from lmcore.errors import listing
 Keys = tuple[str, ...]  # the way to a value through objects, and through every item of a list
 
 SHORT_LIST = 20  # items that one poem or one exchange may well have
+RECORDS_NAMES = ("data", "records", "rows", "items", "results", "examples", "documents", "docs", "texts")
 TURNS_NAMES = (
     "messages",
     "conversation",
@@ -28,11 +37,14 @@ SPEAKERS = ("system", "user", "assistant", "human", "gpt", "bot", "model", "tool
 def is_one_text(name: str, items: list[Any]) -> bool:
     """Whether the objects listed under `name` are the turns of a conversation, or the parts of a message."""
     item = merged(items)
+    if name.lower() in RECORDS_NAMES and len(items) > SHORT_LIST:
+        return False
+    speakers = [key for key in SPEAKER_NAMES if key in item]
+    turns = [one for one in items[:SAMPLE_ITEMS] if isinstance(one, Mapping)]
+    if any(all(str(turn.get(key)).lower() in SPEAKERS for turn in turns) for key in speakers):
+        return True
     if {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys():
-        return True
-    speakers = [item[key] for key in SPEAKER_NAMES if key in item]
-    if any(str(speaker).lower() in SPEAKERS for speaker in speakers):
-        return True
+        return name.lower() not in RECORDS_NAMES
     if fold(name) in ("content", "parts"):
         return are_typed_parts(items)
     if fold(name) not in TURNS_NAMES or not item:
