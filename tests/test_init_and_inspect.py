@@ -49,9 +49,11 @@ def test_real_folders_get_a_recipe_that_runs(tmp_path, shared, name, documents, 
 )
 def test_a_likely_encoding_is_chosen_and_shown(tmp_path, text, encoding):
     (tmp_path / "data").mkdir()
-    (tmp_path / "data/a.csv").write_bytes(("id;body\r\n" + f"1;{text}\r\n" * 20).encode(encoding))
+    texts = [f"{text} {number}" for number in range(20)]
+    rows = "".join(f"1;{one}\r\n" for one in texts)
+    (tmp_path / "data/a.csv").write_bytes(f"id;body\r\n{rows}".encode(encoding))
     chosen, _, dataset = start(tmp_path)
-    assert set(dataset.documents()) == {text}
+    assert set(dataset.documents()) == set(texts)
     assert "check that this reads well" in chosen["notes"][0]
 
 
