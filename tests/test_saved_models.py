@@ -232,6 +232,20 @@ def test_a_second_night_with_lora_resumes_bit_for_bit(train, tmp_path):
     torch.testing.assert_close(weights(resumed), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("lost", ["run.json", "model/adapter/adapter_model.safetensors"])
+def test_a_second_night_that_lost_a_file_is_saved_as_it_was(train, tmp_path, lost):
+    base = write_base(tmp_path / "base")
+    first = train(*NIGHTLY, base=base)
+    second = train(*NIGHTLY, base=base, new_data=True)
+    expected = weights(second)
+    Path(second["path"], lost).unlink()
+    (tmp_path / "out/model").unlink()
+    (tmp_path / "out/model").symlink_to(f"runs/{first['id']}/model")
+    again = train(*NIGHTLY, base=base)
+    torch.testing.assert_close(weights(again), expected, rtol=0, atol=0)
+    check_adapter_fits(again, base)
+
+
 def test_adapters_of_release_0_1_0_which_each_fit_their_parent_are_added_up(train, tmp_path):
     base = start = write_base(tmp_path / "base")
     for _ in range(2):
@@ -349,8 +363,11 @@ def test_a_base_with_too_few_embeddings_grows_or_is_refused_first(train, tmp_pat
     assert logits.shape[-1] == Dataset.open(tmp_path / "out").tokenizer.vocab_size
 
 
-def test_llama4_text_trains(train):
-    assert train("model.type=llama4_text")["loss"] > 0
+@pytest.mark.parametrize("kind", ["llama4_text", "jamba", "bart"])
+def test_unusual_types_train_and_generate(train, kind):
+    result = train(f"model.type={kind}", "train.isolate_documents=false")
+    model = AutoModelForCausalLM.from_pretrained(result["model"])
+    assert model.generate(torch.tensor([[1, 2]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
 
 
 @pytest.mark.parametrize("loss", ["deleted", "cut short", "no checkpoints either", "tokenizer"])

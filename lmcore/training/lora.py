@@ -15,9 +15,8 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from lmcore.training.runs import Run
+from lmcore.training.runs import ADAPTER_WEIGHTS, Run
 
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # In the metadata of an adapter that includes its ancestors'. One without it fits its parent's merged model.
 COMPLETE = "lmcore_includes_parents"
 A_KEY, B_KEY = ".lora_A.weight", ".lora_B.weight"

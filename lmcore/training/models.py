@@ -130,7 +130,7 @@ def small_text_config(
         "max_position_embeddings": max(seq_length, DEFAULT_CONTEXT),
         "tie_word_embeddings": True,
         "is_decoder": True,
-        "vocab_size": vocab_size,
+        **dict.fromkeys(("vocab_size", "unpadded_vocab_size"), vocab_size),
         **dict.fromkeys(FEED_FORWARD_KEYS, 3 * width),
         **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
         "num_experts_per_tok": 2,

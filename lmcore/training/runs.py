@@ -16,6 +16,7 @@ from lmcore.recipe import Recipe
 
 LATEST_MODEL = "model"
 RUN_FORMAT = 2  # from 2, embeddings may grow, and LoRA carries on with the parent's adapter
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHTS_NAME = re.compile(r"model(-\d+-of-(?P<files>\d+))?\.safetensors")
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
 # These change how a run is carried out or watched, not the model that it gives.
@@ -112,7 +113,7 @@ class Run:
             run = cls.load(store, digest(dataset, _unpinned(settings))[:12])
             if run and run.revision in (None, settings["revision"]) and run.has_begun:
                 return run
-        return cls(store, RunRecord(id=id, dataset=dataset, settings=settings))
+        return cls(store, RunRecord(id=id, dataset=dataset, settings=settings, format=RUN_FORMAT))
 
     @classmethod
     def next_for(cls, store: Store, dataset: str, settings: dict[str, Any]) -> "Run":
@@ -202,7 +203,8 @@ class Run:
 
     @property
     def has_begun(self) -> bool:
-        return self.finished or bool(self.checkpoints())
+        """Whether it has work to keep, and a record that says which model that work began with."""
+        return self.finished or bool(self.record.started and self.checkpoints())
 
     @property
     def finished(self) -> bool:
@@ -218,7 +220,9 @@ class Run:
 
     def weight_sizes(self) -> dict[str, int]:
         folder = f"{self.folder}/model"
-        names = filter(WEIGHTS_NAME.fullmatch, self.store.names(folder))
+        names = list(filter(WEIGHTS_NAME.fullmatch, self.store.names(folder)))
+        if ADAPTER_WEIGHTS in self.store.names(f"{folder}/adapter"):
+            names.append(f"adapter/{ADAPTER_WEIGHTS}")
         return {name: self.store.size(f"{folder}/{name}") for name in names}
 
     def checkpoints(self) -> list[int]:
@@ -243,9 +247,8 @@ class Run:
     def remove_spent_checkpoints(self) -> None:
         """Those of earlier runs, or nightly runs would fill the disk with them."""
         for run in all_runs(self.store):
-            superseded = run.record.diverged and _unpinned(run.record.settings) == _unpinned(
-                self.record.settings
-            )
+            same = _unpinned(run.record.settings) == _unpinned(self.record.settings)
+            superseded = run.record.diverged and same
             if run.record.id != self.record.id and (run.finished or superseded):
                 self.store.remove_files(run.checkpoint_files())
 

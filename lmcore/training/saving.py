@@ -10,11 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError
 
 from lmcore.tokenizer.loading import TURN_ENDS
 from lmcore.tokenizer.tokenizer import Tokenizer
+from lmcore.training.memory import is_out_of_memory
 from lmcore.training.trainer import Trainer
 from lmcore.training.vision_model import sees
 from lmcore.vision.layout import TURN_END
@@ -25,12 +27,14 @@ from lmcore.vision.settings import EncoderSettings
 def save_model(trainer: Trainer, folder: Path) -> None:
     """Write the model with its tokenizer. LoRA is merged into a CPU copy, so any tool can load it."""
     model, tokenizer = trainer.model, trainer.dataset.tokenizer
+    if model.config._attn_implementation != trainer.usual_attention:
+        model.set_attn_implementation(trainer.usual_attention)  # as whoever loads it will run it
     with _raising_os_errors():
         if trainer.lora:
             if trainer.saves_adapter:
                 trainer.lora.save(folder / "adapter", trainer.base)
             model = copy.deepcopy(trainer.lora.wrapper.cpu()).merge_and_unload()
-        _save_with_end_tokens(model, tokenizer, folder)
+        _save_with_generation_config(model, tokenizer, folder)
     _save_tokenizer(tokenizer, model.config, folder)
     if sees(model.config):
         settings = trainer.vision or EncoderSettings()
@@ -66,13 +70,26 @@ def _end_ids(model: Any, tokenizer: Tokenizer) -> list[int]:
     return [id for id in dict.fromkeys(ids) if id is not None]
 
 
-def _save_with_end_tokens(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
+def _generates_with_cache(model: Any) -> bool:
+    """Some types cannot at a small size, such as a Jamba with too few layers to have one with attention."""
+    ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    try:
+        model.eval().generate(ids, min_new_tokens=2, max_new_tokens=2, do_sample=False)
+    except Exception as error:
+        return is_out_of_memory(error)
+    return True
+
+
+def _save_with_generation_config(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
     own = model.generation_config
     generation = copy.deepcopy(own)
     ids = _end_ids(model, tokenizer)
     generation.eos_token_id = ids if len(ids) > 1 else ids[0]
     generation._from_model_config = False
-    # save_pretrained refuses some settings that many published models have, such as a temperature with no sampling.
+    if not _generates_with_cache(model):
+        generation.use_cache = False
+    # Once they are changed, save_pretrained refuses settings that many published models have, such as a
+    # temperature with no sampling.
     model.generation_config = transformers.GenerationConfig()
     try:
         model.save_pretrained(folder)

@@ -84,6 +84,7 @@ class Trainer:
             sparse = team.size > 1 and self._may_skip_parameters(example)
             if self.data.order.text:
                 self._check_isolation()
+        self.usual_attention = self.model.config._attn_implementation
         accelerate(self.summed_loss, settings, self.batches(1)[0].to(team.device), note)
         self._shared: Any = self.summed_loss
         if team.size > 1:
