@@ -124,6 +124,8 @@ def _as_exception(event: dict[str, Any]) -> Exception:
 def _cause(failed: list[subprocess.Popen], log: str) -> str:
     for worker in failed:
         if worker.returncode < 0:
-            return f"it got {signal.Signals(-worker.returncode).name}, perhaps for lack of memory"
+            last_line = "".join(log.strip().splitlines()[-1:])[:300]
+            hint = last_line if worker.returncode == -signal.SIGABRT else "perhaps for lack of memory"
+            return f"it got {signal.Signals(-worker.returncode).name} ({hint})"
     errors = (line.strip()[:300] for line in log.splitlines() if "Error" in line)
     return next(errors, f"its exit status was {failed[0].returncode}")

@@ -1,6 +1,7 @@
 """One process of a run under torchrun: torchrun ... -m lmcore.training.worker RECIPE [KEY=VALUE ...]"""
 
 import argparse
+import atexit
 import errno
 import json
 import os
@@ -39,13 +40,16 @@ def _stop_when_input_closes() -> None:
     stopping.requested.set()
 
 
-def main() -> None:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--profile")
     parser.add_argument("--meet-at", help="a file to find the other processes by, without torchrun")
-    arguments = parser.parse_intermixed_args()
+    return parser.parse_intermixed_args()
+
+
+def main(arguments: argparse.Namespace) -> int:
     try:
         if arguments.recipe == "-":
             recipe = _recipe_from_input()
@@ -62,15 +66,20 @@ def main() -> None:
     except LmcoreError as error:
         report({"event": "error", "text": str(error), "status": error.exit_status})
         # A stop is no failure, or the leader would be ended while it is still saving.
-        sys.exit(0 if isinstance(error, stopping.Stopped) else error.exit_status)
+        return 0 if isinstance(error, stopping.Stopped) else error.exit_status
     except Exception as error:
         if not (isinstance(error, OSError) or is_from_a_storage_client(error)):
             raise
         number = getattr(error, "errno", None) or errno.EIO
         text = redact(str(error)).removeprefix(f"[Errno {number}] ")
         report({"event": "error", "text": text, "status": 1, "errno": number})
-        sys.exit(1)
+        return 1
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    # A gloo thread that frees a tensor while Python shuts down aborts the process, which would then count as
+    # failed. So it ends just before that, once the clean-ups that main() registers have run.
+    arguments, status = _parse_arguments(), 1
+    atexit.register(lambda: os._exit(status))
+    status = main(arguments)
