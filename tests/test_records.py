@@ -242,6 +242,12 @@ def test_a_row_without_one_of_several_fields_reads_as_with_a_null(tmp_path, monk
             prepare(recipe, folder, "sources.docs.text=[instruction, imput]", "bad_records=skip")
 
 
+def test_a_whole_file_may_lack_one_of_several_fields(tmp_path):
+    write_rows(tmp_path / "data/a.jsonl", [{"q": "One"}])
+    write_rows(tmp_path / "data/b.jsonl", [{"q": "Two", "a": "Yes"}])
+    assert documents(tmp_path, text=["q", "a"]) == ["One", "Two\nYes"]
+
+
 def test_a_row_with_none_of_the_fields_is_broken(read):
     assert read([{"a": "x", "b": "y"}, {"c": "z"}], "a", "b")[1].startswith("there is no field 'a'")
 

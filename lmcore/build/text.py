@@ -11,6 +11,7 @@ from lmcore.dataset.shards import Shard, ShardJob
 from lmcore.dataset.store import StoredFile
 from lmcore.documents.files import Listing
 from lmcore.documents.loading import LoadedUnit, LoadJob, record_name
+from lmcore.documents.readers import never_found
 from lmcore.documents.selection import Selection
 from lmcore.documents.units import Unit, plan_units
 from lmcore.errors import InputError
@@ -66,6 +67,8 @@ class TextStages:
             faults = [unit.first_fault for unit in loaded if unit.first_fault]
             if faults and not any(unit.parts for unit in loaded):
                 raise InputError(f"Every record of the source {name!r} is broken. The first: {faults[0]}")
+            if reason := never_found([unit.absent for unit in loaded]):
+                raise InputError(f"In the source {name!r}, {reason}.")
         cleaned = self.cleaning.cleaned(self.parts)
         check_outcome(self.recipe, cleaned, self.cleaning.filtered.values())
         self.select(cleaned)

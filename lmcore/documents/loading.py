@@ -13,12 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
+from pydantic import Field
 
 from lmcore import stopping
 from lmcore.arrays import offsets_of, open_parquet, string_bytes
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.files import InputFile, taking_turns
-from lmcore.documents.readers import fault, joined_files, read_records
+from lmcore.documents.readers import fault, joined_files, read_noting_absent
 from lmcore.documents.readers.fields import document_text, metadata_text
 from lmcore.documents.readers.records import BATCH_BYTES, UNDECODABLE, Broken, Record, Texts
 from lmcore.documents.units import Unit
@@ -59,6 +60,7 @@ class LoadedUnit(Stored):
     broken: int
     broken_file: StoredFile | None
     first_fault: str | None
+    absent: dict[str, str | None] = Field(default_factory=dict)  # see `with_optional_fields`
 
     @property
     def files(self) -> list[StoredFile]:
@@ -92,7 +94,9 @@ def load_unit(job: LoadJob) -> LoadedUnit:
         limit = PART_BYTES if len(unit.files) == 1 else float("inf")
         batches = stack.enter_context(closing(_batches(unit, bad)))
         parts = list(write_parts(store, f"cache/documents/{unit.key}", batches, limit))
-    loaded = LoadedUnit(parts=parts, broken=bad.count, broken_file=bad.describe(), first_fault=bad.first)
+    loaded = LoadedUnit(
+        parts=parts, broken=bad.count, broken_file=bad.describe(), first_fault=bad.first, absent=bad.absent
+    )
     store.save_record(record_name(unit), loaded)
     return loaded
 
@@ -117,6 +121,7 @@ class BadRecords:
         self.store, self.name, self.skip, self.stack = store, name, skip, stack
         self.count = 0
         self.first: str | None = None
+        self.absent: dict[str, str | None] = {}
         self._file: IO[bytes] | None = None
 
     def add(self, source: str, file: InputFile, broken: Broken) -> None:
@@ -138,7 +143,7 @@ def _documents(unit: Unit, file: InputFile, bad: BadRecords) -> Iterator[Record 
     """A file's usable documents. A Record's value is its text as UTF-8, then its metadata."""
     usable, undecodable, first_undecodable = 0, 0, 0
     try:
-        for item in read_records(file, unit.request, unit.span):
+        for item in read_noting_absent(file, unit.request, unit.span, bad.absent):
             if isinstance(item, Record):
                 text = document_text(item, unit.request.fields)
                 metadata = [metadata_text(item, field) for field in unit.request.metadata]

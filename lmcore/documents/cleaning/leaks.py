@@ -16,7 +16,7 @@ from lmcore.documents.cleaning.english import per_document
 from lmcore.documents.cleaning.settings import DecontaminateSettings
 from lmcore.documents.cleaning.shingles import shingles, shingles_of_sizes, word_hashes
 from lmcore.documents.files import InputFile
-from lmcore.documents.readers import fault, file_format, read_records
+from lmcore.documents.readers import fault, file_format, never_found, read_records, with_optional_fields
 from lmcore.documents.readers.fields import document_text, lookup
 from lmcore.documents.readers.records import Broken, Record, Request
 from lmcore.errors import InputError
@@ -88,10 +88,12 @@ def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Itera
         whole_rows=True,
         records=settings.records,
     )
+    absent: dict[str, str | None] = {}
     for file in files:
         # A table may have no header, as MMLU's have not, and reading it as text loses no row to one.
         headless = not settings.text and file_format(file, request)[0] in ("csv", "tsv")
-        for item in read_records(file, replace(request, format="text") if headless else request):
+        records = read_records(file, replace(request, format="text") if headless else request)
+        for item in with_optional_fields(records, settings.text, absent):
             if isinstance(item, Record):
                 value = (
                     item.value
@@ -106,6 +108,8 @@ def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Itera
             if isinstance(item, Broken):
                 raise fault(file, *item)
         file.check_unchanged()
+    if reason := never_found([absent]):
+        raise InputError(f"In clean.decontaminate, {reason}.")
 
 
 def _quotable(value: Any, text: str, fields: Sequence[str], is_table: bool) -> list[str]:

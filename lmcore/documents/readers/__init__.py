@@ -1,7 +1,7 @@
 """One streaming reader for each format, behind one function."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import IO
 
@@ -36,34 +36,42 @@ TEXT_READERS: dict[str, Callable[[Iterator[str], Request], Iterator[Item]]] = {
 def read_records(file: InputFile, request: Request, span: Span | None = None) -> Iterator[Item]:
     """The records of a file, or of a span of it. A fault of the whole file is an InputError."""
     if len(request.fields) > 1 and not request.whole_rows:
-        return read_with_optional_fields(file, request, span)
+        return with_optional_fields(_read(file, request, span), request.fields, {})
     return _read(file, request, span)
 
 
-def read_with_optional_fields(file: InputFile, request: Request, span: Span | None = None) -> Iterator[Item]:
-    """A record that has only some of the fields gets nulls for the rest. A field that none has is an error."""
-    unseen, names = set(request.fields), None
-    for item in _read(file, request, span):
+def read_noting_absent(
+    file: InputFile, request: Request, span: Span | None, absent: dict[str, str | None]
+) -> Iterator[Item]:
+    """As `read_records`, and fills `absent` as `with_optional_fields` does."""
+    items = _read(file, request, span)
+    return with_optional_fields(items, request.fields, absent) if len(request.fields) > 1 else items
+
+
+def with_optional_fields(
+    items: Iterator[Item], fields: Sequence[str], absent: dict[str, str | None]
+) -> Iterator[Item]:
+    """Give a record that has only some of the fields nulls for the rest.
+
+    For each field, `absent` gets the message for the first record without it, or None once a record has it.
+    """
+    for item in items:
         if isinstance(item, Record) and isinstance(item.value, dict):
-            absent = _absent(item, request)
-            if len(absent) < len(request.fields):
-                names = names or field_names(item.value)
-                unseen.intersection_update(absent)
-                item.value.update(dict.fromkeys(absent))
+            lacking = [field for field in fields if lookup(item.value, field) is MISSING]
+            if len(lacking) < len(fields):
+                for field in fields:
+                    if field not in lacking:
+                        absent[field] = None
+                    elif field not in absent:
+                        absent[field] = no_such_field(field, field_names(item.value))
+                item.value.update(dict.fromkeys(lacking))
         yield item
-    if not (unseen and names):
-        return
-    if span:  # where a file was cut must not decide whether it can be read
-        for item in _read(file, request, None):
-            if isinstance(item, Record):
-                unseen.intersection_update(_absent(item, request))
-            if not unseen:
-                return
-    raise fault(file, None, no_such_field(min(unseen, key=request.fields.index), names))
 
 
-def _absent(record: Record, request: Request) -> list[str]:
-    return [field for field in request.fields if lookup(record.value, field) is MISSING]
+def never_found(absent: Sequence[Mapping[str, str | None]]) -> str | None:
+    """The message for a field that no record has, given what was noted in each file or part of one."""
+    found = {field for one in absent for field, reason in one.items() if reason is None}
+    return next((reason for one in absent for field, reason in one.items() if field not in found), None)
 
 
 def _read(file: InputFile, request: Request, span: Span | None) -> Iterator[Item]:
