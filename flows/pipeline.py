@@ -125,9 +125,9 @@ def _build(recipe: Recipe, rebuild_vocab: bool, max_loss: float | None, until: s
         each(index_evaluation, cleaning.index_jobs(), cleaning.add_index)
         each(filter_documents, cleaning.filter_jobs(text.parts), cleaning.add_filtered)
         each(sign_documents, cleaning.sign_jobs(text.parts), cleaning.add_signed)
-        each(select_documents, cleaning.merge_jobs(text.parts), cleaning.add_merged)
-        text.settle_selections()
         each(decode_media, vision.media_jobs(), vision.add_media)
+        each(select_documents, cleaning.merge_jobs(text.parts, vision.selections), cleaning.add_merged)
+        text.settle_selections()
         each(build_vocabulary, build.vocabulary_jobs(), build.add_vocabulary)
         if until == "vocab":
             return {"dataset": None, "vocabulary": build.vocabulary_summary(), "training": None}

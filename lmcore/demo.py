@@ -17,7 +17,7 @@ split: {validation: 0.05}
 tokenizer: {type: bpe, vocab_size: 512}
 model: {type: qwen3_vl, hidden_size: 64, num_hidden_layers: 2}
 optimizer: {lr: 1e-3}
-train: {steps: 600, batch_size: 16, eval_every: 100}
+train: {steps: 800, batch_size: 16, eval_every: 100}
 """
 TEXT_RECIPE = """\
 # Text: the help topics of Python's standard library (PSF licence), one paragraph a document.

@@ -131,7 +131,9 @@ class Bucket:
         patch.setattr(AioBaseClient, "_make_api_call", failing)
 
     def put(self, name, texts):
-        self.fs.pipe_file(f"{self.url}/{name}", "".join(json.dumps({"text": t}) + "\n" for t in texts).encode())
+        self.fs.pipe_file(
+            f"{self.url}/{name}", "".join(json.dumps({"text": t}) + "\n" for t in texts).encode()
+        )
 
     def remember(self):
         self.objects = {name: key.value for name, key in self.backend.get_bucket(self.name).keys.items()}

@@ -5,10 +5,12 @@ import random
 import pytest
 
 from lmcore import Dataset
+from lmcore.build.plan import plan
 from lmcore.dataset.verification import find_problems
 from lmcore.documents.cleaning import merging
+from lmcore.recipe import load_recipe
 
-from support import prepare, sentences, write_jsonl, write_recipe
+from support import prepare, sentences, write_jsonl, write_picture, write_recipe, write_rows
 
 HELD = {"path": "data/valid.jsonl", "split": "validation"}
 
@@ -39,7 +41,7 @@ def test_copies_in_another_file_are_dropped_and_verify_sees_them_if_not(tmp_path
     assert prepare(recipe)["documents"]["dropped"]["held_out"] == 7
     assert sides(tmp_path) == [set(sentences(23)), set(sentences(10, 23))]
 
-    monkeypatch.setattr(merging.Verdicts, "_drop_copies_of_held_out_text", lambda verdicts: None)
+    monkeypatch.setattr(merging.Verdicts, "_drop_copies_of_held_out_text", lambda *arguments: None)
     prepare(recipe, "output=leaky")
     (problem,) = find_problems(Dataset.open(tmp_path / "leaky"))
     assert "7 of its rows are in the validation split too" in problem
@@ -90,3 +92,35 @@ def test_the_tail_of_a_book_is_not_trained_on_through_a_copy(tmp_path):
     prepare(write_recipe(tmp_path, sources=sources, split={"validation": 0.1, "by": "tail"}))
     (train,), (validation,) = sides(tmp_path)
     assert sentences(100)[-1] in validation and sentences(100)[-1] not in train
+
+
+def test_captions_that_are_documents_too_are_held_out_in_both_kinds(tmp_path, monkeypatch):
+    captions = [*sentences(40), *["yes"] * 10]
+    rows = [
+        {"image": write_picture(tmp_path / f"{n}.png", n).name, "text": text}
+        for n, text in enumerate(captions)
+    ]
+    write_rows(tmp_path / "table.jsonl", rows)
+    keys = {"sources": {"docs": {"path": "table.jsonl"}}, "vision": {"path": "table.jsonl", "size": 32}}
+    recipe = write_recipe(tmp_path, split={"validation": 0.3}, **keys)
+    summary = prepare(recipe)
+    assert plan(load_recipe(recipe))["up_to_date"]
+    dataset = Dataset.open(tmp_path / "out")
+    train, validation = (
+        {
+            dataset.tokenizer.decode(labels)
+            for batch in dataset.vision_batches(split=split)
+            for labels in batch["labels"]
+        }
+        for split in ("train", "validation")
+    )
+    train_documents, validation_documents = sides(tmp_path)
+    assert (train | train_documents) & (validation | validation_documents) <= {"yes"}
+    assert "yes" in train and validation and validation_documents
+    assert summary["vision"]["dropped"]["held_out"] and summary["documents"]["dropped"]["held_out"]
+
+    monkeypatch.setattr(merging.Verdicts, "_drop_copies_of_held_out_text", lambda *arguments: None)
+    monkeypatch.setattr(merging, "held_out_answers", lambda *arguments: [])
+    prepare(recipe, "output=leaky")
+    problems = find_problems(Dataset.open(tmp_path / "leaky"))
+    assert [problem.partition("/")[0] for problem in problems] == ["tokens", "vision"]

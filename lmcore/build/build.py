@@ -96,7 +96,8 @@ class Build:
 
     def vocabulary_jobs(self) -> list[vocabularies.VocabularyJob]:
         """None if one is kept or given."""
-        texts: list[TrainingText] = [*self.text.selections, *self.vision.selections]
+        samples = self.vision.selections_without(self.cleaning.held_out_answers)
+        texts: list[TrainingText] = [*self.text.selections, *samples]
         if not self.vocabulary:
             return [vocabularies.VocabularyJob(self.store, self.recipe.tokenizer, texts)]
         vocabularies.check_not_outgrown(self.vocabulary, self.recipe.tokenizer, texts)
@@ -111,7 +112,7 @@ class Build:
 
     def sample_jobs(self) -> list[SampleJob]:
         assert self.vocabulary
-        return self.vision.sample_jobs(self.vocabulary)
+        return self.vision.sample_jobs(self.vocabulary, self.cleaning.held_out_answers)
 
     def vocabulary_summary(self) -> dict[str, Any]:
         assert self.vocabulary

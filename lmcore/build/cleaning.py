@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lmcore.dataset.integrity import Integrity
 from lmcore.dataset.store import R, Store
 from lmcore.documents.cleaning import leaks, user_code
+from lmcore.documents.cleaning.held_out import Answers
 from lmcore.documents.cleaning.merging import Candidate, Drops, Merged, MergeJob, Verdicts
 from lmcore.documents.cleaning.parts import FILTER_VERSION, Filtered, FilterJob, PartJob, Signed, SignJob
 from lmcore.documents.cleaning.settings import CleanSettings
@@ -128,7 +129,7 @@ class Cleaning:
             filtered = [self.after_filters(part) for _, part in of_a_file]
             yield from rules_for(filtered, self.recipe.split, self.recipe.sources[source].split)
 
-    def merge_jobs(self, parts: Sequence[Loaded]) -> list[MergeJob]:
+    def merge_jobs(self, parts: Sequence[Loaded], answers: Sequence[Answers] = ()) -> list[MergeJob]:
         """Needs every part filtered and signed."""
         rules, candidates = list(self._split_rules(parts)), []
         for place in self._in_order_of_precedence(parts):
@@ -147,9 +148,11 @@ class Cleaning:
             )
             for one in candidates
         ]
-        key = digest("merge", FILTER_VERSION, described, self.settings.dedup, self.settings.similarity)
+        answers = answers if parts else ()
+        rules_for_copies = self.settings.dedup, self.settings.similarity
+        key = digest("merge", FILTER_VERSION, described, rules_for_copies, [one.key for one in answers])
         self.keys.append(key)
-        self._merge = MergeJob(self.store, key, candidates, self.settings)
+        self._merge = MergeJob(self.store, key, candidates, self.settings, answers)
         (self.merged,) = self.integrity.reusable([self._merge.record_name], Merged)
         return [] if self.merged else [self._merge]
 
@@ -164,7 +167,10 @@ class Cleaning:
         if self.merged:
             drops = self.merged.drops
         else:
-            drops = [found for found, _ in Verdicts(self.store, candidates, self.settings).drops()]
+            drops = [
+                found
+                for found, _ in Verdicts(self.store, candidates, self.settings, self._merge.answers).drops()
+            ]
         cleaned = {
             place: Cleaned(parts[place].unit, one.part, one.rule, own_drops)
             for place, one, own_drops in zip(
@@ -172,6 +178,10 @@ class Cleaning:
             )
         }
         return [cleaned[place] for place in range(len(parts))]
+
+    @property
+    def held_out_answers(self) -> frozenset[int]:
+        return frozenset(self.merged.held_out_answers if self.merged else ())
 
     def unchecked(self, parts: Sequence[Loaded]) -> dict[str, int]:
         """How many documents each filter had to let through."""

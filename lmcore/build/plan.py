@@ -47,7 +47,9 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
     ]
     to_clean = [one.unit for one, waiting in zip(parts, waits, strict=True) if waiting]
     ready = [one for one, waiting in zip(parts, waits, strict=True) if not waiting]
-    cleaning.merge_jobs(ready)
+    vision_stages, unread_tables, vision_disk = _plan_media(build) if recipe.vision else ({}, 0, 0)
+    all_decoded = not (unread_tables or vision_stages.get("decode media"))
+    cleaning.merge_jobs(ready, build.vision.selections if all_decoded else ())
     text.select(cleaning.cleaned(ready))
     selections = text.selections
     stale = [job.selection for job in text.shard_jobs(build.vocabulary)] if build.vocabulary else selections
@@ -63,8 +65,12 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> dict[str, Any]:
 
     media: Sequence[InputFile] = []
     if recipe.vision:
-        media, vision_stages, vision_disk = _plan_vision(build)
+        media = build.vision.media_files
         stages |= vision_stages
+        if all_decoded and build.vocabulary:
+            stages["make vision inputs"] = len(build.sample_jobs())
+        else:
+            stages["make vision inputs"] = unread_tables or len(build.vision.tables)
         processed += stages["load samples"] + stages["decode media"]
         disk += vision_disk
 
@@ -120,7 +126,8 @@ def _text_bytes(unit: Unit) -> float:
     return unit.size / PACKED if COMPRESSED_NAME.search(name) or name.endswith(".parquet") else unit.size
 
 
-def _plan_vision(build: Build) -> tuple[Sequence[InputFile], dict[str, int], float]:
+def _plan_media(build: Build) -> tuple[dict[str, int], int, float]:
+    """Return the files for each stage, the number of tables to read, and the bytes of disk."""
     vision, settings = build.vision, build.recipe.vision
     assert settings
     tables = vision.table_jobs()
@@ -141,11 +148,7 @@ def _plan_vision(build: Build) -> tuple[Sequence[InputFile], dict[str, int], flo
             if settings.size and item.kind == "image"
             else min(most, PIXEL_BYTES_A_FILE_BYTE * item.size)
         )
-    if items or tables or not build.vocabulary:
-        stages["make vision inputs"] = len(tables) or len(vision.tables)
-    else:
-        stages["make vision inputs"] = len(vision.sample_jobs(build.vocabulary))
-    return vision.media_files, stages, disk
+    return stages, len(tables), disk
 
 
 def _reasons(build: Build, rebuild_vocab: bool, unexplained: bool) -> list[str]:

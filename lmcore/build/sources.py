@@ -51,6 +51,12 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
 
     # What one source excludes and another reads is not passed over.
     read = {location for files in taken.values() for location in files.values()}
+    read.update(
+        path
+        for name, source in recipe.sources.items()
+        for path in source.path
+        if path not in listings[name].passed_over
+    )
     return {
         name: replace(listing, passed_over=[path for path in listing.passed_over if path not in read])
         for name, listing in listings.items()

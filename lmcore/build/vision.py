@@ -1,6 +1,7 @@
 """The vision stages of a build: tables, then media, then samples."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 from lmcore.dataset.integrity import Integrity
@@ -231,11 +232,15 @@ class VisionStages:
             for (job, part), resolved, own in zip(parts, media, sets, strict=True)
         ]
 
-    def sample_jobs(self, vocabulary: Vocabulary) -> list[SampleJob]:
+    def selections_without(self, answers: frozenset[int]) -> list[SampleSelection]:
+        return [replace(one, held_out_answers=answers) for one in self.selections]
+
+    def sample_jobs(self, vocabulary: Vocabulary, held_out_answers: frozenset[int]) -> list[SampleJob]:
         if not self.settings:
             return []
         self._sample_jobs = [
-            SampleJob(self.store, one, vocabulary, self.settings, self.skip) for one in self.selections
+            SampleJob(self.store, one, vocabulary, self.settings, self.skip)
+            for one in self.selections_without(held_out_answers)
         ]
         records = self.store.load_records((job.record_name for job in self._sample_jobs), SampleShard)
         for job, cached in zip(self._sample_jobs, records, strict=True):

@@ -10,13 +10,12 @@ import pyarrow.compute as pc
 from lmcore.arrays import list_values, open_parquet
 from lmcore.cores import available_cores
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.leak_check import check_splits
 from lmcore.dataset.manifest import SampleFile, TokenFile
 from lmcore.dataset.store import StoredFile
 from lmcore.dataset.windows import telling_damage
-from lmcore.documents.splits import CUT_HASH
 from lmcore.errors import DamagedError, InputError
 from lmcore.retrying import retrying
-from lmcore.vision.splits import shared_media
 
 
 def find_problems(dataset: Dataset) -> list[str]:
@@ -32,7 +31,7 @@ def find_problems(dataset: Dataset) -> list[str]:
     strays = [name for name in dataset.store.walk(".") if name.endswith(".parquet") and name not in listed]
     whole = not problems
     problems += [f"{name}: it is not in the manifest, but a glob would read it" for name in strays]
-    return [*problems, *_check_counts(dataset), *(_check_splits(dataset) if whole else ())]
+    return [*problems, *_check_counts(dataset), *(check_splits(dataset) if whole else ())]
 
 
 def _groups(dataset: Dataset, file: StoredFile, columns: list[str]) -> Iterator[pa.Table]:
@@ -98,32 +97,3 @@ def _check_counts(dataset: Dataset) -> Iterator[str]:
         rows = sum(file.rows for file in files)  # type: ignore[attr-defined]
         if not counts.kept <= rows <= counts.kept + cut_in_two * counts.files:
             yield f"{name}: {counts.kept:,} were kept, but its shards have {rows:,} rows"
-
-
-def _check_splits(dataset: Dataset) -> Iterator[str]:
-    """Look for held-out text and pictures in training, whichever sources they come from."""
-    manifest = dataset.manifest
-    yield from shared_media(dataset.store, manifest)
-    files: list[TokenFile | SampleFile] = [*manifest.tokens, *manifest.samples]
-    held = [hashes for file in files if file.split == "validation" for hashes in _hashes(dataset, file)]
-    if not held:
-        return
-    validation = np.setdiff1d(np.concatenate(held, axis=None), np.uint64(CUT_HASH))
-    for file in files:
-        if file.split == "train" and len(validation):
-            training = np.stack(_hashes(dataset, file))
-            nearest = validation[np.searchsorted(validation, training).clip(max=len(validation) - 1)]
-            if shared := np.count_nonzero((nearest == training).any(axis=0)):
-                yield f"{file.path}: {shared:,} of its rows are in the validation split too"
-
-
-def _hashes(dataset: Dataset, file: StoredFile) -> list[np.ndarray]:
-    """Return each kind of hash that the file has for its rows. The pieces of a cut document are not compared."""
-    with telling_damage(dataset.store, file.path), dataset.store.open(file.path) as stream:
-        parquet = open_parquet(stream)
-        names = [
-            name for name in ("text_hash", "split_hash", "media_hash") if name in parquet.schema_arrow.names
-        ]
-        table = parquet.read(names, use_threads=False)
-    whole = table["split_hash"].to_numpy() != CUT_HASH if "split_hash" in names else True
-    return [np.where(whole, column.to_numpy(), np.uint64(CUT_HASH)) for column in table.columns]

@@ -15,6 +15,7 @@ from lmcore.documents.files import READ_WHOLE_BYTES, InputFile, taking_turns
 from lmcore.documents.readers import fault, file_format
 from lmcore.documents.readers.records import Request, Span
 from lmcore.documents.readers.streams import count_lines, read_chunks
+from lmcore.errors import is_from_a_decoder
 from lmcore.hashing import digest
 from lmcore.remote import UNRELIABLE
 
@@ -111,7 +112,9 @@ def _line_spans(stream: IO[bytes]) -> Iterator[tuple[Span, str]]:
 def _row_group_spans(stream: IO[bytes]) -> Iterator[Span]:
     try:
         metadata = pq.read_metadata(stream)
-    except (pa.ArrowException, OSError):
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, OSError) and not is_from_a_decoder(error):
+            raise
         return  # the reader will say what is wrong with it
     start = size = 0
     first_row = row = 1

@@ -209,11 +209,16 @@ def text_hashes(text: pa.LargeStringArray) -> np.ndarray:
     return np.array([hash_of(view[start:end]) for start, end in pairwise(offsets.tolist())], np.uint64)
 
 
-def split_hashes(text: pa.LargeStringArray, hashes: np.ndarray) -> np.ndarray:
-    """Hash each text without the white space around it, and with LF for CRLF. `hashes` are those of the texts.
+def split_hash(text: str) -> int:
+    """Hash a text without the white space around it, and with LF for CRLF.
 
     Programs add and drop these as they save a text, which must not move it to the other split.
     """
+    return xxhash.xxh3_64_intdigest(text.strip(SPACES).replace("\r\n", "\n").encode())
+
+
+def split_hashes(text: pa.LargeStringArray, hashes: np.ndarray) -> np.ndarray:
+    """Return each text's `split_hash`, without decoding any. `hashes` are those of the texts as they are."""
     offsets, data = string_bytes(text)
     if not len(data):
         return hashes

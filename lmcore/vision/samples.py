@@ -16,7 +16,7 @@ from lmcore import stopping
 from lmcore.dataset.manifest import SampleFile, Vocabulary
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.files import InputFile
-from lmcore.documents.loading import BadRecords
+from lmcore.documents.loading import BadRecords, split_hash
 from lmcore.documents.readers.records import Broken
 from lmcore.documents.settings import Split
 from lmcore.documents.splits import held_out
@@ -30,6 +30,7 @@ from lmcore.vision.tables import SOURCE, CachedSample, SamplePart, read_samples
 
 SAMPLE_VERSION = 2  # raise it when the same samples would give another shard
 ROW_GROUP_SAMPLES = 128
+LABEL_BYTES = 20  # a shorter answer, such as "yes" or a class's name, belongs on both sides
 MEDIA_TYPE = pa.struct([("file", pa.string()), ("row_group", pa.int32()), ("row", pa.int32())])
 
 
@@ -60,7 +61,15 @@ class SampleSelection:
     media: Sequence[Resolved | str]  # or why it cannot be used
     splits: Mapping[tuple[int, ...], Split | None]  # of each of the part's media sets; None leaves it out
     validation: float
+    held_out_answers: frozenset[int] = frozenset()  # hashes of those that are validation documents too
     source = SOURCE
+
+    @property
+    def key(self) -> str:
+        splits = list(self.splits.values())
+        return digest(
+            self.part.file.checksum, self.media, splits, self.validation, sorted(self.held_out_answers)
+        )
 
     @property
     def text_bytes(self) -> int:
@@ -68,9 +77,22 @@ class SampleSelection:
 
     def split_of(self, sample: CachedSample) -> Split | None:
         """By its pictures and clips, so that all questions about one stay together, or else by its text."""
+        split: Split | None = "train"
         if sample.media:
-            return self.splits[tuple(sample.media)]
-        return "validation" if held_out(np.array(_text_hash(sample), np.uint64), self.validation) else "train"
+            split = self.splits[tuple(sample.media)]
+        elif held_out(np.array(_text_hash(sample), np.uint64), self.validation):
+            split = "validation"
+        if (
+            split == "train"
+            and self.held_out_answers
+            and self.held_out_answers.intersection(_answer_hashes(sample))
+        ):
+            return None
+        return split
+
+    def answer_hashes(self, store: Store, split: Split) -> np.ndarray:
+        samples = (sample for sample in read_samples(store, self.part) if self.split_of(sample) == split)
+        return np.array([hash for sample in samples for hash in _answer_hashes(sample)], np.uint64)
 
     def training_texts(self, store: Store) -> Iterator[pa.LargeStringArray]:
         texts = []
@@ -85,6 +107,11 @@ class SampleSelection:
             yield pa.array(texts, pa.large_string())
 
 
+def _answer_hashes(sample: CachedSample) -> list[int]:
+    answers = ["".join(texts_of([turn])) for turn in sample.turns if turn.role == "assistant"]
+    return [split_hash(answer) for answer in answers if len(answer.strip().encode()) >= LABEL_BYTES]
+
+
 def _text_hash(sample: CachedSample) -> int:
     turns = [(turn.role, ["".join(texts_of([turn])).strip()]) for turn in sample.turns]
     return xxhash.xxh3_64_intdigest(json.dumps(turns).encode())
@@ -93,7 +120,7 @@ def _text_hash(sample: CachedSample) -> int:
 class SampleShard(Stored):
     key: str
     files: list[SampleFile]
-    held_out: int  # left out, so that no picture is in both splits
+    held_out: int  # left out, so that no picture or text is in both splits
     broken: int
     broken_file: StoredFile | None
     first_fault: str | None
@@ -113,17 +140,8 @@ class SampleJob:
 
     @functools.cached_property
     def key(self) -> str:
-        chosen = self.selection
         settings = self.settings.model_dump(include={"timestamps", "max_length", "append_end_of_text"})
-        return digest(
-            SAMPLE_VERSION,
-            chosen.part.file.checksum,
-            chosen.media,
-            list(chosen.splits.values()),
-            chosen.validation,
-            settings,
-            self.vocabulary.fingerprint,
-        )
+        return digest(SAMPLE_VERSION, self.selection.key, settings, self.vocabulary.fingerprint)
 
     @property
     def record_name(self) -> str:
@@ -173,6 +191,7 @@ def write_samples(job: SampleJob) -> SampleShard:
                     "path": sample.path,
                     "line": sample.line,
                     "media_hash": min(found.source_hash for found in shown) if shown else _text_hash(sample),
+                    "answer_hashes": _answer_hashes(sample),
                 }
             )
     files = [_write(job, split, found) for split, found in sorted(rows.items())]
@@ -198,6 +217,7 @@ def _write(job: SampleJob, split: Split, rows: list[dict[str, Any]]) -> SampleFi
             ("path", pa.string()),
             ("line", pa.int64()),
             ("media_hash", pa.uint64()),
+            ("answer_hashes", pa.list_(pa.uint64())),
         ]
     )
     for row in rows:

@@ -17,7 +17,7 @@ import xxhash
 from lmcore import stopping
 from lmcore.arrays import offsets_of, open_parquet, single
 from lmcore.dataset.store import Store, Stored, StoredFile
-from lmcore.documents.cleaning.held_out import SplitPart, copies_of_held_out_text
+from lmcore.documents.cleaning.held_out import Answers, SplitPart, copies_of_held_out_text, held_out_answers
 from lmcore.documents.cleaning.minhash import COLUMNS, find_near_copies
 from lmcore.documents.cleaning.parts import Filtered
 from lmcore.documents.cleaning.reasons import (
@@ -62,6 +62,7 @@ class Merged(Stored):
     rows: StoredFile  # int32
     examples: StoredFile
     drops: list[Drops]  # for each candidate
+    held_out_answers: list[int]  # hashes
 
     @property
     def files(self) -> list[StoredFile]:
@@ -71,7 +72,13 @@ class Merged(Stored):
 class Verdicts:
     """Of copies, the one in the earliest candidate stays."""
 
-    def __init__(self, store: Store, candidates: Sequence[Candidate], settings: CleanSettings) -> None:
+    def __init__(
+        self,
+        store: Store,
+        candidates: Sequence[Candidate],
+        settings: CleanSettings,
+        answers: Sequence[Answers] = (),
+    ) -> None:
         self.store, self.candidates = store, candidates
         self.starts = offsets_of([candidate.part.rows for candidate in candidates])
         self.codes = ReasonCodes()
@@ -86,7 +93,8 @@ class Verdicts:
             self._drop_exact_copies()
             if settings.dedup == "near":
                 self._drop_near_copies(settings.similarity)
-        self._drop_copies_of_held_out_text()
+        self._drop_copies_of_held_out_text(answers)
+        self.held_out_answers = held_out_answers(store, self._split_parts(), answers) if answers else []
 
     def drops(self) -> Iterator[tuple[Drops, np.ndarray]]:
         names, start = self.codes.names, 0
@@ -181,14 +189,17 @@ class Verdicts:
                 wanted = documents[bounds[group] : bounds[group + 1]] - starts[group]
                 yield single(self._group(place, group)["text"].take(wanted))
 
-    def _drop_copies_of_held_out_text(self) -> None:
-        ways = {(one.rule, one.part == one.loaded) for one in self.candidates}
-        if len(ways) == 1 and not any(rule.tail or rule.tail_share for rule, _ in ways):
-            return  # equal texts fare alike
-        parts = [
+    def _split_parts(self) -> list[SplitPart]:
+        return [
             SplitPart(one.loaded, one.part, one.rule, self.reasons[rows] == 0) for one, rows in self._parts()
         ]
-        for (_, rows), copies in zip(self._parts(), copies_of_held_out_text(self.store, parts), strict=True):
+
+    def _drop_copies_of_held_out_text(self, answers: Sequence[Answers]) -> None:
+        ways = {(one.rule, one.part == one.loaded) for one in self.candidates}
+        if len(ways) == 1 and not answers and not any(rule.tail or rule.tail_share for rule, _ in ways):
+            return  # equal texts fare alike
+        found = copies_of_held_out_text(self.store, self._split_parts(), answers)
+        for (_, rows), copies in zip(self._parts(), found, strict=True):
             self.reasons[rows][copies] = self.codes[HELD_OUT]
 
     def _group(self, place: int, group: int) -> Any:
@@ -215,6 +226,7 @@ class MergeJob:
     key: str
     candidates: Sequence[Candidate]
     settings: CleanSettings
+    answers: Sequence[Answers]
     size, label = 0, ""  # how long it takes is not known
 
     @property
@@ -223,7 +235,7 @@ class MergeJob:
 
 
 def write_merge(job: MergeJob) -> Merged:
-    store, key, verdicts = job.store, job.key, Verdicts(job.store, job.candidates, job.settings)
+    store, key, verdicts = job.store, job.key, Verdicts(job.store, job.candidates, job.settings, job.answers)
     rows, examples, drops = f"cache/clean/{key}.pack", f"cache/clean/{key}.jsonl", []
     with store.create(rows) as file:
         for found, dropped in verdicts.drops():
@@ -231,6 +243,11 @@ def write_merge(job: MergeJob) -> Merged:
             file.write(dropped.tobytes())
     with store.create(examples) as file:
         file.writelines(json.dumps(one, ensure_ascii=False).encode() + b"\n" for one in verdicts.examples())
-    merged = Merged(rows=store.describe(rows), examples=store.describe(examples), drops=drops)
+    merged = Merged(
+        rows=store.describe(rows),
+        examples=store.describe(examples),
+        drops=drops,
+        held_out_answers=verdicts.held_out_answers,
+    )
     store.save_record(job.record_name, merged)
     return merged
