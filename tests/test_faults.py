@@ -6,9 +6,9 @@ one, such as the reading of a second file.
 
 import builtins
 import errno
-import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import threading
@@ -29,6 +29,7 @@ from lmcore.errors import may_pass
 from lmcore.recipe import load_recipe
 from lmcore.training import metrics
 from lmcore.training.launch import train_recipe
+from lmcore.training.runs import Run
 
 from support import prepare, sentences, write_jsonl, write_recipe
 
@@ -97,6 +98,13 @@ class Folder:
     def put(self, name, texts):
         write_jsonl(self.root / name, texts)
 
+    def files(self):
+        return {
+            str(path.relative_to(self.root)): path.readlink() if path.is_symlink() else path.read_bytes()
+            for path in self.root.rglob("*")
+            if path.is_symlink() or path.is_file()
+        }
+
     def remember(self):
         shutil.copytree(self.root, self.copy, symlinks=True)
 
@@ -135,8 +143,11 @@ class Bucket:
             f"{self.url}/{name}", "".join(json.dumps({"text": t}) + "\n" for t in texts).encode()
         )
 
+    def files(self):
+        return {name: key.value for name, key in self.backend.get_bucket(self.name).keys.items()}
+
     def remember(self):
-        self.objects = {name: key.value for name, key in self.backend.get_bucket(self.name).keys.items()}
+        self.objects = self.files()
 
     def restore(self):
         for name in list(self.backend.get_bucket(self.name).keys):
@@ -150,17 +161,14 @@ def interrupt(event):
         raise KeyboardInterrupt
 
 
-def state(output):
-    """All that a user relies on, with each version checked."""
-    store = open_store(output)
-    kept = sorted(versions.history(store))
-    assert [find_problems(Dataset.open(output, version)) for version in kept] == [[]] * len(kept)
-    weights = {
-        name: hashlib.sha256(store.read(f"runs/{name}")).hexdigest()
-        for name in store.walk("runs")
-        if name.endswith("/model/model.safetensors")
+def state(place):
+    """Every file's content, but for those that hold times, and the locks and drafts that a failure may leave."""
+    timed = ("run.json", "metrics.jsonl", ".pt", "checked.json", "fingerprints.json")
+    return {
+        name: None if name.endswith(timed) else content
+        for name, content in place.files().items()
+        if not re.search(r"/\.locks/|/\.?scratch/", name)
     }
-    return Dataset.open(output).id, kept, versions.pins(store), store.target("model"), weights
 
 
 @pytest.mark.parametrize("command", ["prepare", "train", "gc"])
@@ -199,10 +207,12 @@ def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, com
 
     def train():
         result = train_recipe(load_recipe(recipe))
-        assert result["dataset"] == made[1] and result["resumed_from"] in (2, 4)
+        assert result["dataset"] == made[1]
+        assert result["resumed_from"] in (2, 4) or result["already_finished"]
 
     def train_unless_done():
-        if open_store(output).target("model") == "model":
+        latest = Run.latest(open_store(output))
+        if latest is None or latest.record.awaits_link:
             train()
 
     run = {
@@ -212,9 +222,10 @@ def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, com
     }[command]
     place.restore()
     faults.run(run)
-    choices, clean = faults.choices(), state(output)
-    assert {made[0], made[1], clean[0]} <= set(clean[1])
-    assert (made[2] in clean[1]) == (command == "train")
+    choices, clean, current = faults.choices(), state(place), Dataset.open(output).id
+    kept = versions.history(open_store(output))
+    assert {made[0], made[1], current} <= set(kept) and (made[2] in kept) == (command == "train")
+    assert [find_problems(Dataset.open(output, version)) for version in kept] == [[]] * len(kept)
 
     struck = 0
     for chosen in choices:
@@ -224,9 +235,9 @@ def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, com
                 faults.run(run, chosen)
             except Exception as error:
                 assert may_pass(error), "the error should be one that is tried again"
-                assert Dataset.open(output).id in (made[3], clean[0])
+                assert Dataset.open(output).id in (made[3], current)
                 run()
-            assert state(output) == clean
+            assert state(place) == clean
         except BaseException as error:
             error.add_note(f"After a failure of {chosen}")
             raise

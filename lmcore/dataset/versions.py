@@ -34,7 +34,7 @@ def current_id(store: Store) -> str | None:
 
 def history(store: Store) -> list[str]:
     """Return the versions, newest first. Those that a lost or damaged history leaves out go by their files' times."""
-    listed = store.read(HISTORY).decode(errors="replace").split() if store.exists(HISTORY) else []
+    listed = next(store.read_each([HISTORY])).decode(errors="replace").split()
     stored = set(filter(VERSION_NAME.fullmatch, store.names("versions")))
     others = [
         version for version in stored.difference(listed) if store.exists(f"versions/{version}/manifest.json")

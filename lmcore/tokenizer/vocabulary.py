@@ -56,6 +56,13 @@ def find_kept(store: Store, settings: TokenizerSettings, published: Vocabulary |
     return None
 
 
+def is_made_by(store: Store, settings: TokenizerSettings, vocabulary: Vocabulary) -> bool:
+    """Other settings may give the very same files, as a larger vocab_size does for little text."""
+    origin = origin_of(settings)
+    kept = store.load_record(_record_name(origin), Vocabulary)
+    return vocabulary.origin == origin or (kept is not None and kept.key == vocabulary.key)
+
+
 def _record_name(origin: str) -> str:
     return f"vocabularies/{origin}.json"
 

@@ -8,11 +8,11 @@ from typing import Any
 from lmcore.dataset import locks
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import Manifest
-from lmcore.dataset.store import open_store
+from lmcore.dataset.store import Store, open_store
 from lmcore.errors import InputError
 from lmcore.recipe import Recipe
 from lmcore.tokenizer.loading import load_tokenizer
-from lmcore.tokenizer.vocabulary import origin_of
+from lmcore.tokenizer.vocabulary import is_made_by
 from lmcore.training.processes import train_in_processes
 from lmcore.training.runs import RUN_FORMAT, Run, shaping_settings
 
@@ -81,7 +81,12 @@ def holding_run(recipe: Recipe, report: Report) -> Iterator[Run]:
             format = run.record.format if run.checkpoints() else RUN_FORMAT
             # From here on, its version is kept.
             run.save(
-                started=datetime.now(UTC).isoformat(), diverged=False, format=format, outcome=None, weights={}
+                started=datetime.now(UTC).isoformat(),
+                diverged=False,
+                format=format,
+                outcome=None,
+                weights={},
+                awaits_link=True,
             )
         yield run
         run.make_latest()
@@ -95,7 +100,7 @@ def _notes(recipe: Recipe, run: Run) -> Iterator[str]:
             f"{run.record.dataset}. The next run takes version {manifest.id}."
         )
         return
-    if changed := _changed_since_prepared(recipe, manifest):
+    if changed := _changed_since_prepared(recipe, run.store, manifest):
         yield (
             f"The recipe's {' and '.join(changed)} differ from the published dataset's, which is what trains. "
             "Use `lmcore run` to prepare it again first."
@@ -114,14 +119,14 @@ def _check_same_vocabulary(recipe: Recipe, run: Run) -> None:
             )
 
 
-def _changed_since_prepared(recipe: Recipe, manifest: Manifest) -> list[str]:
+def _changed_since_prepared(recipe: Recipe, store: Store, manifest: Manifest) -> list[str]:
     def roles(sources: Mapping[str, Any]) -> dict[str, Any]:
         return {name: (source.weight, source.split) for name, source in sources.items()}
 
     same = {
         "sources": roles(recipe.sources) == roles(manifest.sources),
         "split settings": recipe.split.model_dump() == manifest.settings["split"],
-        "tokenizer settings": origin_of(recipe.tokenizer) == manifest.vocabulary.origin,
+        "tokenizer settings": is_made_by(store, recipe.tokenizer, manifest.vocabulary),
     }
     return [name for name, unchanged in same.items() if not unchanged]
 

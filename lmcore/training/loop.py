@@ -81,6 +81,7 @@ def _train(recipe: Recipe, run: Run, report: Report, team: Team) -> None:
     with stopping.deferring_signals(), closing(_Loop(trainer, run, report)) as loop:
         loop.run_to_the_end()
         if team.leads:
+            loop.draw()  # first, since nothing is done again for a finished run
             _finish(trainer, run, facts)
 
 
@@ -133,7 +134,7 @@ class _Loop:
         if last or step == progress.best_step or step % settings.checkpoint_every == 0:
             self._save()
         if self.log and time.monotonic() > self.next_drawing:
-            self._draw()
+            self.draw()
         self.report({"event": "step", **metrics})
 
     def _save(self) -> None:
@@ -144,7 +145,7 @@ class _Loop:
         save_checkpoint(self.run, self.trainer.state, self.team, self.settings.keep_checkpoints)
         self.saved = self.progress.step
 
-    def _draw(self) -> None:
+    def draw(self) -> None:
         assert self.log
         started = time.monotonic()
         self.log.draw()
@@ -165,7 +166,7 @@ class _Loop:
     def _diverged(self, step: int, what: str) -> NoReturn:
         if self.team.leads:
             self.run.save(diverged=True)
-            self._draw()
+            self.draw()
         self.team.sum([0])  # once a process fails the others are ended, so wait for the leader
         kept = (
             f"The checkpoint of step {self.saved:,} is kept" if self.saved else "There is no checkpoint yet"
@@ -177,8 +178,6 @@ class _Loop:
 
     def close(self) -> None:
         if self.log:
-            if self.progress.step == self.trainer.steps:
-                self._draw()
             self.log.close()
 
 

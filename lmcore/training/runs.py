@@ -57,6 +57,7 @@ class RunRecord(Stored):
     diverged: bool = False  # trying it again would end the same way, so newer data does not wait for it
     outcome: Outcome | None = None  # set once the model is saved
     weights: dict[str, int] = Field(default_factory=dict)  # the bytes of each weights file in model/
+    awaits_link: bool = False  # from its start until the output's `model` points to it
     format: int = 1
 
 
@@ -131,7 +132,9 @@ class Run:
             same = _unpinned(run.record.settings) == _unpinned(settings) and store.exists(
                 f"versions/{run.record.dataset}/manifest.json"
             )
-            if same and not run.finished and not run.record.diverged and run.checkpoints():
+            if not same or run.record.diverged:
+                continue
+            if run.record.awaits_link if run.finished else run.checkpoints():
                 return run
         return None
 
@@ -255,6 +258,8 @@ class Run:
     def make_latest(self) -> None:
         if self.store.target(LATEST_MODEL) != f"{self.folder}/model":
             self.store.point(LATEST_MODEL, f"{self.folder}/model", self.scratch)
+        if self.record.awaits_link:
+            self.save(awaits_link=False)
         self.store.remove(self.scratch)
 
 
