@@ -3,6 +3,9 @@ import itertools
 import json
 import random
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -403,3 +406,17 @@ def test_a_short_evaluation_item_is_matched_whole(clean, tmp_path, name, content
         tmp_path / "data/a.jsonl", ["Quiz: WHO first climbed the Matterhorn - do you know?", *innocent]
     )
     assert clean({"decontaminate": name}) == (innocent, {"contaminated": 1})
+
+
+def test_upgrading_a_library_that_a_filter_imports_filters_again(tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b", "c"])
+    (tmp_path / "site").mkdir()
+    (tmp_path / "mine.py").write_text("import badwords\ndef keep(text):\n    return text != badwords.WORST")
+    recipe = write_recipe(tmp_path, clean={"filters": "mine:keep"}, split={"validation": 0})
+    code = "import sys; sys.path += sys.argv[2:]; import support; support.prepare(sys.argv[1])"
+    for worst, kept in (("a", ["b", "c"]), ("b", ["a", "c"])):
+        (tmp_path / "site/badwords.py").write_text(f"WORST = {worst!r}")
+        subprocess.run(
+            [sys.executable, "-Bc", code, recipe, tmp_path / "site", Path(__file__).parent], check=True
+        )
+        assert list(Dataset.open(tmp_path / "out").documents()) == kept

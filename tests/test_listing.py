@@ -201,9 +201,10 @@ def test_equal_captions_that_are_links_to_one_file_all_count(tmp_path):
         ({"sources": {"vision": {"path": "data"}}, "vision": {"path": "media"}}, "Rename the source"),
         ({"output": "a::b"}, "chains file systems"),
         ({"workers": 1e9}, "workers"),
+        ({"vision": {"path": "media", "size": 2**30}}, "vision.size"),
     ],
 )
-def test_names_that_would_be_misread_are_refused(tmp_path, keys, expected):
+def test_settings_that_cannot_be_meant_are_refused(tmp_path, keys, expected):
     with pytest.raises(InputError, match=expected):
         load_recipe(write_recipe(tmp_path, **keys))
 

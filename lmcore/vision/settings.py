@@ -8,17 +8,18 @@ from lmcore.documents.settings import FileSettings
 from lmcore.settings import RecipePath, Settings, one_of
 
 TOKEN_SIDE = 32  # pixels
+MOST_SIDE = 1 << 14
 DEFAULT_INSTRUCTION = "Represent the user's input."
 COLUMNS = ("image", "video", "prompt", "text", "instruction", "messages")
 
 
 class EncoderSettings(Settings):
-    max_pixels: int = Field(768 * 768, ge=TOKEN_SIDE**2)
-    size: int | None = Field(None, ge=TOKEN_SIDE, multiple_of=TOKEN_SIDE)
-    fps: float = Field(2, gt=0)
-    groups: int | None = None
+    max_pixels: int = Field(768 * 768, ge=TOKEN_SIDE**2, le=MOST_SIDE**2)
+    size: int | None = Field(None, ge=TOKEN_SIDE, le=MOST_SIDE, multiple_of=TOKEN_SIDE)
+    fps: float = Field(2, gt=0, le=1000)
+    groups: int | None = Field(None, le=1 << 16)
     timestamps: bool = True
-    max_length: int = Field(8192, ge=1)
+    max_length: int = Field(8192, ge=1, le=1 << 24)
     instruction: str | None = None
     append_end_of_text: bool = False
 

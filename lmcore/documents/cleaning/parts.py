@@ -80,7 +80,7 @@ class FilterJob(PartJob):
     def key(self) -> str:
         settings = self.settings
         filters = [(one.rule, one.where, one.function) for one in settings.filters]
-        code = [(one.source, one.helpers) for one in self.code.values()]
+        code = [(one.source, one.helpers, one.libraries) for one in self.code.values()]
         index = self.leak_index and self.leak_index.checksum
         return digest(
             FILTER_VERSION,

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import os
 import re
 import sys
 import threading
@@ -11,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lmcore.dataset.store import stamp_of
 from lmcore.documents.cleaning.settings import FUNCTION, Filter
 from lmcore.errors import InputError
 
@@ -23,6 +25,7 @@ class Code(NamedTuple):
     path: str
     source: str
     helpers: tuple[tuple[str, str], ...]  # name, source
+    libraries: tuple[tuple[str, str], ...]  # name, and a stamp that installing it again changes
 
 
 _loaded: dict[Filter, tuple[Code, Callable[..., Any]]] = {}
@@ -41,7 +44,23 @@ def find_code(given: Filter) -> Code:
         ) from None
     helpers: dict[str, str] = {}
     _add_helpers(helpers, given.folder, source, _package(given))
-    return Code(str(path), source, tuple(sorted(helpers.items())))
+    imported = {
+        name.partition(".")[0]
+        for text in (source, *helpers.values())
+        for name in _imported(text, _package(given))
+    }
+    libraries = sorted(imported.difference(helpers, sys.stdlib_module_names, OWN_PACKAGES))
+    return Code(
+        str(path), source, tuple(sorted(helpers.items())), tuple((name, _stamp(name)) for name in libraries)
+    )
+
+
+def _stamp(library: str) -> str:
+    try:
+        spec = importlib.util.find_spec(library)
+    except (ImportError, ValueError):  # which loading the filter reports
+        return ""
+    return stamp_of(os.stat(spec.origin)) if spec and spec.has_location and spec.origin else ""
 
 
 def load_function(given: Filter, code: Code) -> Callable[..., Any]:
