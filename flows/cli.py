@@ -10,7 +10,7 @@ import typer
 from flows import views
 from flows.summary import counted, describe_result
 from lmcore.errors import MENDING, DamagedError, InputError, LmcoreError, is_from_a_storage_client
-from lmcore.redaction import redact, with_secrets_in_environment
+from lmcore.redaction import redact
 from lmcore.terminal import printable
 
 app = typer.Typer(
@@ -149,7 +149,7 @@ def serve(
 
     overrides = [one for one in recipes or [] if "=" in one and not Path(one).exists()]
     files = [Path(one) for one in recipes or [] if one not in overrides]
-    serving.serve(files, profile, with_secrets_in_environment(overrides), port)
+    serving.serve(files, profile, overrides, port)
 
 
 @app.command()
@@ -320,9 +320,9 @@ def _run_flow(
     name: str, recipe: Path, profile: str | None, overrides: list[str] | None, as_json: bool, **options: Any
 ) -> None:
     from flows.running import connected
-    from lmcore.recipe import load_recipe
+    from lmcore.recipe import load_recipe, without_secrets
 
-    overrides = with_secrets_in_environment(overrides or [])
+    overrides = without_secrets(recipe, profile, overrides or [])
     settings = load_recipe(recipe, profile, overrides)  # a wrong recipe needs no server
     if name != "train":
         settings.check_paths_exist()

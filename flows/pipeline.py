@@ -105,8 +105,8 @@ def _prepare(
     for pause in PAUSES_BEFORE_TRYING_AGAIN:
         try:
             return _build(recipe, rebuild_vocab, max_loss, until)
-        except (FileChangedError, OSError) as error:
-            if isinstance(error, OSError) and not may_pass(error):
+        except Exception as error:
+            if not (isinstance(error, FileChangedError) or may_pass(error)):
                 raise
             time.sleep(pause)  # and list the files again; all other work is kept
     return _build(recipe, rebuild_vocab, max_loss, until)

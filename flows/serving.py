@@ -12,7 +12,7 @@ from flows import live
 from flows.home import LOOPBACK, NO_TELEMETRY, client_environment, home
 from flows.server import SERVING, Server
 from lmcore.errors import InputError, LmcoreError
-from lmcore.recipe import load_recipe
+from lmcore.recipe import load_recipe, without_secrets
 from lmcore.redaction import redact
 from lmcore.terminal import printable
 
@@ -21,6 +21,8 @@ LOOK_EVERY_SECONDS = 1
 
 def serve(files: list[Path], profile: str | None, overrides: list[str], port: int) -> None:
     files = list(dict.fromkeys(load_recipe(file, profile, overrides).file for file in files))
+    if files:
+        overrides = without_secrets(files[0], profile, overrides)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update({"LMCORE_HOME": str(home()), live.TRACKING: "1"})

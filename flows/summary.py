@@ -67,6 +67,8 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
         ]
     if short := dataset["short_evaluation_items"]:
         lines.append(_row("unchecked", f"{counted(short, 'evaluation item')} too short to match"))
+    for field, names in dataset["missing_fields"].items():
+        lines.append(_row("no field", one_line(f"{field!r} in {listing(names, 3)}")))
     if why := dataset["nothing_removed_because"]:
         lines.append(_row("old files", f"none was removed. {why}"))
     if unused := dataset["unused_columns"]:

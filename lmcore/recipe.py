@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -16,6 +17,7 @@ from lmcore.documents.cleaning.settings import CleanSettings
 from lmcore.documents.settings import FileSettings, Source, SplitSettings
 from lmcore.errors import InputError, matches_nothing, needs_extra, unknown
 from lmcore.export.settings import TEXT_ONLY, ExportSettings
+from lmcore.redaction import with_variables
 from lmcore.schedule import ScheduleSettings
 from lmcore.settings import RecipePath, Settings, parse
 from lmcore.tokenizer.settings import TokenizerSettings
@@ -181,6 +183,18 @@ def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequenc
     recipe = parse(Recipe, given, f"The recipe {file} is wrong", path.parent)
     recipe._file = path
     return recipe
+
+
+def without_secrets(file: str | Path, profile: str | None, overrides: Sequence[str]) -> list[str]:
+    """Return overrides that give the same recipe and hold no URL's credentials, since Prefect stores them."""
+    safe = list(overrides)
+    for place, override in enumerate(overrides):
+        if (replaced := with_variables(override)) != override:
+            trial = [*safe[:place], replaced, *safe[place + 1 :]]
+            with suppress(InputError):  # variables expand in paths alone
+                if load_recipe(file, profile, trial) == load_recipe(file, profile, safe):
+                    safe = trial
+    return safe
 
 
 def _load_yaml(text: str | bytes) -> Any:

@@ -3,14 +3,14 @@
 import itertools
 import os
 import re
-from collections.abc import Sequence
 
 SECRET_NAME = re.compile(
     r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|AUTH|CREDENTIALS?|SAS)(_|$)", re.IGNORECASE
 )
 SHORTEST_SECRET = 8  # a shorter value, such as "true", would blank out ordinary words
 USER_IN_URL = re.compile(r"(?<=://)[^/\s?]+@")
-QUERY_IN_URL = re.compile(r"(https?://[^\s?'\"]+)\?([^\s'\",]*[^\s'\",.:\]}])")
+# Off the web, a ? with no = after it is part of a glob.
+QUERY_IN_URL = re.compile(r"(https?://[^\s?'\"]+|://[^\s?'\"]+(?=\?[^\s'\",]*=))\?([^\s'\",]*[^\s'\",.:\]}])")
 BARE_URL_IN_LIST = re.compile(r"([\[,]\s*|:\s+)(\w+://(?:\$\{\w+\}|[^\s,\]}])+)")
 
 
@@ -41,8 +41,8 @@ def public_url(url: str) -> str:
     return hide(without_user(url).partition("?")[0], secrets())
 
 
-def with_secrets_in_environment(overrides: Sequence[str]) -> list[str]:
-    """Replace each URL's user and query by a variable, since Prefect stores a run's parameters as they are."""
+def with_variables(override: str) -> str:
+    """Replace each URL's user and query by a variable, which is set for this process and its children."""
 
     def variable(value: str) -> str:
         if "${" in value:
@@ -51,13 +51,9 @@ def with_secrets_in_environment(overrides: Sequence[str]) -> list[str]:
         os.environ[name] = value
         return f"${{{name}}}"
 
-    def replace(override: str) -> str:
-        key, equals, text = override.partition("=")
-        text = USER_IN_URL.sub(lambda match: variable(match[0][:-1]) + "@", text)
-        text = QUERY_IN_URL.sub(lambda match: f"{match[1]}?{variable(match[2])}", text)
-        if key + equals + text == override:
-            return override
-        # In a YAML list, the variable's braces need quotes.
-        return key + equals + BARE_URL_IN_LIST.sub(lambda match: f'{match[1]}"{match[2]}"', text)
-
-    return list(map(replace, overrides))
+    text = USER_IN_URL.sub(lambda match: variable(match[0][:-1]) + "@", override)
+    text = QUERY_IN_URL.sub(lambda match: f"{match[1]}?{variable(match[2])}", text)
+    if text == override:
+        return override
+    # In a YAML list or mapping, the variable's braces need quotes.
+    return BARE_URL_IN_LIST.sub(lambda match: f'{match[1]}"{match[2]}"', text)

@@ -96,7 +96,8 @@ def _expand(path: str) -> str:
             raise ValueError(f"{path!r} needs the environment variable {match[1]}, which is not set")
         # A / or # in a password would end the URL's host there, and show the rest as a path.
         in_user = re.search("://[^/]*$", path[: match.start()]) and re.match("[^/]*@", path[match.end() :])
-        return quote(os.environ[match[1]], safe="%:") if in_user else os.environ[match[1]]
+        value = os.environ[match[1]]
+        return re.sub(r"[/?#\[\]\s]", lambda mark: quote(mark[0], safe=""), value) if in_user else value
 
     if not path.strip():
         raise ValueError("is empty, but should be a path")

@@ -26,12 +26,14 @@ TIMEOUT_SECONDS = 60
 RANGE_BYTES = 8 << 20
 ASSUMED_BYTES = 8 << 20  # for a file of unknown size, so that it is not taken for a small one
 TRY_LATER = (408, 425, 429)  # and every status from 500 up
-# What S3, Google Cloud, CloudFront and Azure add to sign a URL. It changes while the file does not.
-SIGNATURE = re.compile(
-    r"(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|awsaccesskeyid|googleaccessid|policy|key-pair-id|sig)=.*",
-    re.IGNORECASE,
-)
-AZURE_SIGNATURE = re.compile(r"(s[teprvs]|spr|srt|sk\w+)=.*")
+# What S3, Google Cloud, CloudFront and Azure add to sign a URL, by the key of the signature.
+# These change while the file does not.
+SIGNING_KEYS = {
+    "x-amz-signature": re.compile(r"x-amz-.*"),
+    "x-goog-signature": re.compile(r"x-goog-.*"),
+    "signature": re.compile(r"signature|expires|awsaccesskeyid|googleaccessid|policy|key-pair-id|x-amz-.*"),
+    "sig": re.compile(r"sig|s[teprv]|spr|srt|ss|sk\w+"),
+}
 LINK = re.compile(r"""<a\s[^>]*?href=["']?([^"'\s>]+)""", re.IGNORECASE)
 
 
@@ -45,9 +47,9 @@ class WebFile(NamedTuple):
 def identity(url: str) -> str:
     """Return a hash of what the URL points to, whoever asks for it and however it is signed."""
     address, _, query = without_user(url).partition("?")
-    kept = [pair for pair in query.split("&") if not SIGNATURE.fullmatch(pair)]
-    if "sig=" in query:
-        kept = [pair for pair in kept if not AZURE_SIGNATURE.fullmatch(pair)]
+    pairs = [(pair.partition("=")[0].lower(), pair) for pair in query.split("&")]
+    signing = [SIGNING_KEYS[key] for key, _ in pairs if key in SIGNING_KEYS]
+    kept = [pair for key, pair in pairs if not any(keys.fullmatch(key) for keys in signing)]
     return hashlib.sha256(f"{address}?{'&'.join(kept)}".encode()).hexdigest()[:32]
 
 

@@ -395,6 +395,10 @@ def test_words_of_the_same_characters_have_different_hashes():
             "e.jsonl",
             '{"id": "q1", "question": "Who first climbed the Matterhorn?", "choices": ["Yes or no"]}\n',
         ),
+        (
+            "e.jsonl",
+            '{"question": "Who first climbed the Matterhorn?", "a": "Edward Whymper did, with six others."}',
+        ),
         ("e.csv", "Yes or no?,A\nWho first climbed the Matterhorn?,B\n"),
         ("e.txt", "Yes or no?\nWho first climbed the Matterhorn?\n"),
     ],
@@ -420,3 +424,10 @@ def test_upgrading_a_library_that_a_filter_imports_filters_again(tmp_path):
             [sys.executable, "-Bc", code, recipe, tmp_path / "site", Path(__file__).parent], check=True
         )
         assert list(Dataset.open(tmp_path / "out").documents()) == kept
+
+
+@pytest.mark.parametrize("result", ["numpy.int64(text == 'a')", "re.search('a', text), 'mine:keep'"])
+def test_a_count_or_a_match_stands_for_true_or_false(clean, tmp_path, result):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b"])
+    (tmp_path / "mine.py").write_text(f"import numpy, re\ndef keep(text):\n    return {result}")
+    assert clean({"filters": "mine:keep"}) == (["a"], {"mine:keep": 1})

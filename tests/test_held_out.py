@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from PIL import Image
 
 from lmcore import Dataset
 from lmcore.build.plan import plan
@@ -124,3 +125,29 @@ def test_captions_that_are_documents_too_are_held_out_in_both_kinds(tmp_path, mo
     prepare(recipe, "output=leaky")
     problems = find_problems(Dataset.open(tmp_path / "leaky"))
     assert [problem.partition("/")[0] for problem in problems] == ["tokens", "vision"]
+
+
+def test_a_file_that_is_both_a_picture_and_a_clip_is_on_one_side(tmp_path):
+    for n in range(12):
+        frames = [Image.new("RGB", (40, 40), (20 * n, 60 * frame, 0)) for frame in range(4)]
+        frames[0].save(tmp_path / f"{n}.gif", save_all=True, append_images=frames[1:], duration=100)
+    rows = [{kind: f"{n}.gif", "text": "A square."} for n in range(12) for kind in ("image", "video")]
+    write_rows(tmp_path / "table.jsonl", rows)
+    prepare(
+        write_recipe(
+            tmp_path, sources={}, vision={"path": "table.jsonl", "size": 32}, split={"validation": 0.5}
+        )
+    )
+    assert find_problems(Dataset.open(tmp_path / "out")) == []
+
+
+@pytest.mark.parametrize("keys", [("records", "{}"), ("text", "{}.text")])
+def test_one_file_may_hold_both_splits(tmp_path, keys):
+    parts = {"train": sentences(30), "test": sentences(5, 30)}
+    write_rows(
+        tmp_path / "all.json", [{name: [{"text": text} for text in texts] for name, texts in parts.items()}]
+    )
+    sources = {name: {"path": "all.json", keys[0]: keys[1].format(name)} for name in parts}
+    sources["test"]["split"] = "validation"
+    prepare(write_recipe(tmp_path, sources=sources, split={"validation": 0}))
+    assert sides(tmp_path) == [set(parts["train"]), set(parts["test"])]

@@ -173,8 +173,9 @@ def test_overlapping_sources_share_their_files_out(tmp_path):
 
 def test_two_sources_may_take_different_fields_of_one_file(tmp_path):
     (tmp_path / "qa.jsonl").write_text('{"q": "Why?", "a": "Because."}\n')
-    prepare_paths(tmp_path, q={"path": "qa.jsonl", "text": "q"}, a={"path": "qa.jsonl", "text": "a"})
-    assert sorted(Dataset.open(tmp_path / "out").documents()) == ["Because.", "Why?"]
+    (tmp_path / "book.txt").write_text("No fields.")
+    prepare_paths(tmp_path, **{field: {"path": ["qa.jsonl", "book.txt"], "text": field} for field in "qa"})
+    assert sorted(Dataset.open(tmp_path / "out").documents()) == ["Because.", "No fields.", "Why?"]
 
 
 def test_exclude_takes_patterns_as_git_does(tmp_path):
@@ -213,3 +214,13 @@ def test_a_recipe_may_lie_in_a_folder_with_two_colons(tmp_path):
     write_jsonl(tmp_path / "a::b/data/a.jsonl", sentences(5))
     prepare(write_recipe(tmp_path / "a::b"))
     assert os.listdir(tmp_path) == ["a::b"]
+
+
+@pytest.mark.parametrize("pattern", ["private", "private/", "./private", "data/private/", "./data/private/*"])
+def test_what_is_excluded_stays_out_however_it_is_named_or_linked(tmp_path, pattern):
+    write_jsonl(tmp_path / "data/a.jsonl", ["public"])
+    write_jsonl(tmp_path / "data/private/b.jsonl", ["private"])
+    (tmp_path / "data/latest").symlink_to("private")
+    (tmp_path / "data/c.jsonl").symlink_to("private/b.jsonl")
+    prepare_paths(tmp_path, docs={"path": "data", "exclude": pattern})
+    assert paths_read(tmp_path) == [("docs", "a.jsonl")]

@@ -222,3 +222,8 @@ def test_pictures_from_a_bucket(s3, bucket, tmp_path):
     )
     (batch,) = Dataset.open(f"{bucket}/data/out").vision_batches()
     assert round((batch["pixel_values"][0, 0].item() + 1) * 127.5) == 7
+
+
+def test_a_key_with_a_doubled_slash_is_read(s3, bucket, tmp_path):
+    s3.fs.pipe_file(f"{bucket}/data//b.txt", b"More.")
+    assert prepare(tmp_path / "recipe.yaml")["documents"]["kept"] == 101

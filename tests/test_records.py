@@ -298,7 +298,7 @@ def test_stray_quotes_in_a_tsv_are_found_across_blank_and_short_lines(read, betw
 
 
 def test_a_quoted_tsv_cell_may_hold_paragraphs_and_code(read):
-    cells = ["One.\n\nTwo.", "def f():\n\tx = 1\n\n\treturn x"]
+    cells = ["One.\n\nTwo.", "def f():\n\tx = 1\n\n\treturn x", "Prices:\n\nitem\tcost\tunit"]
     assert read("id\ttext\n" + "".join(f'1\t"{cell}"\n' for cell in cells), name="a.tsv") == cells
 
 
@@ -365,3 +365,30 @@ def test_a_file_that_vanishes_has_changed(tmp_path):
     (tmp_path / "a.jsonl").unlink()
     with pytest.raises(FileChangedError):
         list(read_records(file, Request()))
+
+
+def test_a_post_is_not_taken_for_a_wrapper_around_its_replies(tmp_path):
+    write_rows(tmp_path / "data/a.json", [{"body": "The post", "comments": [{"text": "a"}, {"text": "b"}]}])
+    with pytest.raises(InputError, match="Name the right one in `records`"):
+        documents(tmp_path)
+    assert documents(tmp_path, text="body") == ["The post"]
+    assert documents(tmp_path, records="comments") == ["a", "b"]
+
+
+@pytest.mark.parametrize("form", ["{0}\n{0}\n", "[{0}, {0}]"])
+def test_each_page_of_records_is_unwrapped(tmp_path, form):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/a.json").write_text(form.format('{"page": 1, "data": [{"text": "a"}, {"text": "b"}]}'))
+    assert documents(tmp_path, text="data.text") == ["a", "b", "a", "b"]
+
+
+def test_fields_of_one_list_go_item_by_item_and_nan_is_null(read):
+    row = {"title": float("nan"), "qa": [{"q": "Q1", "a": "A1"}, {"q": "Q2"}, {"q": "Q3", "a": "A3"}]}
+    assert read([row], "title", "qa.q", "qa.a") == ["Q1\nA1\nQ2\nQ3\nA3"]
+
+
+def test_a_file_in_which_no_record_has_a_field_is_named(tmp_path):
+    write_rows(tmp_path / "data/a.jsonl", [{"q": "One"}, {"q": "Two", "a": "Yes"}])
+    write_rows(tmp_path / "data/b.jsonl", [{"q": "Three", "answer": "No"}])
+    recipe = write_recipe(tmp_path, sources={"docs": {"path": "data", "text": ["q", "a"]}})
+    assert [prepare(recipe)["missing_fields"] for _ in range(2)] == [{"a": ["docs: b.jsonl"]}] * 2

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from lmcore import Dataset
+from lmcore.build.plan import plan
 from lmcore.dataset import retention
 from lmcore.dataset.verification import find_problems
+from lmcore.errors import InputError
 from lmcore.recipe import load_recipe
 from lmcore.training.generate import Sampler
 from lmcore.training.launch import train_recipe
@@ -83,3 +85,11 @@ def test_vision_samples_open_and_are_prepared_again(expected, tmp_path):
     assert (old.id, batch["input_ids"].tolist()) == (stored["id"], stored["input_ids"])
     assert batch["pixel_values"].sum().item() == pytest.approx(stored["pixels"])
     assert find_problems(old) == find_problems(Dataset.open(tmp_path / "vision")) == []
+
+
+def test_an_older_output_is_not_given_to_other_sources(expected, tmp_path):
+    with pytest.raises(InputError, match="other sources"):
+        prepare(tmp_path / "text.yaml", "sources.docs=null", "sources.other.path=data/b.txt")
+    assert plan(load_recipe(tmp_path / "text.yaml"))["reasons"] == [
+        "an earlier lmcore made the current version"
+    ]

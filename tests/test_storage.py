@@ -1,5 +1,6 @@
 """What is needed stays, whatever is damaged, unreadable or running at the same time."""
 
+import errno
 import json
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from lmcore import Dataset, retrying
 from lmcore.build.build import Build
 from lmcore.dataset import leases, locks, retention, versions
-from lmcore.dataset.store import open_store
+from lmcore.dataset.store import Store, open_store
 from lmcore.dataset.verification import find_problems
 from lmcore.errors import BusyError, DamagedError, InputError
 from lmcore.export.writing import export_once
@@ -248,3 +249,33 @@ def test_megatron_gets_both_splits_in_one_file(tmp_path):
         "valid": ["1", f"{tmp_path}/blend/validation-00000-docs"],
         "test": None,
     }
+
+
+def test_a_recipe_that_takes_other_files_of_the_same_folder_is_refused(tmp_path):
+    prepare(recipe_for(tmp_path, "out"))
+    write_jsonl(tmp_path / "data/b.jsonl", sentences(9))
+    with pytest.raises(InputError, match="other sources"):
+        prepare(write_recipe(tmp_path, "second", sources={"docs": {"path": "data", "exclude": "a.jsonl"}}))
+
+
+def test_gc_tries_again_after_a_passing_error(tmp_path, monkeypatch):
+    recipe, read, errors = recipe_for(tmp_path, "out"), Store.read, [OSError(errno.EIO, "Input/output error")]
+    old, _ = night(recipe, 0), night(recipe, 1)
+
+    def failing_once(store, name):
+        if errors:
+            raise errors.pop()
+        return read(store, name)
+
+    monkeypatch.setattr(Store, "read", failing_once)
+    assert retention.collect(str(tmp_path / "out"), 1, False)["versions"] == [old]
+    assert not errors
+
+
+def test_two_outputs_cannot_share_an_export(tmp_path):
+    recipe = recipe_for(tmp_path, "out", export={"format": "bin", "path": "blend"})
+    prepare(recipe)
+    with pytest.raises(InputError, match=r"is the export of .*/out\."):
+        prepare(recipe, "output=other")
+    (tmp_path / "out").rename(tmp_path / "moved")
+    assert prepare(recipe, "output=moved")["export"]["written"] == 0

@@ -8,6 +8,7 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -15,6 +16,8 @@ import pytest
 from lmcore import Dataset
 from lmcore.documents import fingerprints
 from lmcore.errors import InputError, may_pass
+from lmcore.recipe import load_recipe, without_secrets
+from lmcore.redaction import redact
 
 from support import api, prepare, sentences, write_recipe
 
@@ -84,7 +87,7 @@ def documents(folder):
 
 
 def test_urls_that_differ_only_in_their_query_are_both_read(site, tmp_path):
-    pages = {f"/export.jsonl?page={n}": lines([f"page {n}"]) for n in (1, 2, 3)}
+    pages = {f"/export.jsonl?policy={n}": lines([f"page {n}"]) for n in (1, 2, 3)}
     first, second, third = (f"http://{server.host}{path}" for server in [site(pages)] for path in pages)
     prepare(recipe_for(tmp_path, first, second, first))
     assert documents(tmp_path) == ["page 1", "page 2"]
@@ -168,6 +171,30 @@ def test_a_password_is_stored_nowhere_and_a_503_is_outlasted(site, lmcore, serve
     ]
     shown = [said.stdout, said.stderr, refused.stderr, list(Dataset.open(tmp_path / "out").rows())]
     shown += [api(server, f"{kind}/filter", {}) for kind in ("flow_runs", "task_runs", "logs", "artifacts")]
-    for secret in (password, "p%40s", "typed-by-hand", "typed-as-well"):
+    for secret in (password, "s%2Fs", "typed-by-hand", "typed-as-well"):
         assert secret not in str(shown)
         assert not any(secret.encode() in content for content in stored)
+
+
+def test_only_the_paths_of_overrides_give_up_their_credentials(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    recipe, text = (
+        recipe_for(tmp_path, "a"),
+        "vision={path: b, instruction: 'Cite https://example.org/a?id=3'}",
+    )
+    typed = [
+        text,
+        "sources.docs={path: ftp://me:pa!ss$1@host/a}",
+        "sources.b.path=abfs://c/x?sv=1&sig=SECRET",
+    ]
+    safe = without_secrets(recipe, None, typed)
+    assert safe[0] == text and not re.search("pa!ss|sig=", f"{safe} {redact(str(typed))}")
+    assert load_recipe(recipe, None, safe).sources["docs"].path == ("ftp://me:pa!ss$1@host/a",)
+
+
+def test_the_user_part_of_other_urls_may_name_a_container(tmp_path):
+    urls = [f"memory://{name}@{tmp_path.name}/train.jsonl" for name in ("one", "two")]
+    for url in urls:
+        fsspec.filesystem("memory").pipe_file(url, lines([url]))
+    prepare(recipe_for(tmp_path, *urls))
+    assert documents(tmp_path) == urls

@@ -41,14 +41,14 @@ class Build:
         self.recipe = recipe
         self.store = open_store(recipe.output)
         self.store.check_ours()
-        check_owner(self.store, recipe)
         if recipe.export:
-            check_destination(recipe.export)
+            check_destination(recipe.export, recipe.output)
         self.listings = list_sources(recipe)
         self._seen = (
             self.store.revision("dataset/manifest.json") if isinstance(self.store, ObjectStore) else None
         )
         self.previous = versions.manifest_if_whole(self.store)
+        check_owner(self.store, recipe, self.previous)
         self.fingerprints = Fingerprints(self.store)
         self.integrity = Integrity(self.store)
         evaluation = list_input(recipe, "clean.decontaminate").files if recipe.clean.decontaminate else []
@@ -150,6 +150,7 @@ class Build:
             "changes": changes[:MOST_CHANGES_LISTED],
             "short_evaluation_items": self.cleaning.index.too_short if self.cleaning.index else 0,
             "nothing_removed_because": not_removed,
+            "missing_fields": self.text.missing_fields(),
             "unused_columns": self.vision.unused_columns(),
             "passed_over": passed_over + self.vision.passed_over(),
         }
@@ -159,7 +160,9 @@ class Build:
         if not (settings := self.recipe.export):
             return None
         dataset = Dataset.open(self.recipe.output)
-        return keep_current(dataset, settings, self.recipe.keep_versions, versions.pins(self.store))
+        return keep_current(
+            dataset, settings, self.recipe.output, self.recipe.keep_versions, versions.pins(self.store)
+        )
 
     def inputs(self, media: Sequence[InputFile]) -> Inputs:
         files = {

@@ -4,9 +4,10 @@ import os
 
 from pydantic import ValidationError
 
+from lmcore.dataset.manifest import Manifest
 from lmcore.dataset.store import Store, Stored
 from lmcore.documents.files import as_utf8_name
-from lmcore.errors import InputError
+from lmcore.errors import InputError, listing
 from lmcore.hashing import digest
 from lmcore.recipe import Recipe
 from lmcore.redaction import public_url
@@ -17,16 +18,18 @@ OWNER = "owner.json"
 class Owner(Stored):
     recipe: str  # its path
     from_output: str  # the same path, from the output
-    inputs: str  # a hash of the sources' names and paths
+    inputs: str  # a hash of the sources' names, paths and fields
     inputs_as_written: str  # the same, with paths from the recipe's folder
 
 
-def check_owner(store: Store, recipe: Recipe) -> None:
+def check_owner(store: Store, recipe: Recipe, current: Manifest | None) -> None:
     """Refuse a recipe that is neither the owner, edited or moved, nor one with the same sources."""
     way_out = f"Give this recipe an `output` of its own. To hand that one over, delete {store.path(OWNER)}."
     try:
         owner = Owner.model_validate_json(store.read(OWNER))
     except FileNotFoundError:
+        if current and "sources" not in current.settings:
+            _check_by_names(store, recipe, current)
         return
     except ValidationError:
         raise InputError(
@@ -34,10 +37,20 @@ def check_owner(store: Store, recipe: Recipe) -> None:
         ) from None
     now = _as_owner(store, recipe)
     same_file = owner.recipe == now.recipe or owner.from_output == now.from_output
-    moved = owner.inputs_as_written == now.inputs_as_written and not os.path.exists(owner.recipe)
+    moved = owner.inputs_as_written == now.inputs_as_written and not Store("/").exists(owner.recipe)
     if not (same_file or moved or owner.inputs == now.inputs):
         raise InputError(
             f"{store.root} holds the dataset of {owner.recipe}, which has other sources and would lose it. {way_out}"
+        )
+
+
+def _check_by_names(store: Store, recipe: Recipe, current: Manifest) -> None:
+    """Release 0.1.0 recorded no owner, so the names of the sources are all there is to go by."""
+    if current.sources.keys().isdisjoint(recipe.sources) and not (current.vision and recipe.vision):
+        raise InputError(
+            f"{store.root} holds a dataset of other sources ({listing(current.sources or ['vision'])}), which would "
+            "be lost. Give this recipe an `output` of its own. If you renamed the sources, prepare once with their "
+            "old names."
         )
 
 
@@ -47,15 +60,14 @@ def take_ownership(store: Store, recipe: Recipe) -> None:
 
 def _as_owner(store: Store, recipe: Recipe) -> Owner:
     def inputs(start: str) -> str:
-        return digest(
-            {
-                key: [
-                    public_url(path) if "://" in path else os.path.relpath(path, start) for path in given.path
-                ]
-                for key, given in recipe.inputs.items()
-                if key != "clean.decontaminate"
-            }
-        )
+        described = {}
+        for key, given in recipe.inputs.items():
+            paths = [
+                public_url(path) if "://" in path else os.path.relpath(path, start) for path in given.path
+            ]
+            described[key] = [paths, given.model_dump(include={"exclude", "records", "text"})]
+        described.pop("clean.decontaminate", None)
+        return digest(described)
 
     file = as_utf8_name(os.path.realpath(recipe.file))
     from_output = os.path.relpath(file, os.path.realpath(store.root)) if store.is_local else file

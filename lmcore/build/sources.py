@@ -1,9 +1,15 @@
 """The files of a recipe's inputs, with each file in one source."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import replace
 
 from lmcore.documents.files import Listing
 from lmcore.documents.listing import list_files, without
+from lmcore.documents.readers import file_format
+from lmcore.documents.readers.fields import fold
+from lmcore.documents.readers.formats import BY_SUFFIX
+from lmcore.documents.readers.records import Request
 from lmcore.errors import InputError
 from lmcore.recipe import Recipe
 
@@ -12,7 +18,8 @@ def list_input(recipe: Recipe, key: str) -> Listing:
     """`key` is one of `recipe.inputs`."""
     settings = recipe.inputs[key]
     try:
-        return list_files(settings.path, [recipe.output, str(recipe.file)], settings.exclude, key == "vision")
+        never, base = [recipe.output, str(recipe.file)], str(recipe.file.parent)
+        return list_files(settings.path, never, settings.exclude, paired=key == "vision", base=base)
     except InputError as error:
         raise InputError(f"{key}.path: {error}") from None
 
@@ -20,7 +27,7 @@ def list_input(recipe: Recipe, key: str) -> Listing:
 def list_sources(recipe: Recipe) -> dict[str, Listing]:
     """List each source. A file that several match goes to one that validates, else to the narrowest.
 
-    Sources that take different fields from a file all read it, unless one of them holds it out.
+    Sources that take different fields from a file all read it, unless one of them holds those records out.
     """
     listings = {name: list_input(recipe, f"sources.{name}") for name in sorted(recipe.sources)}
     if len(listings) < 2:
@@ -30,14 +37,20 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
         source = recipe.sources[name]
         return source.split != "validation", not source.split, len(listings[name].files), not source.weight
 
-    held_out: dict[str, str] = {}
+    held_out: dict[str, dict[str, str]] = {}  # by where in them the records are
     taken: dict[object, dict[str, str]] = {}  # by what is read from them
     for name in sorted(listings, key=precedence):
         source = recipe.sources[name]
-        same_fields = taken.setdefault((source.text, source.records), {})
+        place = source.records or source.text[0].rpartition(".")[0]
+        same_fields = taken.setdefault((tuple(map(fold, source.text)), source.records), {})
         listing = without(listings[name], same_fields)
-        if source.split != "validation":
-            listing = without(listing, held_out)
+        listing = without(listing, _plain_text(listing, recipe.request_for(name), taken.values()))
+        for other_place, files in held_out.items():
+            other_records = (
+                place and other_place and place != other_place
+            )  # as a file's `train` and `test` are
+            if source.split != "validation" and not other_records:
+                listing = without(listing, files)
         if source.weight and not listing.files:
             raise InputError(
                 f"sources.{name} has a weight, but other sources read all of its files. Narrow their paths, "
@@ -46,7 +59,7 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
         for identity, file in zip(listing.identities, listing.files, strict=True):
             same_fields[identity] = file.location
             if source.split == "validation":
-                held_out[identity] = file.location
+                held_out.setdefault(place, {})[identity] = file.location
         listings[name] = listing
 
     # What one source excludes and another reads is not passed over.
@@ -61,3 +74,14 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
         name: replace(listing, passed_over=[path for path in listing.passed_over if path not in read])
         for name, listing in listings.items()
     }
+
+
+def _plain_text(listing: Listing, request: Request, taken: Iterable[dict[str, str]]) -> dict[str, str]:
+    """Return those of the taken files that have no fields, and so read the same whatever `text` says."""
+    found = {}
+    for locations in taken:
+        for identity, file in zip(listing.identities, listing.files, strict=True):
+            may_be_plain = identity in locations and os.path.splitext(file.name)[1] not in BY_SUFFIX
+            if may_be_plain and file_format(file, request)[0] == "text":
+                found[identity] = locations[identity]
+    return found

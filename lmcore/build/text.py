@@ -67,7 +67,7 @@ class TextStages:
             faults = [unit.first_fault for unit in loaded if unit.first_fault]
             if faults and not any(unit.parts for unit in loaded):
                 raise InputError(f"Every record of the source {name!r} is broken. The first: {faults[0]}")
-            if reason := never_found([unit.absent for unit in loaded]):
+            if reason := never_found([fields for unit in loaded for fields in unit.absent.values()]):
                 raise InputError(f"In the source {name!r}, {reason}.")
         cleaned = self.cleaning.cleaned(self.parts)
         check_outcome(self.recipe, cleaned, self.cleaning.filtered.values())
@@ -98,6 +98,20 @@ class TextStages:
 
     def _loaded_of(self, source: str) -> list[LoadedUnit]:
         return [self.loaded[unit.key] for unit in self.units if unit.source == source]
+
+    def missing_fields(self) -> dict[str, list[str]]:
+        """Return, for each field of `text`, the files in which no record has it. It may go by another name there."""
+        lacks: dict[tuple[str, str], bool] = {}
+        for unit in self.units:
+            for name, fields in self.loaded[unit.key].absent.items():
+                for field, message in fields.items():
+                    place = field, f"{unit.source}: {name}"
+                    lacks[place] = lacks.get(place, True) and bool(message)  # a file may be several units
+        missing: dict[str, list[str]] = {}
+        for (field, file), lacking in lacks.items():
+            if lacking:
+                missing.setdefault(field, []).append(file)
+        return missing
 
     def ordered_shards(self) -> list[Shard]:
         return [self.shards[selection.key] for selection in self.selections]

@@ -202,6 +202,7 @@ class VisionStages:
                     else Resolved(
                         at.source_hash,
                         at.pixel_hash,
+                        int(item.checksum[:16], 16),
                         at.shape,
                         f"media/{media_job.key}.parquet",
                         at.row_group,

@@ -10,6 +10,7 @@ from lmcore.dataset.manifest import read_manifest
 from lmcore.dataset.store import SCRATCH, Store, Stored, open_store
 from lmcore.dataset.versions import CURRENT, VERSION_NAME, current_id, history, pins, write_history
 from lmcore.errors import DamagedError, InputError
+from lmcore.retrying import retrying
 from lmcore.training.runs import Run, all_runs
 
 VERSION_FILE = re.compile(
@@ -122,6 +123,10 @@ def freed_bytes(store: Store, files: Iterable[str]) -> int:
 
 def collect(output: str, keep: int, dry_run: bool) -> dict[str, object]:
     """`lmcore gc`"""
+    return retrying(lambda: _collect(output, keep, dry_run))
+
+
+def _collect(output: str, keep: int, dry_run: bool) -> dict[str, object]:
     store = open_store(output)
     if not store.is_ours():
         raise InputError(f"{output} is not an lmcore output, so nothing in it is removed.")

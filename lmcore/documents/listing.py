@@ -16,7 +16,7 @@ from lmcore.documents.companions import is_companion, stale_shards
 from lmcore.documents.files import Details, InputFile, Listing, as_utf8_name, changed, details_of
 from lmcore.documents.trees import Entry, Tree, follow, tree_for
 from lmcore.errors import InputError, UnavailableError, matches_nothing, may_pass
-from lmcore.redaction import public_url, redact, without_user
+from lmcore.redaction import public_url, redact
 
 
 class _Found(NamedTuple):
@@ -34,18 +34,23 @@ class _Folder(NamedTuple):
 
 
 def list_files(
-    paths: Sequence[str], never: Collection[str] = (), exclude: Sequence[str] = (), paired: bool = False
+    paths: Sequence[str],
+    never: Collection[str] = (),
+    exclude: Sequence[str] = (),
+    paired: bool = False,
+    base: str = "/",
 ) -> Listing:
     """List every file under `paths` once, however many names and links lead to it.
 
     `never` holds the paths of files and folders that are not input, and `exclude` patterns as in .gitignore.
-    With `paired`, files that share a stem, as a picture and its caption do, count by their own names.
+    A pattern starts from the folder in a path, or else from `base`, as the recipe's paths do. With `paired`,
+    files that share a stem, as a picture and its caption do, count by their own names.
     """
-    never = {without_user(path).rstrip("/") if "://" in path else os.path.realpath(path) for path in never}
+    never = {path.rstrip("/") if "://" in path else os.path.realpath(path) for path in never}
     roots, passed_over = [], set()
     chosen: dict[str, _Found] = {}
     for path in paths:
-        walk = _Walk(tree_for(path), never, _matcher(exclude), paired)
+        walk = _Walk(tree_for(path), never, exclude, base, paired)
         with _explaining(path):
             roots.append(walk.start(path))
         if not walk.found:
@@ -80,9 +85,9 @@ def without(listing: Listing, taken: dict[str, str]) -> Listing:
 
 class _Walk:
     def __init__(
-        self, tree: Tree, never: Collection[str], is_excluded: Callable[[str], bool], paired: bool
+        self, tree: Tree, never: Collection[str], exclude: Sequence[str], base: str, paired: bool
     ) -> None:
-        self.tree, self.never, self.is_excluded, self.paired = tree, never, is_excluded, paired
+        self.tree, self.never, self.exclude, self.base, self.paired = tree, never, exclude, base, paired
         self.pattern: list[str] = []  # the parts of a glob; past the last, everything matches
         self.found: list[_Found] = []
         self.passed_over: list[str] = []
@@ -92,6 +97,8 @@ class _Walk:
         root = self._find_root(path)
         if root is None:
             return path
+        folder_of_patterns = root.location if root.is_folder else os.path.dirname(root.location)
+        self.root, self.is_excluded = root, _matcher(self.exclude, folder_of_patterns, self.base)
         if not root.is_folder:
             if self.is_excluded(root.name):
                 self.passed_over.append(root.location)
@@ -149,14 +156,15 @@ class _Walk:
                 continue
             if entry.is_link:
                 entry = follow(entry)
-            if entry.real in self.never or (entry.is_link and _leads_back(entry, folder.entry)):
+            behind_link = folder.behind_link or entry.is_link
+            if entry.real in self.never or (behind_link and self._is_astray(entry, folder.entry)):
                 self.passed_over.append(entry.location)
             elif entry.is_folder:
-                below.append(_Folder(entry, f"{path}/", steps, folder.behind_link or entry.is_link))
+                below.append(_Folder(entry, f"{path}/", steps, behind_link))
             elif end in steps:
                 # Tools that store files by content link equal captions to one file, and each is still needed.
                 has_partner = stems is not None and stems[entry.name.partition(".")[0]] > 1
-                self._add(entry, folder.behind_link or entry.is_link, place if has_partner else None)
+                self._add(entry, behind_link, place if has_partner else None)
         return below
 
     def _is_unwanted(self, entry: Entry, path: str, siblings: Collection[str]) -> bool:
@@ -165,6 +173,16 @@ class _Walk:
         # A broken link may stand for a folder.
         may_be_folder = entry.is_folder or (entry.is_link and not os.path.exists(entry.location))
         return self.is_excluded(f"{path}/" if may_be_folder else path)
+
+    def _is_astray(self, entry: Entry, folder: Entry) -> bool:
+        """Whether links led to something that is excluded, to a folder above, or to a recipe's export."""
+        within = entry.real.removeprefix(f"{self.root.real}/")
+        if within != entry.real and self.is_excluded(f"{within}/" if entry.is_folder else within):
+            return True
+        if not (entry.is_link and entry.is_folder):
+            return False
+        above = f"{folder.real}/".startswith(f"{entry.real.rstrip('/')}/")
+        return above or os.path.exists(f"{os.path.dirname(entry.real)}/{OUTPUT_MARKER}")
 
     def _add(self, entry: Entry, behind_link: bool, identity: str | None = None) -> None:
         try:
@@ -193,21 +211,22 @@ class _Walk:
         return frozenset([end] if end in steps else steps)
 
 
-def _leads_back(link: Entry, folder: Entry) -> bool:
-    """Whether a link leads to a folder above itself, or to a version of a recipe's export."""
-    if not link.is_folder:
-        return False
-    above = f"{folder.real}/".startswith(f"{link.real.rstrip('/')}/")
-    return above or os.path.exists(f"{os.path.dirname(link.real)}/{OUTPUT_MARKER}")
-
-
-def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+def _matcher(patterns: Sequence[str], root: str, base: str) -> Callable[[str], bool]:
+    """Return a test of paths from `root`."""
     if not patterns:
         return lambda path: False
     from pathspec import GitIgnoreSpec
 
+    lines = []
+    for pattern in patterns:
+        negation, path = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
+        lines.append(negation + (path[1:] if path.startswith("./") else path))
+        # People write data/private for a folder in `path: data`, and would not see that it matches nothing.
+        from_base = os.path.join(base, path.removeprefix("./"))
+        if "/" in path.rstrip("/") and from_base.startswith(f"{root}/"):
+            lines.append(negation + from_base.removeprefix(root))
     try:
-        return GitIgnoreSpec.from_lines(patterns).match_file
+        return GitIgnoreSpec.from_lines(lines).match_file
     except ValueError as error:
         raise InputError(f"`exclude` takes patterns as in .gitignore. {error}") from None
 

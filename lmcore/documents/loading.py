@@ -13,15 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
-from pydantic import Field
 
 from lmcore import stopping
 from lmcore.arrays import offsets_of, open_parquet, string_bytes
 from lmcore.dataset.store import Store, Stored, StoredFile
 from lmcore.documents.files import InputFile, taking_turns
-from lmcore.documents.readers import fault, joined_files, read_noting_absent
+from lmcore.documents.readers import fault, joined_files, read_records
 from lmcore.documents.readers.fields import document_text, metadata_text
-from lmcore.documents.readers.records import BATCH_BYTES, UNDECODABLE, Broken, Record, Texts
+from lmcore.documents.readers.records import BATCH_BYTES, UNDECODABLE, Absent, Broken, Record, Texts
 from lmcore.documents.units import Unit
 
 PART_BYTES = 32 << 20
@@ -60,7 +59,7 @@ class LoadedUnit(Stored):
     broken: int
     broken_file: StoredFile | None
     first_fault: str | None
-    absent: dict[str, str | None] = Field(default_factory=dict)  # see `with_optional_fields`
+    absent: dict[str, Absent]  # by file, for those that lack one of several fields
 
     @property
     def files(self) -> list[StoredFile]:
@@ -88,17 +87,29 @@ def record_name(unit: Unit) -> str:
 
 def load_unit(job: LoadJob) -> LoadedUnit:
     store, unit = job.store, job.unit
+    absent: dict[str, Absent] = {}  # by file
     with ExitStack() as stack:
         bad = BadRecords(store, f"cache/documents/{unit.key}-bad.jsonl", job.skip_bad_records, stack)
         # A tail split needs each file's size, so a group of files stays in one part.
         limit = PART_BYTES if len(unit.files) == 1 else float("inf")
-        batches = stack.enter_context(closing(_batches(unit, bad)))
+        batches = stack.enter_context(closing(_batches(unit, bad, absent)))
         parts = list(write_parts(store, f"cache/documents/{unit.key}", batches, limit))
     loaded = LoadedUnit(
-        parts=parts, broken=bad.count, broken_file=bad.describe(), first_fault=bad.first, absent=bad.absent
+        parts=parts,
+        broken=bad.count,
+        broken_file=bad.describe(),
+        first_fault=bad.first,
+        absent=_worth_keeping(absent),
     )
     store.save_record(record_name(unit), loaded)
     return loaded
+
+
+def _worth_keeping(absent: dict[str, Absent]) -> dict[str, Absent]:
+    """Of the files that have every field, one is enough to show that the fields exist."""
+    lacking = {name: fields for name, fields in absent.items() if any(fields.values())}
+    whole = next((name for name, fields in absent.items() if fields and name not in lacking), None)
+    return lacking | ({whole: absent[whole]} if whole else {})
 
 
 def read_part(store: Store, part: Part, columns: list[str] | None = None) -> Iterator[pa.Table]:
@@ -121,7 +132,6 @@ class BadRecords:
         self.store, self.name, self.skip, self.stack = store, name, skip, stack
         self.count = 0
         self.first: str | None = None
-        self.absent: dict[str, str | None] = {}
         self._file: IO[bytes] | None = None
 
     def add(self, source: str, file: InputFile, broken: Broken) -> None:
@@ -139,11 +149,14 @@ class BadRecords:
         return self.store.describe(self.name) if self.count else None
 
 
-def _documents(unit: Unit, file: InputFile, bad: BadRecords) -> Iterator[Record | Texts]:
+def _documents(
+    unit: Unit, file: InputFile, bad: BadRecords, absent: dict[str, Absent]
+) -> Iterator[Record | Texts]:
     """A file's usable documents. A Record's value is its text as UTF-8, then its metadata."""
     usable, undecodable, first_undecodable = 0, 0, 0
+    own = absent.setdefault(file.name, {}) if len(unit.request.fields) > 1 else None
     try:
-        for item in read_noting_absent(file, unit.request, unit.span, bad.absent):
+        for item in read_records(file, unit.request, unit.span, own):
             if isinstance(item, Record):
                 text = document_text(item, unit.request.fields)
                 metadata = [metadata_text(item, field) for field in unit.request.metadata]
@@ -162,7 +175,7 @@ def _documents(unit: Unit, file: InputFile, bad: BadRecords) -> Iterator[Record 
         file.check_unchanged()  # a file caught half written also looks broken, which would mislead
 
 
-def _batches(unit: Unit, bad: BadRecords) -> Generator[pa.Table, None, None]:
+def _batches(unit: Unit, bad: BadRecords, absent: dict[str, Absent]) -> Generator[pa.Table, None, None]:
     batch_of_each = (offsets_of([file.size for file in unit.files])[:-1] // BATCH_BYTES).tolist()
     for _, run in groupby(zip(batch_of_each, unit.files, strict=True), itemgetter(0)):
         files = [file for _, file in run]
@@ -170,14 +183,16 @@ def _batches(unit: Unit, bad: BadRecords) -> Generator[pa.Table, None, None]:
             yield table_of(joined[0], *joined[1])
             continue
         with taking_turns(files):
-            yield from _file_by_file(unit, files, bad)
+            yield from _file_by_file(unit, files, bad, absent)
 
 
-def _file_by_file(unit: Unit, files: list[InputFile], bad: BadRecords) -> Iterator[pa.Table]:
+def _file_by_file(
+    unit: Unit, files: list[InputFile], bad: BadRecords, absent: dict[str, Absent]
+) -> Iterator[pa.Table]:
     rows: list[tuple] = []
     size = 0
     for file in files:
-        for item in _documents(unit, file, bad):
+        for item in _documents(unit, file, bad, absent):
             if isinstance(item, Record):
                 rows.append((file.name, item.line, *item.value))
                 size += len(item.value[0])

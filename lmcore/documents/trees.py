@@ -117,7 +117,9 @@ class Remote:
     def _add(self, folder: Entry, path: str, infos: list[Mapping[str, Any]]) -> None:
         listed: dict[str, list[Entry]] = {folder.location: []}
         for info in infos:
-            *between, name = info["name"].lstrip("/").removeprefix(path.strip("/")).lstrip("/").split("/")
+            *between, name = (
+                info["name"].lstrip("/").removeprefix(path.strip("/")).removeprefix("/").split("/")
+            )
             if info["type"] == "directory" and between and not name:
                 name = between.pop()
             parent = folder.location
@@ -133,7 +135,7 @@ class Remote:
     def _entry(self, location: str, info: Mapping[str, Any]) -> Entry:
         is_folder = info["type"] == "directory"
         details = None if is_folder else Details(info["size"] or 0, remote_stamp(info))
-        return Entry(location.rpartition("/")[2], location, without_user(location), is_folder, False, details)
+        return Entry(location.rpartition("/")[2], location, location, is_folder, False, details)
 
 
 class WebServer:

@@ -16,6 +16,7 @@ from lmcore.errors import InputError, unknown
 from lmcore.export.formats import Piece, pieces
 from lmcore.export.settings import EXPORT_FORMATS, ExportSettings
 from lmcore.hashing import digest
+from lmcore.redaction import public_url
 
 RECORD, SCRATCH = ".export", ".scratch"
 FILE_NAME = re.compile(
@@ -26,6 +27,7 @@ FILE_NAME = re.compile(
 class _Written(Stored):
     pieces: dict[str, list[StoredFile]]  # by key
     older: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    output: str | None = None  # that a recipe's export follows: a URL, or a path from the export's own folder
 
 
 def export_once(dataset: Dataset, destination: str | Path, format: str) -> dict[str, Any]:
@@ -74,9 +76,22 @@ def is_current(dataset_id: str, settings: ExportSettings) -> bool:
     return bool(written and all(map(Integrity(store).intact, chain(*written.pieces.values()))))
 
 
-def check_destination(settings: ExportSettings) -> None:
+def _output_from(holder: Store, output: str) -> str:
+    return public_url(output) if "://" in output else os.path.relpath(output, holder.root)
+
+
+def check_destination(settings: ExportSettings, output: str) -> None:
     path, holder = settings.path, _holder(settings)
     holder.check_ours()
+    written = holder.load_record(RECORD, _Written)
+    if written and written.output not in (None, _output_from(holder, output)):
+        other = str(written.output)
+        other = other if "://" in other else os.path.normpath(holder.path(other))
+        if open_store(other).is_ours():
+            raise InputError(
+                f"export.path: {path} is the export of {other}. Choose a new path, or delete it and "
+                f"{holder.root}."
+            )
     ours = os.path.islink(path) and os.readlink(path).startswith(os.path.basename(holder.root) + "/")
     empty = os.path.isdir(path) and not os.path.islink(path) and not os.listdir(path)
     if os.path.lexists(path) and not (ours or empty):
@@ -86,10 +101,10 @@ def check_destination(settings: ExportSettings) -> None:
 
 
 def keep_current(
-    dataset: Dataset, settings: ExportSettings, keep: int, pinned: Sequence[str]
+    dataset: Dataset, settings: ExportSettings, output: str, keep: int, pinned: Sequence[str]
 ) -> dict[str, Any]:
     """Switch the link at `settings.path` to an export of `dataset`, sharing the files that have not changed."""
-    check_destination(settings)
+    check_destination(settings, output)
     store = _holder(settings)
     version = _version(dataset.id, settings)
     planned = pieces(dataset, settings.format, store.path(version))
@@ -100,7 +115,7 @@ def keep_current(
         earlier = store.load_record(RECORD, _Written) or _Written(pieces={})
         # Noted first, so that a version that a kill leaves unfinished is removed in its turn.
         history = [version, *(name for name in earlier.older if name != version)]
-        store.save_record(RECORD, _Written(pieces=earlier.pieces, older=history))
+        store.save_record(RECORD, earlier.model_copy(update={"older": history}))
         now, written = {}, 0
         for piece in planned:
             names = [f"{version}/{name}" for name in piece.names]
@@ -130,7 +145,7 @@ def keep_current(
             store.remove_files(
                 [f"{old_version}/{name}" for name in store.names(old_version) if FILE_NAME.fullmatch(name)]
             )
-        store.save_record(RECORD, _Written(pieces=now, older=kept))
+        store.save_record(RECORD, _Written(pieces=now, older=kept, output=_output_from(store, output)))
         integrity.save()
     names = [name for piece in planned for name in piece.names]
     return {"format": settings.format, "path": settings.path, "files": names, "written": written}

@@ -1,20 +1,19 @@
 """Checkpoints: all that a run needs to go on as if it had never stopped."""
 
-import io
 import pickle
 import re
 import zipfile
 from dataclasses import asdict, dataclass
-from typing import IO, Any
+from typing import Any
 
 import torch
 
 from lmcore.errors import DamagedError, InputError, LmcoreError
 from lmcore.training.runs import Run
 from lmcore.training.team import Team
+from lmcore.watched_file import WatchedFile
 
 CHECKPOINT_VERSION = 1
-READ_BYTES = 16 << 20
 ARCHIVE_ERROR = re.compile("PytorchStreamReader|inline_container")  # from torch's own zip reader
 
 
@@ -69,34 +68,6 @@ def save_checkpoint(run: Run, state: State, team: Team, keep: int) -> None:
             run.store.remove(run.checkpoint_name(step))
 
 
-class _WatchedFile(io.RawIOBase):
-    """A file that remembers a failed read, which zipfile and torch would report as a broken archive."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file = file
-        self.error: Exception | None = None
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self.file.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            view = memoryview(buffer).cast("B")
-            for start in range(0, len(view), READ_BYTES):
-                wanted = min(READ_BYTES, len(view) - start)
-                data = self.file.read(wanted)
-                view[start : start + len(data)] = data
-                if len(data) < wanted:
-                    return start + len(data)
-            return len(view)
-        except Exception as error:
-            self.error = error
-            raise
-
-
 def _load_unless_damaged(file: Any) -> Any:
     try:
         if zipfile.ZipFile(file).testzip():
@@ -128,7 +99,7 @@ def read_checkpoint(run: Run, step: int) -> dict[str, Any] | None:
         file = run.store.open(name)
     except FileNotFoundError:
         return None
-    with file, _WatchedFile(file) as watched:
+    with file, WatchedFile(file) as watched:
         try:
             content = _load_unless_damaged(watched)
         except Exception as error:

@@ -34,7 +34,9 @@ def train_in_processes(recipe: Recipe, report: Callable[[dict[str, Any]], None])
         reading, writing = os.pipe()
         with open(reading, "rb") as events:
             workers: list[subprocess.Popen] = []
-            stack.callback(_stop, workers)
+            stack.push(
+                lambda kind, error, traceback: _stop(workers, now=isinstance(error, KeyboardInterrupt))
+            )
             with open(writing, "wb") as output:
                 for rank in range(recipe.train.processes):
                     workers.append(_start(recipe, rank, f"{folder}/meeting", output, log))
@@ -91,9 +93,12 @@ def _ask_to_stop(workers: list[subprocess.Popen]) -> None:
             worker.stdin.close()
 
 
-def _stop(workers: list[subprocess.Popen]) -> None:
+def _stop(workers: list[subprocess.Popen], now: bool) -> None:
+    """`now` is for a second Ctrl-C, which does not wait for a checkpoint."""
     _ask_to_stop(workers)
     for worker in workers:
+        if now:
+            worker.kill()
         worker.wait()
 
 

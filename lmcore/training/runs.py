@@ -17,6 +17,7 @@ from lmcore.recipe import Recipe
 LATEST_MODEL = "model"
 RUN_FORMAT = 2  # from 2, embeddings may grow, and LoRA carries on with the parent's adapter
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MODEL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
 WEIGHTS_NAME = re.compile(r"model(-\d+-of-(?P<files>\d+))?\.safetensors")
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
 # These change how a run is carried out or watched, not the model that it gives.
@@ -198,7 +199,7 @@ class Run:
         """Whether model/ holds all that it takes to load it."""
         names = self.store.names(f"{self.folder}/model")
         weights = [match for name in names if (match := WEIGHTS_NAME.fullmatch(name))]
-        if not ({"config.json", "tokenizer.json", "tokenizer_config.json"} <= set(names) and weights):
+        if not (MODEL_FILES.issubset(names) and weights):
             return False
         if self.record.weights:
             return self.record.weights.items() <= self.weight_sizes().items()

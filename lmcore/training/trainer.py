@@ -68,15 +68,15 @@ class Trainer:
 
         torch.manual_seed(settings.seed)
         self.model = build_model(chosen, longest, dataset.tokenizer, revision)
-        as_released = (
+        is_format_1 = (
             run is not None and run.record.format == 1
         )  # its checkpoints fit the model as it was then
-        fit_embeddings(self.model, dataset.tokenizer, may_grow=not (settings.lora or as_released))
+        fit_embeddings(self.model, dataset.tokenizer, may_grow=not (settings.lora or is_format_1))
         self.parameters = count_parameters(self.model)
         self.lora: Lora | None = None
         if wrapper := adapt(self.model.to(team.device).train(), settings):
             self.lora = Lora(wrapper, inherited_by(run) if run else Inherited())
-            if not as_released:
+            if not is_format_1:
                 self.lora.take_over()
         example = self.data.batches(0, 1)[0].to(team.device)
         with blaming_settings("this model cannot run on the dataset"):

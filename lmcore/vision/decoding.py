@@ -8,6 +8,7 @@ from typing import IO, NamedTuple, cast
 
 from lmcore.errors import LmcoreError
 from lmcore.vision.geometry import MediaError, Visual
+from lmcore.watched_file import WatchedFile
 
 
 class Decoded(NamedTuple):
@@ -22,7 +23,7 @@ def decoding(file: IO[bytes], damaged: str) -> Iterator[IO[bytes]]:
     The type of an error does not tell which it is: Pillow raises OSError for damage, and so does a bucket
     for a timeout. `damaged` starts the MediaError's message.
     """
-    watched = None if type(file) is io.BytesIO else _WatchedFile(file)
+    watched = None if type(file) is io.BytesIO else _QuietFile(file)
     try:
         with blaming_the_file(damaged):
             yield cast(IO[bytes], watched) if watched else file
@@ -45,25 +46,15 @@ def blaming_the_file(damaged: str) -> Iterator[None]:
         raise MediaError(f"{damaged} ({cause})") from None
 
 
-class _WatchedFile(io.BufferedIOBase):
-    """Keeps the first error of a file, and reads as ended from then on.
+class _QuietFile(WatchedFile):
+    """Reads as ended after an error, since FFmpeg's callbacks cannot raise one.
 
     Positions and sizes come from the file's own headers, so wrong ones never reach the real stream.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.error: Exception | None = None
-        self._file, self._position = file, 0
-        self._size = file.seek(0, os.SEEK_END)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
+        super().__init__(file)
+        self._position, self._size = 0, file.seek(0, os.SEEK_END)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         start = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
@@ -75,8 +66,8 @@ class _WatchedFile(io.BufferedIOBase):
         if self.error or left <= 0:
             return b""
         try:
-            self._file.seek(self._position)
-            data = self._file.read(left if size is None or size < 0 else min(size, left))
+            self.file.seek(self._position)
+            data = self.file.read(left if size is None or size < 0 else min(size, left))
         except Exception as error:
             self.error = error
             return b""

@@ -37,6 +37,7 @@ MEDIA_TYPE = pa.struct([("file", pa.string()), ("row_group", pa.int32()), ("row"
 class Resolved(NamedTuple):
     source_hash: int
     pixel_hash: int
+    file_hash: int  # one file may be read both as a picture and as a clip
     shape: Shape
     file: str  # within a version
     row_group: int
@@ -48,7 +49,8 @@ def media_set(media: Sequence[Resolved | str], numbers: Sequence[int]) -> MediaS
     shown = [found for number in numbers if isinstance(found := media[number], Resolved)]
     if not shown or len(shown) < len(numbers):
         return None
-    return MediaSet(frozenset(one.source_hash for one in shown), frozenset(one.pixel_hash for one in shown))
+    stored = frozenset(hash for one in shown for hash in (one.pixel_hash, one.file_hash))
+    return MediaSet(frozenset(one.source_hash for one in shown), stored)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ class MediaSet(NamedTuple):
     """The pictures and clips that one sample shows."""
 
     sources: frozenset[int]  # hashes of their pixels before resizing
-    stored: frozenset[int]  # and after it, when different sources may have become equal
+    stored: frozenset[
+        int
+    ]  # of the pixels after it, when different sources may have become equal, and the files
 
     @property
     def hashes(self) -> frozenset[int]:

@@ -31,7 +31,7 @@ SOURCE = "vision"
 TABLE_VERSION = 2  # raise it when the same rows would give other samples
 PART_SAMPLES = 8192
 MOST_COLUMNS = 100
-NAN_CELLS = ("nan", "NaN")
+NAN_CELLS = ("nan", "NaN", "<NA>")
 
 
 class MediaRef(NamedTuple):

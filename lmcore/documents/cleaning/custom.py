@@ -24,6 +24,7 @@ COMPARE = {
     "!=": pc.not_equal,
 }
 REASON_CHARS = 60
+TRUTH_VALUES = (bool, np.bool_, int, np.integer, re.Match, type(None))
 ONE_AT_A_TIME = "To take one text at a time, name its parameter `text`."
 
 
@@ -100,9 +101,9 @@ def _reason(name: str, result: object) -> str:
     match result:
         case str():
             return "" if result.strip() else name
-        case bool() | np.bool_() | int() | re.Match() | None:
+        case _ if isinstance(result, TRUTH_VALUES):
             return "" if result else name
-        case (bool() | np.bool_() as keep, str() | None as why):
+        case (keep, str() | None as why) if isinstance(keep, TRUTH_VALUES):
             if keep:
                 return ""
             why = " ".join((why or "").split())[:REASON_CHARS].encode(errors="replace").decode()

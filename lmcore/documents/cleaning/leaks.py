@@ -18,11 +18,12 @@ from lmcore.documents.cleaning.shingles import shingles, shingles_of_sizes, word
 from lmcore.documents.files import InputFile
 from lmcore.documents.readers import fault, file_format, never_found, read_records, with_optional_fields
 from lmcore.documents.readers.fields import document_text, lookup
-from lmcore.documents.readers.records import Broken, Record, Request
+from lmcore.documents.readers.records import Absent, Broken, Record, Request
 from lmcore.errors import InputError
 
 RECORDS_AT_ONCE = 1024
 FEWEST_WORDS = 5  # a shorter item, such as "None of the above", is in documents that never saw it
+QUESTION_NAMES = ("question", "query", "prompt", "problem", "goal", "instruction", "input")
 SIEVE_BITS = 24
 
 
@@ -33,7 +34,7 @@ class Index(StoredFile):
 
 class _Item(NamedTuple):
     text: str
-    quotable: list[str]  # what a document may quote alone: a record's longest field, or each line of a file
+    quotable: list[str]  # what a document may quote alone: a record's question or longest field, or a line
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Itera
         whole_rows=True,
         records=settings.records,
     )
-    absent: dict[str, str | None] = {}
+    absent: Absent = {}
     for file in files:
         # A table may have no header, as MMLU's have not, and reading it as text loses no row to one.
         headless = not settings.text and file_format(file, request)[0] in ("csv", "tsv")
@@ -115,8 +116,9 @@ def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Itera
 def _quotable(value: Any, text: str, fields: Sequence[str], is_table: bool) -> list[str]:
     """A question is often quoted without its choices. A choice alone may be any common sentence."""
     if isinstance(value, dict):
-        named = [lookup(value, field) for field in fields] or value.values()
-        return [max((one for one in named if isinstance(one, str)), key=len, default="")]
+        texts = [one for one in value.values() if isinstance(one, str)]
+        named = [one for field in fields or QUESTION_NAMES if isinstance(one := lookup(value, field), str)]
+        return named if fields else [max(texts, key=len, default=""), *named]
     if is_table:
         rows = csv.reader(text.splitlines(), delimiter="\t" if "\t" in text.partition("\n")[0] else ",")
         return [max(row, key=len) for row in rows if row]

@@ -1,7 +1,7 @@
 """One streaming reader for each format, behind one function."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import IO
 
@@ -20,7 +20,7 @@ from lmcore.documents.readers.archives import decompressed
 from lmcore.documents.readers.fields import MISSING, field_names, lookup, no_such_field
 from lmcore.documents.readers.nesting import unnest
 from lmcore.documents.readers.opening import fault, opened
-from lmcore.documents.readers.records import Item, Record, Request, Span, Unreadable
+from lmcore.documents.readers.records import Absent, Item, Record, Request, Span, Unreadable
 from lmcore.documents.readers.streams import decode, read_chunks, recode
 
 __all__ = ["fault", "file_format", "read_records"]
@@ -33,28 +33,18 @@ TEXT_READERS: dict[str, Callable[[Iterator[str], Request], Iterator[Item]]] = {
 }
 
 
-def read_records(file: InputFile, request: Request, span: Span | None = None) -> Iterator[Item]:
+def read_records(
+    file: InputFile, request: Request, span: Span | None = None, absent: Absent | None = None
+) -> Iterator[Item]:
     """The records of a file, or of a span of it. A fault of the whole file is an InputError."""
-    if len(request.fields) > 1 and not request.whole_rows:
-        return with_optional_fields(_read(file, request, span), request.fields, {})
-    return _read(file, request, span)
-
-
-def read_noting_absent(
-    file: InputFile, request: Request, span: Span | None, absent: dict[str, str | None]
-) -> Iterator[Item]:
-    """As `read_records`, and fills `absent` as `with_optional_fields` does."""
     items = _read(file, request, span)
-    return with_optional_fields(items, request.fields, absent) if len(request.fields) > 1 else items
+    if len(request.fields) > 1 and not request.whole_rows:
+        return with_optional_fields(items, request.fields, {} if absent is None else absent)
+    return items
 
 
-def with_optional_fields(
-    items: Iterator[Item], fields: Sequence[str], absent: dict[str, str | None]
-) -> Iterator[Item]:
-    """Give a record that has only some of the fields nulls for the rest.
-
-    For each field, `absent` gets the message for the first record without it, or None once a record has it.
-    """
+def with_optional_fields(items: Iterator[Item], fields: Sequence[str], absent: Absent) -> Iterator[Item]:
+    """Give a record that has only some of the fields nulls for the rest, and note those in `absent`."""
     for item in items:
         if isinstance(item, Record) and isinstance(item.value, dict):
             lacking = [field for field in fields if lookup(item.value, field) is MISSING]
@@ -68,7 +58,7 @@ def with_optional_fields(
         yield item
 
 
-def never_found(absent: Sequence[Mapping[str, str | None]]) -> str | None:
+def never_found(absent: Sequence[Absent]) -> str | None:
     """The message for a field that no record has, given what was noted in each file or part of one."""
     found = {field for one in absent for field, reason in one.items() if reason is None}
     return next((reason for one in absent for field, reason in one.items() if field not in found), None)

@@ -229,7 +229,7 @@ def _are_whole_rows(lines: Sequence[str], width: int) -> bool:
     if width < 2 or not rest or first.count("\t") < width - 1:
         return False
     # A line that is indented with a tab, as code is, does not look like the row that it follows.
-    is_row = [line.count("\t") >= width - 1 and (line[0] != "\t" or first[0] == "\t") for line in rest]
+    is_row = [line.count("\t") == width - 1 and (line[0] != "\t" or first[0] == "\t") for line in rest]
     return is_row[-1] and sum(is_row) * 2 >= len(rest)
 
 

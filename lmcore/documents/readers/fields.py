@@ -1,6 +1,7 @@
 """Getting a document's text out of a record's fields."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from lmcore.documents.readers.records import MAX_RECORD_BYTES, TOO_LARGE, UNDECODABLE, Broken, Record
@@ -105,16 +106,35 @@ def _not_in_record(field: str, record: Mapping[str, Any]) -> str:
     return reason
 
 
+def _values(record: Mapping[str, Any], fields: Sequence[str]) -> list[tuple[str, Any]]:
+    """Look the fields up in order. Neighbours in one list, such as qa.question and qa.answer, go item by item."""
+    if len(fields) == 1:
+        return [(fields[0], lookup(record, fields[0]))]
+    values: list[tuple[str, Any]] = []
+    for outer, group in groupby(fields, lambda field: field.rpartition(".")[0]):
+        found = [(field, lookup(record, field)) for field in group]
+        items = lookup(record, outer) if outer and len(found) > 1 else None
+        if isinstance(items, list) and merged(items):
+            present = [field for field, value in found if isinstance(value, list)]
+            values += [pair for pair in found if pair[0] not in present]
+            each = (
+                (field, _of_each([item], field.rpartition(".")[2])) for item in items for field in present
+            )
+            values += [pair for pair in each if pair[1] is not MISSING]
+        else:
+            values += found
+    return values
+
+
 def document_text(record: Record, fields: Sequence[str]) -> bytes | Broken:
     """The record's text as UTF-8. Several fields, or a list of lines, are joined with line breaks."""
     line, value = record
     pieces: list[Any] = []
     if isinstance(value, dict):
-        for field in fields:
-            found = lookup(value, field)
+        for field, found in _values(value, fields):
             if found is MISSING:
                 return Broken(line, _not_in_record(field, value))
-            if not found and isinstance(found, str | bytes | None):
+            if (not found and isinstance(found, str | bytes | None)) or found != found:  # pandas' null is NaN
                 continue
             for piece in found if isinstance(found, list) else [found]:
                 if not isinstance(piece, str | bytes | None):

@@ -23,6 +23,8 @@ from lmcore.errors import listing
 LINES_NAMES = ("lines", "paragraphs", "verses", "stanzas", "sentences", "tokens", "words")
 SPLIT_NAMES = ("train", "validation", "valid", "val", "dev", "test")
 MAX_DEPTH = 6
+OWN_TEXT_CHARS = 200  # more than a version, a date and an address take
+POST_NAMES = ("body", "content", "article", "post", "selftext")
 
 
 class Sample(list[Any]):
@@ -74,7 +76,17 @@ def find_layout(top: dict[str, Any], request: Request, is_line: bool) -> Layout:
     if len(best) > 1:
         best.sort(key=lambda layout: -_size(_at(top, layout.keys)) if layout.keys else 0)
         raise _unclear([layout.place for layout in best])
+    if best[0].keys and not _is_records_name(best[0].keys[0]) and _has_own_text(top, best[0].keys[0]):
+        raise _unclear([best[0].place, TOP_LEVEL])
     return best[0]
+
+
+def _has_own_text(top: dict[str, Any], key: str) -> bool:
+    """Whether the object looks like a post with its replies under `key`, and not like a wrapper around those."""
+    strings = {name: value for name, value in top.items() if isinstance(value, str)}
+    if any(fold(name) in POST_NAMES for name in strings):
+        return True
+    return _size(strings) > max(OWN_TEXT_CHARS, _size(top[key]) / 4)
 
 
 def _unclear(places: list[str]) -> UnclearRecords:

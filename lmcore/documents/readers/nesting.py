@@ -114,13 +114,14 @@ def no_records_at(place: str, value: Any) -> str:
 
 
 def unnest(items: Iterator[Item], request: Request, whole_file: bool = True) -> Iterator[Item]:
-    """Replace each record by those inside it, if `records` says so or the text is two lists deep."""
+    """Replace each record by those inside it, if `records` says so or the way to the text does."""
     if request.records == TOP_LEVEL:
         return items
     if request.records:
         return _named(items, request, tuple(request.records.split(".")), whole_file)
-    if any(field.count(".") > 1 for field in request.fields):
-        return _two_lists_deep(items, request)
+    starts = [field.partition(".")[0].lower() for field in request.fields if "." in field]
+    if any(field.count(".") > 1 for field in request.fields) or set(starts).intersection(RECORDS_NAMES):
+        return _evident(items, request)
     return items
 
 
@@ -141,11 +142,13 @@ def _named(items: Iterable[Item], request: Request, keys: Keys, whole_file: bool
         raise Unreadable(first_miss.reason, first_miss.line)
 
 
-def _two_lists_deep(items: Iterable[Item], request: Request) -> Iterator[Item]:
+def _evident(items: Iterable[Item], request: Request) -> Iterator[Item]:
+    """Unnest text that is two lists deep, or in a list with a name such as `data`."""
     for item in items:
         if isinstance(item, Record) and isinstance(item.value, dict):
             ways = [lists_on_the_way(item.value, field) for field in request.fields]
-            if max(map(len, ways)) > 1 and (keys := innermost_shared(ways)):
+            keys = innermost_shared(ways)
+            if keys and (max(map(len, ways)) > 1 or keys[0].lower() in RECORDS_NAMES):
                 yield from _inside(item.line, item.value, keys, request, keys)
                 continue
         yield item

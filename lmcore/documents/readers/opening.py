@@ -3,11 +3,12 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from lmcore.documents.files import InputFile
 from lmcore.documents.readers.records import Unreadable
 from lmcore.errors import InputError
+from lmcore.watched_file import WatchedFile
 
 
 def fault(file: InputFile, line: int | None, reason: str) -> InputError:
@@ -22,7 +23,7 @@ def opened(file: InputFile) -> Iterator[IO[bytes]]:
             if isinstance(raw, io.BytesIO):  # a small file, read already
                 yield raw
                 return
-            watched = _Watched(raw)
+            watched = WatchedFile(raw)
             try:
                 yield cast(IO[bytes], watched)
             except Exception:
@@ -36,33 +37,3 @@ def opened(file: InputFile) -> Iterator[IO[bytes]]:
         if isinstance(error, FileNotFoundError):
             file.check_unchanged()
         raise fault(file, None, error.strerror or "it cannot be opened") from None
-
-
-class _Watched(io.BufferedIOBase):
-    """A stream that remembers the error that reading it raised."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self.error: Exception | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._stream.tell()
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        return self._watch(self._stream.seek, offset, whence)
-
-    def read(self, size: int | None = -1) -> bytes:
-        return self._watch(self._stream.read, -1 if size is None else size)
-
-    def _watch(self, method: Any, *arguments: int) -> Any:
-        try:
-            return method(*arguments)
-        except Exception as error:
-            self.error = error
-            raise

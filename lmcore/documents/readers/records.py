@@ -10,6 +10,8 @@ import pyarrow as pa
 MAX_RECORD_BYTES = 256 << 20
 BATCH_BYTES = 4 << 20
 TOP_LEVEL = "."  # as `records`: each top-level object of a JSON file is one record
+# For each field: the message for the first record that lacks it, or None once a record has it.
+Absent = dict[str, str | None]
 Quotes = bool | Literal["backslash"]
 
 
