@@ -46,9 +46,8 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
         listing = without(listings[name], same_fields)
         listing = without(listing, _plain_text(listing, recipe.request_for(name), taken.values()))
         for other_place, files in held_out.items():
-            other_records = (
-                place and other_place and place != other_place
-            )  # as a file's `train` and `test` are
+            # One JSON file may have its training records under one key, and its held-out ones under another.
+            other_records = place and other_place and place != other_place
             if source.split != "validation" and not other_records:
                 listing = without(listing, files)
         if source.weight and not listing.files:
