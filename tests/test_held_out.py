@@ -2,13 +2,17 @@
 
 import random
 
+import pyarrow as pa
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from lmcore import Dataset
 from lmcore.build.plan import plan
 from lmcore.dataset.verification import find_problems
 from lmcore.documents.cleaning import merging
+from lmcore.documents.loading import split_hash, split_hashes, text_hashes
 from lmcore.recipe import load_recipe
 
 from support import prepare, sentences, write_jsonl, write_picture, write_recipe, write_rows
@@ -151,3 +155,9 @@ def test_one_file_may_hold_both_splits(tmp_path, keys):
     sources["test"]["split"] = "validation"
     prepare(write_recipe(tmp_path, sources=sources, split={"validation": 0}))
     assert sides(tmp_path) == [set(parts["train"]), set(parts["test"])]
+
+
+@given(st.lists(st.text(" \r\n\t\x85\u3000\ufeffa\xe9\u8bd7", max_size=8), min_size=1, max_size=6))
+def test_a_batch_has_the_split_hashes_of_its_texts(texts):
+    batch = pa.array(texts, pa.large_string())
+    assert split_hashes(batch, text_hashes(batch)).tolist() == list(map(split_hash, texts))

@@ -12,12 +12,24 @@ ABOUT_THE_FOLDER = re.compile(
     r"(readme([._-][a-z]{2}([_-][a-z]{2})?)?|licen[cs]e(-\w+)?|copying|notice|changelog)(\.(md|txt|rst))?",
     re.IGNORECASE,
 )
+# Endings are tested apart, since a pattern that starts with .* is slow over many files.
+ENDINGS = (
+    ":zone.identifier",
+    ".crc",
+    ".md5",
+    ".sha1",
+    ".sha256",
+    ".lock",
+    ".crdownload",
+    ".bak",
+    ".orig",
+    ".tmp",
+    "~",
+)
 COMPANION = re.compile(
-    r""".*:zone\.identifier
-    | _success | _(common_)?metadata | _(started|committed)_\d+ | _delta_log | _temporary
+    r"""_success | _(common_)?metadata | _(started|committed)_\d+ | _delta_log | _temporary
     | dataset_(info|infos|dict)\.json | citation\.cff | (md5|sha\d+)sums(\.txt)?
-    | .*\.(crc|md5|sha1|sha256|lock|crdownload|bak|orig|tmp) | thumbs\.db | desktop\.ini | __macosx | __pycache__
-    | lost\+found | ~\$.* | .*~""",
+    | thumbs\.db | desktop\.ini | __macosx | __pycache__ | lost\+found | ~\$.*""",
     re.IGNORECASE | re.VERBOSE,
 )
 # These are companions only beside a dataset_info.json, in a dataset saved by Hugging Face or TFDS.
@@ -27,6 +39,7 @@ DATASET_COMPANION = re.compile(r"state\.json|features\.json|cache-[0-9a-f_of]+\.
 def is_companion(entry: Entry, siblings: Collection[str]) -> bool:
     return bool(
         entry.name.startswith(".")
+        or entry.name.lower().endswith(ENDINGS)
         or COMPANION.fullmatch(entry.name)
         or (not entry.is_folder and ABOUT_THE_FOLDER.fullmatch(entry.name))
         or ("dataset_info.json" in siblings and DATASET_COMPANION.fullmatch(entry.name))

@@ -59,10 +59,16 @@ class InputFile:
 
     def check_unchanged(self) -> None:
         try:
-            now = details_of(self.location)
+            if "://" not in self.location:
+                unchanged = stamp_of(os.stat(self.location)) == self.stamp
+            else:
+                now = details_of(self.location)
+                unchanged = now.size == self.size and (
+                    now.stamp == self.stamp or self.stamp.endswith(UNRELIABLE)
+                )
         except FileNotFoundError:
-            raise changed(self.location) from None
-        if now.size != self.size or (now.stamp != self.stamp and not self.stamp.endswith(UNRELIABLE)):
+            unchanged = False
+        if not unchanged:
             raise changed(self.location)
 
 

@@ -9,6 +9,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from lmcore.dataset.store import OUTPUT_MARKER
@@ -63,7 +64,7 @@ def list_files(
                 chosen[found.identity] = min(other, found)
                 passed_over.add(max(other, found).location)
     passed_over.difference_update(found.location for found in chosen.values())
-    named = sorted(_names(roots, chosen.values()).items())
+    named = sorted(_names(roots, chosen.values()).items(), key=itemgetter(0))
     return Listing(
         files=[InputFile(one.location, name, *one.details[:3]) for name, one in named],
         passed_over=sorted(set(map(_shown, passed_over))),
@@ -136,7 +137,7 @@ class _Walk:
         """Take the folder's files, and return the folders to visit next."""
         end = len(self.pattern)
         deep = any(step == end or self.pattern[step] == "**" for step in folder.steps)
-        entries = sorted(self.tree.children(folder.entry, deep))
+        entries = sorted(self.tree.children(folder.entry, deep), key=attrgetter("name"))
         names = {entry.name for entry in entries}
         if OUTPUT_MARKER in names or folder.entry.real in self.never:
             self.passed_over.append(folder.entry.location)
@@ -170,6 +171,8 @@ class _Walk:
     def _is_unwanted(self, entry: Entry, path: str, siblings: Collection[str]) -> bool:
         if is_companion(entry, siblings) and entry.name not in self.pattern:
             return True
+        if not self.exclude:
+            return False
         # A broken link may stand for a folder.
         may_be_folder = entry.is_folder or (entry.is_link and not os.path.exists(entry.location))
         return self.is_excluded(f"{path}/" if may_be_folder else path)

@@ -234,20 +234,19 @@ def split_hash(text: str) -> int:
 
 def split_hashes(text: pa.LargeStringArray, hashes: np.ndarray) -> np.ndarray:
     """Return each text's `split_hash`, without decoding any. `hashes` are those of the texts as they are."""
-    offsets, data = string_bytes(text)
-    if not len(data):
-        return hashes
-    # Only the few that differ are hashed again.
-    first, last = data.take(offsets[:-1], mode="clip"), data.take(offsets[1:] - 1, mode="clip")
-    suspects = (np.minimum(first, last) <= ord(" ")) | (np.maximum(first, last) >= 0x80)
-    suspects[np.searchsorted(offsets, np.flatnonzero(data == ord("\r")), "right") - 1] = True
-    rows = np.flatnonzero(suspects)
-    trimmed_offsets, trimmed = string_bytes(pc.utf8_trim(text.take(rows), SPACES))
-    hashes = hashes.copy()
-    hashes[rows] = [
-        xxhash.xxh3_64_intdigest(trimmed[start:end].tobytes().replace(b"\r\n", b"\n"))
-        for start, end in pairwise(trimmed_offsets.tolist())
-    ]
+    offsets = string_bytes(text).offsets
+    trimmed_offsets, trimmed = string_bytes(pc.utf8_trim(text, SPACES))
+    hashes, view, bounds = hashes.copy(), trimmed.data, trimmed_offsets.tolist()
+    # Only those that differ are hashed again, and only those with a CR are copied.
+    rows = np.flatnonzero(np.diff(trimmed_offsets) != np.diff(offsets)).tolist()
+    hashes[rows] = np.array(
+        [xxhash.xxh3_64_intdigest(view[bounds[row] : bounds[row + 1]]) for row in rows], np.uint64
+    )
+    returns = np.flatnonzero(trimmed == ord("\r"))
+    for row in np.unique(np.searchsorted(trimmed_offsets, returns, "right") - 1).tolist():
+        hashes[row] = xxhash.xxh3_64_intdigest(
+            bytes(view[bounds[row] : bounds[row + 1]]).replace(b"\r\n", b"\n")
+        )
     return hashes
 
 
