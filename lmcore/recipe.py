@@ -72,15 +72,7 @@ class Recipe(Settings):
 
         source = self.sources[name]
         metadata = self.clean.metadata_fields if source.filters else ()
-        return Request(
-            source.text,
-            source.format,
-            source.encoding,
-            source.separator,
-            source.quotes,
-            metadata,
-            records=source.records,
-        )
+        return Request.of(source, source.text, separator=source.separator, metadata=metadata)
 
     def check_paths_exist(self) -> None:
         """The commonest mistake, found without listing anything."""

@@ -392,3 +392,10 @@ def test_a_file_in_which_no_record_has_a_field_is_named(tmp_path):
     write_rows(tmp_path / "data/b.jsonl", [{"q": "Three", "answer": "No"}])
     recipe = write_recipe(tmp_path, sources={"docs": {"path": "data", "text": ["q", "a"]}})
     assert [prepare(recipe)["missing_fields"] for _ in range(2)] == [{"a": ["docs: b.jsonl"]}] * 2
+
+
+def test_a_datasets_name_beside_many_strings_is_no_title(tmp_path):
+    write_rows(tmp_path / "data/a.json", [{"name": "set", "version": "1.0", "text": sentences(30)}])
+    with pytest.raises(InputError, match="Set `records: text`"):
+        documents(tmp_path)
+    assert documents(tmp_path, records="text") == sentences(30)

@@ -247,15 +247,7 @@ class _Reader:
     def _request(self) -> Request:
         settings = self.job.settings
         fields = tuple(name for role in USUAL_NAMES for name in names_for(role, settings.columns))
-        return Request(
-            fields,
-            settings.format,
-            settings.encoding,
-            None,
-            settings.quotes,
-            whole_rows=True,
-            records=settings.records,
-        )
+        return Request.of(settings, fields, whole_rows=True)
 
     def _table_rows(self, table: InputFile) -> Iterator[tuple[InputFile, Record | Broken]]:
         settings = self.job.settings

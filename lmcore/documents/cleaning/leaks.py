@@ -80,15 +80,7 @@ def write_index(job: IndexJob) -> Index:
 
 
 def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[_Item]:
-    request = Request(
-        settings.text,
-        settings.format,
-        settings.encoding,
-        None,
-        settings.quotes,
-        whole_rows=True,
-        records=settings.records,
-    )
+    request = Request.of(settings, settings.text, whole_rows=True)
     absent: Absent = {}
     for file in files:
         # A table may have no header, as MMLU's have not, and reading it as text loses no row to one.

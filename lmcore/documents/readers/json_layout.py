@@ -22,6 +22,17 @@ from lmcore.errors import listing
 
 LINES_NAMES = ("lines", "paragraphs", "verses", "stanzas", "sentences", "tokens", "words")
 SPLIT_NAMES = ("train", "validation", "valid", "val", "dev", "test")
+ABOUT_A_DATASET = (
+    "name",
+    "dataset",
+    "version",
+    "description",
+    "license",
+    "licence",
+    "split",
+    "language",
+    "status",
+)
 MAX_DEPTH = 6
 OWN_TEXT_CHARS = 200  # more than a version, a date and an address take
 POST_NAMES = ("body", "content", "article", "post", "selftext")
@@ -238,7 +249,9 @@ def _columns(node: dict[str, Any], steps: list[tuple[str, str]], keys: Keys, is_
         return None
     if _is_records_name(key) and len(steps) == 1 and not is_line:
         return Layout("rows", (*keys, key))
-    has_title = any(isinstance(value, str) for value in node.values())
+    has_title = any(
+        isinstance(value, str) and fold(name) not in ABOUT_A_DATASET for name, value in node.items()
+    )
     as_long = [one for one in node.values() if isinstance(one, list) and _length(one) == _length(column)]
     if _length(column) > SHORT_LIST and (len(as_long) > 1 or not has_title) and not is_line:
         place = ".".join((*keys, key))

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
+
+from lmcore.documents.settings import FileSettings
 
 MAX_RECORD_BYTES = 256 << 20
 BATCH_BYTES = 4 << 20
@@ -26,6 +28,10 @@ class Request:
     # Yield every field as Python values. A table then needs only one of `fields`, if any are named.
     whole_rows: bool = False
     records: str | None = None  # where a JSON file keeps its records, if the recipe says
+
+    @classmethod
+    def of(cls, saved: FileSettings, fields: tuple[str, ...], **others: Any) -> Self:
+        return cls(fields, saved.format, saved.encoding, quotes=saved.quotes, records=saved.records, **others)
 
 
 class Span(NamedTuple):
