@@ -7,8 +7,10 @@ import subprocess
 import sys
 import time
 import uuid
+from datetime import timedelta
 
 import pytest
+from moto.s3.models import s3_backends
 
 from lmcore import Dataset, retrying
 from lmcore.build.build import Build
@@ -52,6 +54,12 @@ def pin(output):
     return versions.set_pin(open_store(output), None, True)
 
 
+def age_objects(bucket, days):
+    (backend,) = (one for account in s3_backends.values() for one in account.values())
+    for key in backend.get_bucket(bucket).keys.values():
+        key.last_modified -= timedelta(days=days)
+
+
 def content(output, version):
     store, folder = open_store(output), f"versions/{version}"
     return {name: store.read(f"{folder}/{name}") for name in store.walk(folder)}
@@ -67,6 +75,8 @@ def test_gc_goes_by_manifests_and_not_by_the_cache(output, tmp_path, harm):
             store.write(f"cache/builds/{name}", b"{")
         else:
             store.remove(f"cache/builds/{name}")
+    if not store.is_local:
+        age_objects(output.split("/")[2], days=2)  # so that nothing is spared for being new
     assert retention.collect(output, 1, False)["versions"] == [old]
     assert [find_problems(Dataset.open(output, version)) for version in (pinned, current)] == [[], []]
 
