@@ -15,7 +15,8 @@ LASTING_ERRORS = {
     errno.ELOOP,
     errno.ENAMETOOLONG,
 }
-LASTING_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
+# Not FileExistsError, which os.makedirs also raises when it fails to look at a folder that is there.
+LASTING_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 # When a connection fails, the clients under fsspec raise errors of their own that are no OSError.
 STORAGE_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "httpx", "httpx2", "httpcore")
 

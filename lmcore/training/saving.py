@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -99,12 +100,20 @@ def _save_with_generation_config(model: Any, tokenizer: Tokenizer, folder: Path)
 
 
 def _save_tokenizer(tokenizer: Tokenizer, config: Any, folder: Path) -> None:
-    for name, content in tokenizer.files().items():
-        (folder / name).write_bytes(content)
-    loaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-    if type(loaded) is not transformers.PreTrainedTokenizerFast:
+    files = tokenizer.files()
+    if not _loads_as_it_is(files, config):
         # For some model types, such as qwen2, AutoTokenizer insists on a class that splits text by its own rules.
         # In this file, the key only makes that class take tokenizer.json as it is. It lets no code run.
-        file = folder / "tokenizer_config.json"
-        keys = {"unk_token": None} | json.loads(file.read_bytes()) | {"trust_remote_code": True}
-        file.write_text(json.dumps(keys, indent=2, sort_keys=True))
+        keys = {"unk_token": None} | json.loads(files["tokenizer_config.json"]) | {"trust_remote_code": True}
+        files["tokenizer_config.json"] = json.dumps(keys, indent=2, sort_keys=True).encode()
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+
+
+def _loads_as_it_is(files: dict[str, bytes], config: Any) -> bool:
+    """Try it away from the output's disk, since transformers takes a file that it cannot reach for a missing one."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+        loaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    return type(loaded) is transformers.PreTrainedTokenizerFast
