@@ -28,7 +28,7 @@ def check_owner(store: Store, recipe: Recipe, current: Manifest | None) -> None:
     try:
         owner = Owner.model_validate_json(store.read(OWNER))
     except FileNotFoundError:
-        if current and "sources" not in current.settings:
+        if current and current.is_from_first_release:
             _check_by_names(store, recipe, current)
         return
     except ValidationError:

@@ -160,7 +160,7 @@ def _reasons(build: Build, rebuild_vocab: bool, unexplained: bool) -> list[str]:
         reasons.append(
             "--rebuild-vocab was given" if rebuild_vocab else "the tokenizer's settings or files changed"
         )
-    elif unexplained and "sources" not in build.previous.settings:
+    elif unexplained and build.previous.is_from_first_release:
         reasons.append("an earlier lmcore made the current version")
     elif unexplained:
         reasons.append("some of the cache is damaged or missing")

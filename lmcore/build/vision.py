@@ -275,8 +275,7 @@ class VisionStages:
     def short_name(self, file: InputFile) -> str:
         """A media file from a table is named by its whole path, which would change if the folder moved."""
         first = self.listing.files[0]
-        location = public_url(first.location) if "://" in first.location else first.location
-        return file.name.removeprefix(location.removesuffix(first.name))
+        return file.name.removeprefix(public_url(first.location).removesuffix(first.name))
 
     def unused_columns(self) -> list[str]:
         used = (

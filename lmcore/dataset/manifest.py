@@ -100,6 +100,11 @@ class Manifest(Stored):
     locations: dict[str, str] = Field(default_factory=dict)  # on object storage: where each path really is
 
     @property
+    def is_from_first_release(self) -> bool:
+        """Release 0.1.0 recorded no settings for the sources."""
+        return "sources" not in self.settings
+
+    @property
     def files(self) -> list[StoredFile]:
         """Every file of the version but the manifest."""
         return [*self.tokens, *self.samples, *self.media, *self.other_files]

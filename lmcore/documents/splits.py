@@ -71,9 +71,8 @@ def split_batches(
     for batch in read_part(store, part, SCHEMA.names):
         rows = slice(rows.stop, rows.stop + len(batch))
         keep, starts = kept[rows].copy(), all_starts[rows]
-        validation = (
-            starts < batch["text_bytes"].to_numpy() / 2
-        )  # the nearer side, for a row with no line end
+        # A row with no line end goes to the nearer side.
+        validation = starts < batch["text_bytes"].to_numpy() / 2
         pieces: list[tuple[Split, pa.Table]] = []
         for row in np.flatnonzero(keep & (starts > 0) & (starts != NEVER)):
             if halves := _cut_at_line_end(batch.slice(row, 1), starts[row]):

@@ -68,9 +68,8 @@ class Trainer:
 
         torch.manual_seed(settings.seed)
         self.model = build_model(chosen, longest, dataset.tokenizer, revision)
-        is_format_1 = (
-            run is not None and run.record.format == 1
-        )  # its checkpoints fit the model as it was then
+        # The checkpoints of such a run fit the model as it was then.
+        is_format_1 = run is not None and run.record.format == 1
         fit_embeddings(self.model, dataset.tokenizer, may_grow=not (settings.lora or is_format_1))
         self.parameters = count_parameters(self.model)
         self.lora: Lora | None = None

@@ -19,9 +19,8 @@ class MediaSet(NamedTuple):
     """The pictures and clips that one sample shows."""
 
     sources: frozenset[int]  # hashes of their pixels before resizing
-    stored: frozenset[
-        int
-    ]  # of the pixels after it, when different sources may have become equal, and the files
+    # Hashes of the files, and of the pixels after resizing, when different sources may have become equal.
+    stored: frozenset[int]
 
     @property
     def hashes(self) -> frozenset[int]:
