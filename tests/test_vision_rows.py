@@ -207,6 +207,12 @@ def test_a_caption_that_another_replaces_is_listed(recipe, tmp_path):
     assert prepare(recipe(path="data"))["passed_over"] == [str(tmp_path / "data/0.txt")]
 
 
+def test_an_unused_file_whose_name_is_not_utf8_is_listed_as_valid_text(recipe, tmp_path):
+    (tmp_path / "data/0.txt").write_text("one")
+    (tmp_path / "data" / os.fsdecode(b"caf\xe9.txt")).write_text("a note")
+    assert prepare(recipe(path="data"))["passed_over"] == [f"{tmp_path}/data/caf\\xe9.txt"]
+
+
 @pytest.mark.parametrize("call", ["stat", "lstat"])
 @pytest.mark.parametrize("number", [errno.EIO, errno.EACCES])
 def test_a_file_that_cannot_be_read_now_is_not_skipped(recipe, monkeypatch, call, number):

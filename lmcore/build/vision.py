@@ -7,7 +7,7 @@ from functools import cached_property
 from lmcore.dataset.integrity import Integrity
 from lmcore.dataset.manifest import VisionEntry, Vocabulary
 from lmcore.dataset.store import Store, StoredFile
-from lmcore.documents.files import InputFile, Listing
+from lmcore.documents.files import InputFile, Listing, shown_location
 from lmcore.documents.fingerprints import FingerprintJob, Fingerprints
 from lmcore.documents.readers import fault
 from lmcore.documents.readers.fields import fold
@@ -16,7 +16,7 @@ from lmcore.errors import InputError
 from lmcore.errors import listing as quoted
 from lmcore.hashing import digest
 from lmcore.recipe import Recipe
-from lmcore.redaction import public_url, redact
+from lmcore.redaction import public_url
 from lmcore.vision.keys import LOSS_FLAGS
 from lmcore.vision.locating import NoFileError, locate, sort_files
 from lmcore.vision.media import MediaItem, MediaJob, MediaShard
@@ -295,7 +295,7 @@ class VisionStages:
     def passed_over(self) -> list[str]:
         used = {file.stamp for file in self.media_files}
         unused = [file.location for file in self.sorted.unused if file.stamp not in used]
-        return self.listing.passed_over + [redact(one) if "://" in one else one for one in unused]
+        return self.listing.passed_over + list(map(shown_location, unused))
 
     def account(self) -> VisionEntry | None:
         if not self.settings:

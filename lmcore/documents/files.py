@@ -11,6 +11,7 @@ from typing import IO, NamedTuple
 
 from lmcore.dataset.store import stamp_of
 from lmcore.errors import FileChangedError, InputError
+from lmcore.redaction import redact
 from lmcore.remote import UNRELIABLE, filesystem, is_web, reaching, remote_stamp
 
 READ_WHOLE_BYTES, TINY_BYTES = 1 << 16, 1 << 14
@@ -101,6 +102,11 @@ def describe_file(location: str, name: str) -> InputFile:
 def as_utf8_name(name: str) -> str:
     """A file name need not be valid UTF-8, but a Parquet string must."""
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def shown_location(location: str) -> str:
+    """A file's location as valid text, and with no credentials."""
+    return redact(location) if "://" in location else as_utf8_name(location)
 
 
 def details_of(location: str) -> Details:

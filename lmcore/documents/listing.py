@@ -14,10 +14,18 @@ from typing import NamedTuple
 
 from lmcore.dataset.store import OUTPUT_MARKER
 from lmcore.documents.companions import is_companion, stale_shards
-from lmcore.documents.files import Details, InputFile, Listing, as_utf8_name, changed, details_of
+from lmcore.documents.files import (
+    Details,
+    InputFile,
+    Listing,
+    as_utf8_name,
+    changed,
+    details_of,
+    shown_location,
+)
 from lmcore.documents.trees import Entry, Tree, follow, tree_for
 from lmcore.errors import InputError, UnavailableError, matches_nothing, may_pass
-from lmcore.redaction import public_url, redact
+from lmcore.redaction import public_url
 
 
 class _Found(NamedTuple):
@@ -55,7 +63,7 @@ def list_files(
         with _explaining(path):
             roots.append(walk.start(path))
         if not walk.found:
-            passed = ", ".join(map(_shown, walk.passed_over[:5]))
+            passed = ", ".join(map(shown_location, walk.passed_over[:5]))
             raise InputError(matches_nothing(path) + (f" Passed over: {passed}." if passed else ""))
         passed_over.update(walk.passed_over)
         for found in walk.found:
@@ -67,7 +75,7 @@ def list_files(
     named = sorted(_names(roots, chosen.values()).items(), key=itemgetter(0))
     return Listing(
         files=[InputFile(one.location, name, *one.details[:3]) for name, one in named],
-        passed_over=sorted(set(map(_shown, passed_over))),
+        passed_over=sorted(set(map(shown_location, passed_over))),
         identities=[one.identity for _, one in named],
     )
 
@@ -80,7 +88,7 @@ def without(listing: Listing, taken: dict[str, str]) -> Listing:
             files.append(file)
             identities.append(identity)
         elif taken[identity] != file.location:
-            passed_over.add(_shown(file.location))
+            passed_over.add(shown_location(file.location))
     return Listing(files, sorted(passed_over), identities)
 
 
@@ -253,10 +261,6 @@ def _names(roots: Sequence[str], files: Collection[_Found]) -> dict[str, _Found]
 
 def _public(location: str) -> str:
     return public_url(location).rstrip("/") if "://" in location else location
-
-
-def _shown(location: str) -> str:
-    return redact(location) if "://" in location else as_utf8_name(location)
 
 
 @contextmanager

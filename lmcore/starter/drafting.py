@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmcore.documents.files import InputFile, Listing
+from lmcore.documents.files import InputFile, Listing, shown_location
 from lmcore.documents.listing import list_files
 from lmcore.documents.readers.fields import fold
 from lmcore.errors import InputError
 from lmcore.errors import listing as quoted
 from lmcore.recipe import load_recipe
-from lmcore.redaction import public_url, redact
+from lmcore.redaction import public_url
 from lmcore.starter.credentials import variables_set, without_secrets
 from lmcore.starter.dividing import Part, Share, divide
 from lmcore.starter.held_out import held_out_names
@@ -90,7 +90,7 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> dict
     )
     with variables_set(place.secrets):
         load_recipe(recipe_file)
-    passed_over = sorted([*listing.passed_over, *(redact(file.location) for file in scripts)])
+    passed_over = sorted([*listing.passed_over, *(shown_location(file.location) for file in scripts)])
     return {"recipe": str(recipe_file), **chosen, "passed_over": passed_over}
 
 
@@ -114,7 +114,7 @@ def _vision_recipe(
     )
     trainable = bool(found.tables or any(caption for _, caption in found.loose))
     note += "" if trainable else "; none has a caption in a .txt file of its name, which training needs"
-    left_out = [f"{redact(file.location)}: its name says that it is held out." for file in held_out]
+    left_out = [f"{shown_location(file.location)}: its name says that it is held out." for file in held_out]
     chosen = {
         "sources": {},
         "vision": settings,
