@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmcore import Dataset
-from lmcore.dataset.store import Store, StoredFile
-from lmcore.documents.cleaning import c4, gopher
-from lmcore.documents.cleaning.english import may_be_english
-from lmcore.documents.cleaning.merging import Candidate, Verdicts
-from lmcore.documents.cleaning.minhash import HASHES
-from lmcore.documents.cleaning.settings import CleanSettings
+from lmcore.cleaning import c4, gopher
+from lmcore.cleaning.english import may_be_english
+from lmcore.cleaning.merging import Candidate, Verdicts
+from lmcore.cleaning.minhash import HASHES
+from lmcore.cleaning.settings import CleanSettings
 from lmcore.documents.loading import Part
 from lmcore.documents.splits import SplitRule
+from lmcore.storage.store import Store, StoredFile
 
 from harness import Bench, header, measure, median, row
 

@@ -18,9 +18,9 @@ from typing import Any
 
 import psutil
 
-from flows.home import client_environment
-from flows.server import Server
-from lmcore.hub import hub_folder
+from flows.serve.server import Server
+from lmcore.base.hub import hub_folder
+from tasks.runtime.home import client_environment
 
 LMCORE = str(Path(sys.executable).with_name("lmcore"))
 DATATROVE = ["datatrove[io]==0.10.1", "tokenizers<0.24", "regex", "orjson"]

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 
-from lmcore.documents.listing import list_files
-from lmcore.documents.readers import read_records, tfrecord
-from lmcore.documents.readers.archives import zstd
-from lmcore.documents.readers.fields import document_text
-from lmcore.documents.readers.records import Record, Request
+from lmcore.sources.listing import list_files
+from lmcore.sources.readers import read_records, tfrecord
+from lmcore.sources.readers.archives import zstd
+from lmcore.sources.readers.fields import document_text
+from lmcore.sources.readers.records import Record, Request
 
 from harness import Bench, header, row
 

@@ -10,13 +10,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from lmcore.build.build import Build
-from lmcore.dataset.shards import write_shard
-from lmcore.dataset.store import StoredFile
-from lmcore.documents.cleaning.merging import write_merge
+from lmcore.base.hashing import digest
+from lmcore.cleaning.merging import write_merge
 from lmcore.documents.loading import load_unit, record_name
-from lmcore.hashing import digest
+from lmcore.preparation.build import Build
+from lmcore.preparation.shards import write_shard
 from lmcore.recipe import load_recipe
+from lmcore.storage.store import StoredFile
 
 from harness import LMCORE, Bench, header, measure, row
 

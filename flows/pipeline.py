@@ -9,14 +9,13 @@ from prefect.runtime import deployment, flow_run
 from prefect.utilities.annotations import opaque
 from pydantic import Field
 
-from flows import live
-from lmcore.build.build import Build
+from lmcore.base.errors import FileChangedError, may_pass
+from lmcore.base.terminal import one_line
 from lmcore.dataset.dataset import Dataset
-from lmcore.errors import FileChangedError, may_pass
+from lmcore.preparation.build import Build
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.report.dataset import report_job
-from lmcore.schedule import DEFAULT_MAX_LOSS
-from lmcore.terminal import one_line
+from lmcore.runs.schedule import DEFAULT_MAX_LOSS
 from lmcore.training.launch import check_settings
 from tasks.dataset import (
     build_vocabulary,
@@ -35,8 +34,9 @@ from tasks.dataset import (
     sign_documents,
     tokenize_shard,
 )
+from tasks.runtime import live
+from tasks.runtime.workers import workers_for
 from tasks.training import train_model
-from tasks.workers import workers_for
 
 PAUSES_BEFORE_TRYING_AGAIN = (1, 5)  # seconds
 
@@ -65,7 +65,9 @@ def pipeline(
     """Prepare the dataset, then train on it."""
     settings = _begin(recipe, profile, overrides)
     check_settings(settings)
-    return _prepare(settings, rebuild_vocab, accept_loss) | {"training": train_model(opaque(settings))}
+    return _prepare(settings, rebuild_vocab, accept_loss) | {
+        "training": train_model(opaque(settings)).model_dump()
+    }
 
 
 @flow(flow_run_name=_run_name, persist_result=False)
@@ -85,7 +87,7 @@ def prepare(
 def train(recipe: RecipePath, profile: Profile = None, overrides: Overrides = None) -> dict[str, Any]:
     """Train on the published dataset, or resume."""
     settings = _begin(recipe, profile, overrides)
-    training = train_model(opaque(settings))
+    training = train_model(opaque(settings)).model_dump()
     manifest = Dataset.open(settings.output, training["dataset"]).manifest
     files = {"processed": 0, "reused": manifest.input_files}
     return {"dataset": manifest.summary() | {"files": files}, "training": training}

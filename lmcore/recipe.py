@@ -12,20 +12,21 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
-from lmcore.cores import available_cores
-from lmcore.documents.cleaning.settings import CleanSettings
-from lmcore.documents.settings import FileSettings, Source, SplitSettings
-from lmcore.errors import InputError, matches_nothing, needs_extra, unknown
+from lmcore.base.errors import InputError, matches_nothing, needs_extra, unknown
+from lmcore.base.machine import available_cores
+from lmcore.base.redaction import with_variables
+from lmcore.base.settings import RecipePath, Settings, parse
+from lmcore.cleaning.settings import CleanSettings
 from lmcore.export.settings import TEXT_ONLY, ExportSettings
-from lmcore.redaction import with_variables
-from lmcore.schedule import ScheduleSettings
-from lmcore.settings import RecipePath, Settings, parse
+from lmcore.models.settings import ModelSettings
+from lmcore.runs.schedule import ScheduleSettings
+from lmcore.runs.settings import OptimizerSettings, SchedulerSettings, TrainSettings
+from lmcore.sources.settings import FileSettings, Source, SplitSettings
 from lmcore.tokenizer.settings import TokenizerSettings
-from lmcore.training.settings import ModelSettings, OptimizerSettings, SchedulerSettings, TrainSettings
 from lmcore.vision.settings import VisionSettings
 
 if TYPE_CHECKING:
-    from lmcore.documents.readers.records import Request
+    from lmcore.sources.readers.records import Request
 
 # The other keys of these sections depend on their type.
 TYPED_SECTIONS = ("tokenizer", "model")
@@ -68,7 +69,7 @@ class Recipe(Settings):
         return {**sources, **{key: settings for key, settings in others.items() if settings}}
 
     def request_for(self, name: str) -> "Request":
-        from lmcore.documents.readers.records import Request  # which loads Arrow, and a wrong recipe need not
+        from lmcore.sources.readers.records import Request  # which loads Arrow, and a wrong recipe need not
 
         source = self.sources[name]
         metadata = self.clean.metadata_fields if source.filters else ()

@@ -2,16 +2,18 @@
 
 from typing import Any
 
-from lmcore.build.build import Build
-from lmcore.dataset import integrity, shards
-from lmcore.documents import fingerprints, loading
-from lmcore.documents.cleaning import leaks, merging, parts
+from lmcore.cleaning import leaks, merging, parts
+from lmcore.dataset import vocabulary
+from lmcore.documents import loading
+from lmcore.preparation import samples, shards, tables
+from lmcore.preparation.build import Build
 from lmcore.report.dataset import ReportJob, write_report
-from lmcore.tokenizer import vocabulary
-from lmcore.vision import media, samples, tables
-from tasks.artifacts import Artifact
-from tasks.progress import progress_bar
-from tasks.stage import stage, stage_of_jobs
+from lmcore.sources import fingerprints
+from lmcore.storage import integrity
+from lmcore.vision import media
+from tasks.runtime.artifacts import Artifact
+from tasks.runtime.progress import progress_bar
+from tasks.runtime.stage import stage, stage_of_jobs
 
 
 def _report(job: ReportJob) -> None:

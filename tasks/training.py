@@ -5,18 +5,19 @@ from typing import Any
 
 from prefect import get_run_logger
 
-from lmcore.dataset.store import open_store
 from lmcore.recipe import Recipe
 from lmcore.report.page import update_page
 from lmcore.report.training import curves, training_sections
+from lmcore.runs.results import TrainingResult
+from lmcore.storage.store import open_store
 from lmcore.training.launch import train_recipe
-from tasks.artifacts import Artifact
-from tasks.progress import Bar, progress_bar, say
-from tasks.stage import stage
+from tasks.runtime.artifacts import Artifact
+from tasks.runtime.progress import Bar, progress_bar, say
+from tasks.runtime.stage import stage
 
 
 @stage("train")
-def train_model(recipe: Recipe) -> dict[str, Any]:
+def train_model(recipe: Recipe) -> TrainingResult:
     with ExitStack() as stack:
         watcher = _Watcher(stack)
         training = train_recipe(recipe, watcher)

@@ -1,20 +1,19 @@
 import json
 import os
 import subprocess
-import sys
 import threading
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from flows.home import client_environment
-from flows.server import Server
+from flows.serve.server import Server
+from tasks.runtime.home import client_environment
+
+from support import LMCORE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-LMCORE = str(Path(sys.executable).with_name("lmcore"))
 
 
 @pytest.fixture(scope="session")

@@ -17,10 +17,10 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from flows.home import client_environment
-from flows.server import Server
+from flows.serve.server import Server
 from lmcore import Dataset
 from lmcore.dataset.verification import find_problems
+from tasks.runtime.home import client_environment
 
 from support import prepare, rows_of, write_jsonl, write_picture, write_recipe
 

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -12,19 +13,22 @@ import av
 import pyarrow.parquet as pq
 from PIL import Image
 
-from lmcore.build.build import Build
-from lmcore.dataset.integrity import sum_files
-from lmcore.dataset.shards import write_shard
-from lmcore.documents.cleaning.leaks import write_index
-from lmcore.documents.cleaning.merging import write_merge
-from lmcore.documents.cleaning.parts import filter_part, sign_part
-from lmcore.documents.fingerprints import fingerprint_files
+from lmcore.cleaning.leaks import write_index
+from lmcore.cleaning.merging import write_merge
+from lmcore.cleaning.parts import filter_part, sign_part
+from lmcore.dataset import vocabulary
 from lmcore.documents.loading import load_unit
+from lmcore.preparation.build import Build
+from lmcore.preparation.samples import write_samples
+from lmcore.preparation.shards import write_shard
+from lmcore.preparation.tables import load_table
 from lmcore.recipe import load_recipe
-from lmcore.tokenizer import vocabulary
+from lmcore.sources.fingerprints import fingerprint_files
+from lmcore.storage.integrity import sum_files
+from lmcore.training import launch
 from lmcore.vision.media import write_media
-from lmcore.vision.samples import write_samples
-from lmcore.vision.tables import load_table
+
+LMCORE = str(Path(sys.executable).with_name("lmcore"))
 
 TINY_MODEL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 
@@ -70,6 +74,11 @@ def prepare(recipe_file, *overrides, rebuild_vocab=False):
         run(write_shard, build.shard_jobs(), text.add_shard)
         run(write_samples, build.sample_jobs(), vision.add_samples)
         return build.publish() | {"export": build.export()}
+
+
+def train_recipe(recipe, *listener):
+    """Train, and return what --json would print under `training`."""
+    return launch.train_recipe(recipe, *listener).model_dump()
 
 
 def sentences(count, start=0):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from lmcore.errors import InputError
+from lmcore.base.errors import InputError
 from lmcore.recipe import load_recipe
 
 SOURCES = "sources: {docs: {path: data}}\n"
@@ -134,7 +134,7 @@ def test_workers_default_to_a_containers_share_of_the_cores(load, tmp_path, monk
     (tmp_path / "cpu").mkdir()
     for name, content in files.items():
         (tmp_path / name).write_text(content + "\n")
-    monkeypatch.setattr("lmcore.cores.CGROUP", tmp_path)
+    monkeypatch.setattr("lmcore.base.machine.CGROUP", tmp_path)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(96), raising=False)
     assert load(SOURCES).worker_count == expected
 

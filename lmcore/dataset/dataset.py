@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from lmcore.arrays import list_values
+from lmcore.base.arrays import list_values
+from lmcore.base.errors import DamagedError, InputError, unknown
 from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
 from lmcore.dataset.mixture import Mixture
-from lmcore.dataset.object_store import ObjectStore
 from lmcore.dataset.passes import Passes
-from lmcore.dataset.store import Store, open_store
 from lmcore.dataset.versions import CURRENT
 from lmcore.dataset.windows import read_group
-from lmcore.documents.settings import SPLITS, Split
-from lmcore.errors import DamagedError, InputError, unknown
-from lmcore.remote import reaching
+from lmcore.sources.settings import SPLITS, Split
+from lmcore.storage.object_store import ObjectStore
+from lmcore.storage.remote import reaching
+from lmcore.storage.store import Store, open_store
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from lmcore.dataset.torch_batches import TorchBatches
-    from lmcore.vision.batches import VisionBatches
+    from lmcore.dataset.vision_batches import VisionBatches
 
 
 class Dataset:
@@ -145,9 +145,9 @@ class Dataset:
         self, batch_size: int = 8, split: Split = "train", seed: int | None = 0, epochs: int = 1
     ) -> "VisionBatches":
         """The keyword arguments of Qwen3VLForConditionalGeneration, with labels on the answers only."""
-        from lmcore.vision.batches import VisionBatches
+        from lmcore.dataset.samples import SampleReader
+        from lmcore.dataset.vision_batches import VisionBatches
         from lmcore.vision.encoder import pad_ids
-        from lmcore.vision.reading import SampleReader
 
         _check_choice("split", split, SPLITS)
         if not self.manifest.vision:

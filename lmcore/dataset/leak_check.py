@@ -1,16 +1,18 @@
 """Checking that a version trains on nothing that it holds out, across its sources and kinds."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
-from lmcore.arrays import open_parquet
+from lmcore.base.arrays import open_parquet
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.manifest import SampleFile, TokenFile
+from lmcore.dataset.manifest import Manifest, SampleFile, TokenFile
 from lmcore.dataset.windows import telling_damage
 from lmcore.documents.splits import CUT_HASH
-from lmcore.vision.splits import shared_media
+from lmcore.storage.store import Store
+from lmcore.vision.media import pixel_hash, visual_at
 
 OF_DOCUMENTS = ("text_hash", "split_hash")
 
@@ -65,3 +67,54 @@ def _hashes(dataset: Dataset, path: str, columns: Sequence[str]) -> Iterator[tup
             yield pc.list_parent_indices(column).to_numpy(), pc.list_flatten(column).to_numpy()
         else:
             yield np.arange(len(column)), column.to_numpy()
+
+
+class _Place(NamedTuple):
+    """Where a version stores a picture or clip, as a sample's `media` gives it."""
+
+    file: str
+    row_group: int
+    row: int
+
+
+def shared_media(store: Store, manifest: Manifest) -> Iterator[str]:
+    """Name each training file that shows a picture or clip of the validation split, by reading the pixels."""
+    if not (manifest.sample_files("train") and manifest.sample_files("validation")):
+        return
+    identities = {
+        place: identity for file in manifest.media for place, identity in _identities(store, file.path)
+    }
+    held: dict[int | str, str] = {}
+    for file in manifest.sample_files("validation"):
+        for origin, places in _samples(store, file):
+            for place in places:
+                held.update(dict.fromkeys(identities.get(place, ()), origin))
+    for file in manifest.sample_files("train"):
+        count, example = 0, ""
+        for origin, places in _samples(store, file):
+            others = [held[one] for place in places for one in identities.get(place, ()) if one in held]
+            if others:
+                count += 1
+                example = example or f"{origin} and {others[0]}"
+        if count:
+            yield (
+                f"{file.path}: {count:,} of its samples show a picture or clip that is in the validation "
+                f"split too, such as {example}"
+            )
+
+
+def _identities(store: Store, path: str) -> Iterator[tuple[_Place, tuple[int, str]]]:
+    """A hash of the pixels, and the file's checksum, since one clip may be stored at several sizes."""
+    with store.open(path) as stream:
+        parquet = open_parquet(stream)
+        for number in range(parquet.num_row_groups):
+            group = parquet.read_row_group(number, use_threads=False)
+            for row, checksum in enumerate(group["checksum"].to_pylist()):
+                yield _Place(path, number, row), (pixel_hash(visual_at(group, row)), checksum)
+
+
+def _samples(store: Store, file: SampleFile) -> Iterator[tuple[str, list[_Place]]]:
+    with store.open(file.path) as stream:
+        rows = open_parquet(stream).read(["path", "line", "media"], use_threads=False).to_pylist()
+    for row in rows:
+        yield f"{row['path']}, line {row['line']}", [_Place(**place) for place in row["media"]]

@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import xxhash
 from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
 
-from lmcore.dataset.store import Store, Stored, StoredFile
-from lmcore.documents.settings import SPLITS, Split
-from lmcore.errors import DamagedError, InputError
-from lmcore.hashing import digest
+from lmcore.base.errors import DamagedError, InputError
+from lmcore.base.hashing import digest
+from lmcore.sources.settings import SPLITS, Split
+from lmcore.storage.store import Store, Stored, StoredFile
 
 FORMAT_VERSION = 1
 # A list in JSON, but packed in memory: a large dataset has millions of these numbers.

@@ -5,11 +5,11 @@ from fractions import Fraction
 
 import numpy as np
 
+from lmcore.base.errors import InputError
 from lmcore.dataset.manifest import Manifest, TokenFile
-from lmcore.dataset.store import Store
 from lmcore.dataset.windows import Windows, WindowStream
-from lmcore.documents.settings import Split
-from lmcore.errors import InputError
+from lmcore.sources.settings import Split
+from lmcore.storage.store import Store
 
 
 def source_shares(manifest: Manifest, split: Split = "train") -> dict[str, float]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lmcore.errors import InputError
+from lmcore.base.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from lmcore.base.errors import needs_extra
 from lmcore.dataset.mixture import Mixture
 from lmcore.dataset.passes import Passes
-from lmcore.errors import needs_extra
 
 try:
     import tensorflow as tf

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmcore.arrays import Ragged, single, string_bytes
-from lmcore.compression import zstd
+from lmcore.base.arrays import Ragged, single, string_bytes
+from lmcore.base.compression import zstd
 from lmcore.dataset.thrift import Value, boolean, i8, i32, i64, list_of, string, struct, varint
 
 MAGIC, WRITER = b"PAR1", "lmcore version 1.0.0"  # readers expect this shape of name

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from lmcore.chat.turns import IGNORED
 from lmcore.dataset.mixture import Mixture
 from lmcore.dataset.passes import Passes
-
-IGNORED = -100
 
 
 def own_turn() -> tuple[int, int]:

@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmcore.arrays import list_values, open_parquet
-from lmcore.cores import available_cores
+from lmcore.base.arrays import list_values, open_parquet
+from lmcore.base.errors import DamagedError, InputError
+from lmcore.base.machine import available_cores
+from lmcore.base.retrying import retrying
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.leak_check import check_splits
 from lmcore.dataset.manifest import SampleFile, TokenFile
-from lmcore.dataset.store import StoredFile
 from lmcore.dataset.windows import telling_damage
-from lmcore.errors import DamagedError, InputError
-from lmcore.retrying import retrying
+from lmcore.storage.store import StoredFile
 
 
 def find_problems(dataset: Dataset) -> list[str]:

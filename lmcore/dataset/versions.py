@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from lmcore.base.errors import BusyError, DamagedError, InputError, unknown
 from lmcore.dataset.manifest import Manifest, read_manifest
-from lmcore.dataset.object_store import ObjectStore
-from lmcore.dataset.store import Store
-from lmcore.errors import BusyError, DamagedError, InputError, unknown
+from lmcore.storage.object_store import ObjectStore
+from lmcore.storage.store import Store
 
 CURRENT, HISTORY, PINS = "dataset", "history.txt", "pins"
 VERSION_NAME = re.compile(r"[0-9a-f]{16}")

@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lmcore.arrays import Ragged, list_values, offsets_of, open_parquet
+from lmcore.base.arrays import Ragged, list_values, offsets_of, open_parquet
+from lmcore.base.errors import MENDING, DamagedError, is_from_a_decoder
+from lmcore.base.retrying import retrying
 from lmcore.dataset.manifest import TokenFile
-from lmcore.dataset.store import Store
-from lmcore.errors import MENDING, DamagedError, is_from_a_decoder
-from lmcore.retrying import retrying
+from lmcore.storage.store import Store
 
 BLOCK_TOKENS = 1 << 23
 

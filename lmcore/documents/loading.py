@@ -14,19 +14,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from lmcore import stopping
-from lmcore.arrays import offsets_of, open_parquet, string_bytes
-from lmcore.dataset.store import Store, Stored, StoredFile
-from lmcore.documents.files import InputFile, taking_turns
-from lmcore.documents.readers import fault, joined_files, read_records
-from lmcore.documents.readers.fields import document_text, metadata_text
-from lmcore.documents.readers.records import BATCH_BYTES, UNDECODABLE, Absent, Broken, Record, Texts
-from lmcore.documents.units import Unit
+from lmcore.base import stopping
+from lmcore.base.arrays import offsets_of, open_parquet, string_bytes
+from lmcore.sources.files import InputFile, taking_turns
+from lmcore.sources.readers import fault, joined_files, read_records
+from lmcore.sources.readers.fields import document_text, metadata_text
+from lmcore.sources.readers.records import BATCH_BYTES, SKIP_HINT, UNDECODABLE, Absent, Broken, Record, Texts
+from lmcore.sources.units import Unit
+from lmcore.storage.store import Store, Stored, StoredFile
 
 PART_BYTES = 32 << 20
 BATCH_ROWS = 1 << 16
 SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
-SKIP_HINT = ". Mend it, or set `bad_records: skip` to set it aside"
 SCHEMA = pa.schema(
     [
         ("path", pa.string()),

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from lmcore.arrays import offsets_of, single
-from lmcore.dataset.store import Store
+from lmcore.base.arrays import offsets_of, single
 from lmcore.documents.loading import SCHEMA, Part, read_column, read_part, table_of
-from lmcore.documents.settings import Split, SplitSettings
+from lmcore.sources.settings import Split, SplitSettings
+from lmcore.storage.store import Store
 
 WHOLE_DOCUMENT_BYTES = 64 << 10  # a tail split moves a shorter document whole, if the tail is no shorter
 NEVER = np.iinfo(np.int64).max  # where the held-out text of a training document starts

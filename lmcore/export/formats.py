@@ -11,18 +11,18 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from lmcore import stopping
-from lmcore.arrays import Ragged, list_values, offsets_of
+from lmcore.base import stopping
+from lmcore.base.arrays import Ragged, list_values, offsets_of
+from lmcore.base.errors import InputError
+from lmcore.base.hashing import digest
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import TokenFile
 from lmcore.dataset.mixture import source_shares
 from lmcore.dataset.windows import read_group
-from lmcore.documents.readers.tfrecord import example_class, frame
-from lmcore.documents.settings import SPLITS
-from lmcore.documents.units import grouped
-from lmcore.errors import InputError
 from lmcore.export.settings import TEXT_ONLY
-from lmcore.hashing import digest
+from lmcore.sources.readers.tfrecord import example_class, frame
+from lmcore.sources.settings import SPLITS
+from lmcore.sources.units import grouped
 
 GPT2_VOCAB_SIZE = 50257
 MEGATRON_TYPE_CODES = {"<u2": 8, "<i4": 4}

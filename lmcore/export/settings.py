@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from lmcore.errors import InputError
-from lmcore.settings import RecipePath, Settings, one_of
+from lmcore.base.errors import InputError
+from lmcore.base.settings import RecipePath, Settings, one_of
 
 EXPORT_FORMATS = ("bin", "megatron", "tfrecord")
 TEXT_ONLY = "An export holds text only, and this dataset has no text sources."

@@ -8,15 +8,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from lmcore.dataset import locks
+from lmcore.base.errors import InputError, unknown
+from lmcore.base.hashing import digest
+from lmcore.base.redaction import public_url
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.integrity import Integrity
-from lmcore.dataset.store import Store, Stored, StoredFile, open_store
-from lmcore.errors import InputError, unknown
 from lmcore.export.formats import Piece, pieces
 from lmcore.export.settings import EXPORT_FORMATS, ExportSettings
-from lmcore.hashing import digest
-from lmcore.redaction import public_url
+from lmcore.storage import locks
+from lmcore.storage.integrity import Integrity
+from lmcore.storage.store import Store, Stored, StoredFile, open_store
 
 RECORD, SCRATCH = ".export", ".scratch"
 FILE_NAME = re.compile(

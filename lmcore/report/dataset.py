@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from lmcore.build.build import Build
+from lmcore.cleaning.selection import Selection
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import drop_reasons, dropped_examples
 from lmcore.dataset.manifest import Counts, Manifest, health_of
-from lmcore.dataset.store import Store
+from lmcore.dataset.samples import SampleReader
 from lmcore.documents.loading import read_part
-from lmcore.documents.selection import Selection
+from lmcore.preparation.build import Build
 from lmcore.report.page import update_page
+from lmcore.report.samples import contact_sheet
 from lmcore.report.sections import Section, picture, table
-from lmcore.vision.reading import SampleReader
-from lmcore.vision.showing import contact_sheet
+from lmcore.storage.store import Store
 
 SAMPLE_DOCUMENTS, SAMPLE_CHARS, SAMPLE_PICTURES, BAR_WIDTH, DROPPED_EXAMPLES = 8, 300, 12, 30, 3
 

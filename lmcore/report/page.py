@@ -3,8 +3,8 @@
 from datetime import datetime
 from html import escape
 
-from lmcore.dataset.store import Store, Stored
 from lmcore.report.sections import Section
+from lmcore.storage.store import Store, Stored
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; color: #222 }

@@ -3,9 +3,9 @@
 import base64
 from collections.abc import Iterable, Mapping
 
-from lmcore.dataset.store import Stored
-from lmcore.redaction import hide, secrets
-from lmcore.terminal import one_line
+from lmcore.base.redaction import hide, secrets
+from lmcore.base.terminal import one_line
+from lmcore.storage.store import Stored
 
 
 class Section(Stored):

@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.store import open_store
 from lmcore.recipe import Recipe
 from lmcore.report.sections import Section, picture, table
+from lmcore.runs.results import TrainingResult
+from lmcore.storage.store import open_store
 
 SAMPLES, SAMPLE_TOKENS = 3, 80
 
@@ -16,19 +16,19 @@ def curves(png: str | Path) -> Section:
     return picture("curves", "Loss and learning rate", Path(png).read_bytes())
 
 
-def training_sections(recipe: Recipe, training: dict[str, Any]) -> list[Section]:
-    store, folder = open_store(recipe.output), f"runs/{training['id']}"
+def training_sections(recipe: Recipe, training: TrainingResult) -> list[Section]:
+    store, folder = open_store(recipe.output), f"runs/{training.id}"
     if not store.exists(f"{folder}/samples.json"):  # kept, so that a night with nothing to do loads no model
         store.write(
             f"{folder}/samples.json", json.dumps(_generate(recipe, training)).encode(), scratch=".locks"
         )
     facts = {
-        "run": training["id"],
-        "steps": training["steps"],
-        "parameters": training["parameters"],
-        "peak rate": training["peak_lr"],
-        "loss": training["loss"],
-        "validation loss": training["validation_loss"],
+        "run": training.id,
+        "steps": training.steps,
+        "parameters": training.parameters,
+        "peak rate": training.peak_lr,
+        "loss": training.loss,
+        "validation loss": training.validation_loss,
     }
     return [
         table("training", "Training", [facts]),
@@ -37,13 +37,13 @@ def training_sections(recipe: Recipe, training: dict[str, Any]) -> list[Section]
     ]
 
 
-def _generate(recipe: Recipe, training: dict[str, Any]) -> list[dict[str, str]]:
-    from lmcore.training.generate import Sampler
+def _generate(recipe: Recipe, training: TrainingResult) -> list[dict[str, str]]:
+    from lmcore.models.generate import Sampler
 
-    sampler = Sampler(training["model"], SAMPLE_TOKENS, device=recipe.train.device)
+    sampler = Sampler(training.model, SAMPLE_TOKENS, device=recipe.train.device)
     dataset = Dataset.open(
         recipe.output,
-        training["dataset"] if open_store(recipe.output).exists(f"versions/{training['dataset']}") else None,
+        training.dataset if open_store(recipe.output).exists(f"versions/{training.dataset}") else None,
     )
     if not (dataset.manifest.vision and sampler.sees):
         written = []
@@ -51,8 +51,8 @@ def _generate(recipe: Recipe, training: dict[str, Any]) -> list[dict[str, str]]:
             written.append({"text": sampler.complete()})
         return written
 
+    from lmcore.dataset.samples import SampleReader
     from lmcore.vision.encoder import pad_ids
-    from lmcore.vision.reading import SampleReader
     from lmcore.vision.tensors import Sample
 
     readers = (

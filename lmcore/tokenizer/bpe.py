@@ -9,8 +9,8 @@ from pathlib import Path
 
 import tokenizers
 
-from lmcore import stopping
-from lmcore.errors import LmcoreError
+from lmcore.base import stopping
+from lmcore.base.errors import LmcoreError
 from lmcore.tokenizer.settings import END_OF_TEXT, RESERVED_TOKENS
 from lmcore.tokenizer.tokenizer import Tokenizer
 

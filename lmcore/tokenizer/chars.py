@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
-from lmcore.arrays import Ragged, code_points, offsets_of, string_bytes
+from lmcore.base.arrays import Ragged, code_points, offsets_of, string_bytes
 from lmcore.tokenizer.settings import END_OF_TEXT, RESERVED_TOKENS, SMALLEST_VOCABULARY
 from lmcore.tokenizer.tokenizer import Tokenizer
 

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmcore.arrays import Ragged, string_bytes
-from lmcore.errors import LmcoreError
+from lmcore.base.arrays import Ragged, string_bytes
+from lmcore.base.errors import LmcoreError
 from lmcore.tokenizer.bpe import byte_alphabet
 from lmcore.tokenizer.chars import BYTE_TOKENS, CharTable
 from lmcore.tokenizer.reference import ReferenceEngine

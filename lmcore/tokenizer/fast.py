@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
-from lmcore.arrays import Ragged, string_bytes
+from lmcore.base.arrays import Ragged, string_bytes
 
 # Letters and digits that are new in Unicode 17. gigatoken knows them and tokenizers does not, so the two
 # split text around them differently.

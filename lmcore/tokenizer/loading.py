@@ -9,8 +9,8 @@ import tokenizers
 import webencodings
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from lmcore.errors import InputError, unknown
-from lmcore.hub import hub_folder
+from lmcore.base.errors import InputError, unknown
+from lmcore.base.hub import hub_folder
 from lmcore.tokenizer.tokenizer import END_OF_TEXT_KEY, Tokenizer
 
 FILES = (

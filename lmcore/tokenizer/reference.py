@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import tokenizers
 
-from lmcore import stopping
-from lmcore.arrays import Ragged, offsets_of
+from lmcore.base import stopping
+from lmcore.base.arrays import Ragged, offsets_of
 
 PIECE_CHARS = 1 << 18  # tokenizers needs over 100 bytes of memory for each character of one text
 CONTEXT_CHARS = 256

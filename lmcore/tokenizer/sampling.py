@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 import pyarrow as pa
 
-from lmcore.arrays import string_bytes
-from lmcore.dataset.store import Store
+from lmcore.base.arrays import string_bytes
+from lmcore.storage.store import Store
 
 SMALLEST_SHARE = 0.1  # of an equal share, so that a small source still gets tokens of its own
 PARTS_READ = 64  # at least this many of a source's parts are drawn from; a huge corpus is not read whole

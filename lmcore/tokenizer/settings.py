@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmcore.settings import PathOrHubName, Settings, one_of
+from lmcore.base.settings import PathOrHubName, Settings, one_of
 
 END_OF_TEXT = "<|endoftext|>"
 # Every vocabulary built here has these, in Qwen3-VL's order, so that any of them can serve a vision model.

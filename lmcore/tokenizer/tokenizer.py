@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tokenizers
 
-from lmcore.errors import InputError
-from lmcore.hashing import digest
+from lmcore.base.errors import InputError
+from lmcore.base.hashing import digest
 from lmcore.tokenizer.plain import plain_spec
 from lmcore.tokenizer.vocab_txt import format_vocab_txt
 

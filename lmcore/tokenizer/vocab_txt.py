@@ -6,7 +6,7 @@ from pathlib import Path
 
 import webencodings
 
-from lmcore.errors import InputError
+from lmcore.base.errors import InputError
 
 # Whatever some reader takes for a line break or a byte-order mark.
 NEEDS_ESCAPE = re.compile("[\\\\\x00-\x1f\x7f\x85\u2028\u2029\ufeff]")

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from lmcore.runs.settings import TrainSettings
 from lmcore.training.data import Batch
 from lmcore.training.loss import SummedLoss
-from lmcore.training.settings import TrainSettings
 
 
 def autocast(settings: TrainSettings, device: torch.device) -> AbstractContextManager[Any]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from lmcore.errors import InputError, listing
+from lmcore.base.errors import InputError, listing
+from lmcore.runs.settings import NUMBER_RANGE, TrainSettings
 from lmcore.training.models import blaming_settings
-from lmcore.training.settings import NUMBER_RANGE, TrainSettings
 
 OTHER_NAMES = {"vision": "visual"}
 

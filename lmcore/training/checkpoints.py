@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from lmcore.errors import DamagedError, InputError, LmcoreError
-from lmcore.training.runs import Run
+from lmcore.base.errors import DamagedError, InputError, LmcoreError
+from lmcore.runs.run import Run
+from lmcore.storage.watched_file import WatchedFile
 from lmcore.training.team import Team
-from lmcore.watched_file import WatchedFile
 
 CHECKPOINT_VERSION = 1
 ARCHIVE_ERROR = re.compile("PytorchStreamReader|inline_container")  # from torch's own zip reader

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from lmcore.chat.turns import IGNORED
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.torch_batches import IGNORED
+from lmcore.dataset.samples import SampleReader
 from lmcore.dataset.windows import Windows, WindowStream
+from lmcore.runs.settings import TrainSettings
 from lmcore.training.order import Order
-from lmcore.training.settings import TrainSettings
 from lmcore.vision.encoder import pad_ids
-from lmcore.vision.reading import SampleReader
 from lmcore.vision.tensors import Sample, collate
 
 

@@ -5,16 +5,18 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
-from lmcore.dataset import locks
+from lmcore.base.errors import InputError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import Manifest
-from lmcore.dataset.store import Store, open_store
-from lmcore.errors import InputError
+from lmcore.dataset.vocabulary import is_made_by
 from lmcore.recipe import Recipe
+from lmcore.runs.results import TrainingResult
+from lmcore.runs.run import RUN_FORMAT, Run
+from lmcore.storage import locks
+from lmcore.storage.store import Store, open_store
 from lmcore.tokenizer.loading import load_tokenizer
-from lmcore.tokenizer.vocabulary import is_made_by
+from lmcore.training.identity import shaping_settings
 from lmcore.training.processes import train_in_processes
-from lmcore.training.runs import RUN_FORMAT, Run, shaping_settings
 
 Report = Callable[[dict[str, Any]], None]
 
@@ -30,7 +32,7 @@ def check_settings(recipe: Recipe) -> None:
     check_fits_memory(build_outline(recipe.model, config), recipe, device)
 
 
-def train_recipe(recipe: Recipe, report: Report = lambda event: None) -> dict[str, Any]:
+def train_recipe(recipe: Recipe, report: Report = lambda event: None) -> TrainingResult:
     """Train on the published dataset, or resume, unless that run is finished. Returns the run's summary."""
     started: dict[str, Any] = {}
 
@@ -50,16 +52,16 @@ def train_recipe(recipe: Recipe, report: Report = lambda event: None) -> dict[st
 
                 train(recipe, run, watch)
     assert run.record.outcome
-    return {
-        "id": run.record.id,
-        "dataset": run.record.dataset,
-        "path": run.store.path(run.folder),
-        "model": run.path("model"),
-        "already_finished": not started,
-        "resumed_from": started.get("resumed_from"),
-        "started_from": run.record.started_from,
+    return TrainingResult(
+        id=run.record.id,
+        dataset=run.record.dataset,
+        path=run.store.path(run.folder),
+        model=run.path("model"),
+        already_finished=not started,
+        resumed_from=started.get("resumed_from"),
+        started_from=run.record.started_from,
         **run.record.outcome.model_dump(),
-    }
+    )
 
 
 def _next_run(recipe: Recipe) -> Run:

@@ -7,16 +7,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lmcore import stopping
+from lmcore.base import stopping
+from lmcore.base.errors import LmcoreError
 from lmcore.dataset.dataset import Dataset
-from lmcore.errors import LmcoreError
 from lmcore.recipe import Recipe
+from lmcore.runs.results import Outcome
+from lmcore.runs.run import Run
 from lmcore.training.acceleration import prefetched
 from lmcore.training.checkpoints import load_weights, read_checkpoint, restore, save_checkpoint
 from lmcore.training.memory import is_out_of_memory
 from lmcore.training.metrics import MetricsLog, read_metrics
 from lmcore.training.models import choose_device
-from lmcore.training.runs import Outcome, Run
 from lmcore.training.saving import save_model
 from lmcore.training.team import Team
 from lmcore.training.trainer import Trainer

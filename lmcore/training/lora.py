@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from lmcore.training.runs import ADAPTER_WEIGHTS, Run
+from lmcore.runs.run import ADAPTER_WEIGHTS, Run
 
 # In the metadata of an adapter that includes its ancestors'. One without it fits its parent's merged model.
 COMPLETE = "lmcore_includes_parents"

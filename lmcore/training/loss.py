@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lmcore.dataset.torch_batches import IGNORED
+from lmcore.chat.turns import IGNORED
 from lmcore.training.data import Batch
 
 LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches

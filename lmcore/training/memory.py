@@ -6,8 +6,8 @@ from typing import Any
 import psutil
 import torch
 
-from lmcore.cores import CGROUP
-from lmcore.errors import InputError
+from lmcore.base.errors import InputError
+from lmcore.base.machine import CGROUP
 from lmcore.recipe import Recipe
 
 MACHINE = "This machine"

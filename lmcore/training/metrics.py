@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from lmcore.dataset.store import explaining_full_disk
-from lmcore.errors import InputError, needs_extra
-from lmcore.training.runs import Run
+from lmcore.base.errors import InputError, needs_extra
+from lmcore.runs.run import Run
+from lmcore.storage.store import explaining_full_disk
 
 MOST_POINTS = 1000
 PANELS = {

@@ -11,12 +11,12 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lmcore.errors import InputError, LmcoreError, is_from_a_storage_client, listing, unknown
-from lmcore.hub import hub_folder, hub_model
+from lmcore.base.errors import InputError, LmcoreError, is_from_a_storage_client, listing, unknown
+from lmcore.base.hub import hub_folder, hub_model
+from lmcore.models.settings import ModelSettings
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.training.memory import is_out_of_memory
-from lmcore.training.settings import ModelSettings
 from lmcore.training.vision_model import check_fits_inputs, sees, small_vision_config
 
 transformers.logging.set_verbosity_error()

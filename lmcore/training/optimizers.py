@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from lmcore.errors import InputError
-from lmcore.settings import parse_section
-from lmcore.training.muon import Muon
-from lmcore.training.settings import (
+from lmcore.base.errors import InputError
+from lmcore.base.settings import parse_section
+from lmcore.runs.settings import (
     DEFAULT_PEAK_LR,
     FINE_TUNING_PEAK_LR,
     OptimizerSettings,
     SchedulerSettings,
     lr_that_peaks_at,
 )
+from lmcore.training.muon import Muon
 
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)  # the only ones whose weights can be matrices
 

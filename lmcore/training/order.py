@@ -2,11 +2,11 @@
 
 from fractions import Fraction
 
+from lmcore.base.errors import InputError, listing
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.mixture import source_shares, vision_share
-from lmcore.errors import InputError, listing
-from lmcore.training.settings import MOST_STEPS, TrainSettings
-from lmcore.vision.reading import SampleReader
+from lmcore.dataset.samples import SampleReader
+from lmcore.runs.settings import MOST_STEPS, TrainSettings
 
 
 class Order:

@@ -17,9 +17,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lmcore import stopping
-from lmcore.cores import available_cores
-from lmcore.errors import InputError, LmcoreError
+from lmcore.base import stopping
+from lmcore.base.errors import InputError, LmcoreError
+from lmcore.base.machine import available_cores
 from lmcore.recipe import Recipe
 
 GRACE_SECONDS = 10  # for the others to say why and give up the run's lock, once one process has failed

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from lmcore.errors import InputError
-from lmcore.settings import parse_section
-from lmcore.training.settings import SchedulerSettings, lr_that_peaks_at
+from lmcore.base.errors import InputError
+from lmcore.base.settings import parse_section
+from lmcore.runs.settings import SchedulerSettings, lr_that_peaks_at
 
 
 class Schedule(LRScheduler):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from lmcore.errors import InputError
+from lmcore.base.errors import InputError
 from lmcore.training.models import choose_device
 
 

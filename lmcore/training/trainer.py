@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lmcore.base.errors import InputError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.windows import Windows
-from lmcore.errors import InputError
+from lmcore.models.settings import ModelSettings
 from lmcore.recipe import Recipe
+from lmcore.runs.run import Run
 from lmcore.training.acceleration import accelerate, autocast
 from lmcore.training.adapting import adapt
 from lmcore.training.checkpoints import Progress, State
@@ -29,9 +31,7 @@ from lmcore.training.models import (
     fit_embeddings,
 )
 from lmcore.training.optimizers import build_optimizer
-from lmcore.training.runs import Run
 from lmcore.training.schedules import build_scheduler
-from lmcore.training.settings import ModelSettings
 from lmcore.training.team import Team
 from lmcore.training.vision_model import sees
 from lmcore.vision.settings import EncoderSettings

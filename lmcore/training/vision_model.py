@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from lmcore.errors import InputError
+from lmcore.base.errors import InputError
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.layout import PADS, TURN_END, VISION_END, VISION_START
 

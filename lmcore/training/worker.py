@@ -10,15 +10,15 @@ import threading
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from lmcore import stopping
-from lmcore.dataset.store import open_store
-from lmcore.errors import LmcoreError, is_from_a_storage_client
+from lmcore.base import stopping
+from lmcore.base.errors import LmcoreError, is_from_a_storage_client
+from lmcore.base.redaction import redact
+from lmcore.base.settings import parse
 from lmcore.recipe import Recipe, load_recipe
-from lmcore.redaction import redact
-from lmcore.settings import parse
+from lmcore.runs.run import Run
+from lmcore.storage.store import open_store
 from lmcore.training.launch import holding_run
 from lmcore.training.loop import train
-from lmcore.training.runs import Run
 from lmcore.training.team import join_team
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple, cast
 
-from lmcore.errors import LmcoreError
+from lmcore.base.errors import LmcoreError
+from lmcore.storage.watched_file import WatchedFile
 from lmcore.vision.geometry import MediaError, Visual
-from lmcore.watched_file import WatchedFile
 
 
 class Decoded(NamedTuple):

@@ -8,12 +8,13 @@ from typing import IO, Any
 
 from PIL import Image
 
-from lmcore.errors import InputError
-from lmcore.settings import parse
+from lmcore.base.errors import InputError
+from lmcore.base.settings import parse
+from lmcore.chat.turns import Turn, simple_turns
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.geometry import MediaError, Visual
-from lmcore.vision.layout import PADS, TURN_END, Layout, Turn, room_for_clips, simple_turns, with_instruction
+from lmcore.vision.layout import PADS, TURN_END, Layout, room_for_clips, with_instruction
 from lmcore.vision.pictures import load_picture
 from lmcore.vision.settings import DEFAULT_INSTRUCTION, EncoderSettings
 from lmcore.vision.tensors import PadIds, Sample

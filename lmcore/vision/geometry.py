@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from lmcore.errors import InputError
+from lmcore.base.errors import InputError
+from lmcore.chat.turns import Kind
 from lmcore.vision.settings import TOKEN_SIDE, EncoderSettings
 
 PATCH_SIDE, GROUP_FRAMES = 16, 2
@@ -14,7 +15,6 @@ MIN_IMAGE_PIXELS, MIN_CLIP_PIXELS = 65536, 4096
 MAX_ASPECT = 200
 MIN_FRAMES, MAX_FRAMES = 4, 768
 FEWEST_TOKENS_A_GROUP = 64  # a long clip gives up frames before it gives up more detail than this
-Kind = Literal["image", "video"]
 
 
 class MediaError(InputError):

@@ -8,9 +8,9 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmcore.documents.files import InputFile
-from lmcore.documents.readers.archives import decompressed
-from lmcore.vision.values import RowError
+from lmcore.chat.values import RowError
+from lmcore.sources.files import InputFile
+from lmcore.sources.readers.archives import decompressed
 
 
 def class_names(table: InputFile, format: str) -> dict[str, list[str]]:

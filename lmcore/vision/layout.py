@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lmcore.errors import InputError
+from lmcore.base.errors import InputError
+from lmcore.chat.turns import Turn, texts_of
 from lmcore.tokenizer.settings import END_OF_TEXT
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.geometry import Shape, timestamp
@@ -23,12 +24,6 @@ TURN_OVERHEAD = 16  # the most tokens that a turn's marks and role take
 ROOM_FOR_TEXT = 512
 
 
-class Turn(NamedTuple):
-    role: str
-    content: list[str | int]  # text, or the number of one of the sample's pictures and clips
-    trained: bool = True  # false for an answer that is only context
-
-
 class Encoded(NamedTuple):
     ids: np.ndarray
     is_answer: np.ndarray  # true for what the assistant says, through its <|im_end|>
@@ -38,12 +33,6 @@ class TooLongError(InputError):
     """A sample is never truncated, since that could cut a picture."""
 
 
-def simple_turns(media: int, prompt: str | None, answer: str | None, instruction: str | None) -> list[Turn]:
-    turns = [Turn("system", [instruction])] if instruction else []
-    turns.append(Turn("user", [*range(media), *([prompt] if prompt else [])]))
-    return [*turns, Turn("assistant", [answer])] if answer else turns
-
-
 def with_instruction(turns: list[Turn], settings: EncoderSettings) -> list[Turn]:
     """A sample's own instruction wins, then the setting. The default is only for a sample with no prompt."""
     prompted = any(isinstance(piece, str) for turn in turns if turn.role == "user" for piece in turn.content)
@@ -51,10 +40,6 @@ def with_instruction(turns: list[Turn], settings: EncoderSettings) -> list[Turn]
         settings.instruction if prompted or settings.instruction is not None else DEFAULT_INSTRUCTION
     )
     return [Turn("system", [instruction]), *turns] if instruction and turns[0].role != "system" else turns
-
-
-def texts_of(turns: Sequence[Turn]) -> Iterator[str]:
-    return (piece for turn in turns for piece in turn.content if isinstance(piece, str))
 
 
 def room_for_clips(turns: Sequence[Turn], kinds: Sequence[str], settings: EncoderSettings) -> int:

@@ -5,11 +5,11 @@ import itertools
 import os
 from typing import NamedTuple
 
-from lmcore.documents.files import InputFile, Listing, describe_file
-from lmcore.errors import InputError
-from lmcore.remote import is_web
-from lmcore.vision.names import shown, stored_name
-from lmcore.vision.values import kind_of
+from lmcore.base.errors import InputError
+from lmcore.chat.names import shown, stored_name
+from lmcore.chat.values import kind_of
+from lmcore.sources.files import InputFile, Listing, describe_file
+from lmcore.storage.remote import is_web
 
 TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
 

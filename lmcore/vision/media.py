@@ -11,15 +11,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from lmcore import stopping
-from lmcore.dataset.store import Store, Stored, StoredFile
-from lmcore.documents.files import InputFile
-from lmcore.documents.loading import SKIP_HINT
-from lmcore.errors import InputError
-from lmcore.hashing import digest
+from lmcore.base import stopping
+from lmcore.base.errors import InputError
+from lmcore.base.hashing import digest
+from lmcore.chat.names import shown
+from lmcore.chat.turns import Kind
+from lmcore.sources.files import InputFile
+from lmcore.sources.readers.records import SKIP_HINT
+from lmcore.storage.store import Store, Stored, StoredFile
 from lmcore.vision.decoding import Decoded
-from lmcore.vision.geometry import Kind, MediaError, Shape, Visual
-from lmcore.vision.names import shown
+from lmcore.vision.geometry import MediaError, Shape, Visual
 from lmcore.vision.pictures import load_picture
 from lmcore.vision.settings import EncoderSettings
 

@@ -4,13 +4,13 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from lmcore.documents.settings import FileSettings
-from lmcore.settings import RecipePath, Settings, one_of
+from lmcore.base.settings import RecipePath, Settings, one_of
+from lmcore.chat.turns import COLUMNS
+from lmcore.sources.settings import FileSettings
 
 TOKEN_SIDE = 32  # pixels
 MOST_SIDE = 1 << 14
 DEFAULT_INSTRUCTION = "Represent the user's input."
-COLUMNS = ("image", "video", "prompt", "text", "instruction", "messages")
 
 
 class EncoderSettings(Settings):

@@ -1,14 +1,10 @@
 """Which split a sample with pictures or clips goes to, and the check that none of those is in both."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
-from lmcore.arrays import open_parquet
-from lmcore.dataset.manifest import Manifest, SampleFile
-from lmcore.dataset.store import Store
-from lmcore.documents.settings import Split
-from lmcore.vision.media import pixel_hash, visual_at
+from lmcore.sources.settings import Split
 
 # A picture in more different sets than this, such as a logo, always trains. It is a count and not a share,
 # because new files must never make a picture less common: its samples could then leave training.
@@ -57,54 +53,3 @@ def _is_held_out(hashes: frozenset[int], share: float) -> bool:
     # The lowest of n hashes is under this limit for `share` of all sets, whatever n is.
     limit = 1 - (1 - share) ** (1 / len(hashes))
     return min(hashes) < limit * 2**64
-
-
-class _Place(NamedTuple):
-    """Where a version stores a picture or clip, as a sample's `media` gives it."""
-
-    file: str
-    row_group: int
-    row: int
-
-
-def shared_media(store: Store, manifest: Manifest) -> Iterator[str]:
-    """Name each training file that shows a picture or clip of the validation split, by reading the pixels."""
-    if not (manifest.sample_files("train") and manifest.sample_files("validation")):
-        return
-    identities = {
-        place: identity for file in manifest.media for place, identity in _identities(store, file.path)
-    }
-    held: dict[int | str, str] = {}
-    for file in manifest.sample_files("validation"):
-        for origin, places in _samples(store, file):
-            for place in places:
-                held.update(dict.fromkeys(identities.get(place, ()), origin))
-    for file in manifest.sample_files("train"):
-        count, example = 0, ""
-        for origin, places in _samples(store, file):
-            others = [held[one] for place in places for one in identities.get(place, ()) if one in held]
-            if others:
-                count += 1
-                example = example or f"{origin} and {others[0]}"
-        if count:
-            yield (
-                f"{file.path}: {count:,} of its samples show a picture or clip that is in the validation "
-                f"split too, such as {example}"
-            )
-
-
-def _identities(store: Store, path: str) -> Iterator[tuple[_Place, tuple[int, str]]]:
-    """A hash of the pixels, and the file's checksum, since one clip may be stored at several sizes."""
-    with store.open(path) as stream:
-        parquet = open_parquet(stream)
-        for number in range(parquet.num_row_groups):
-            group = parquet.read_row_group(number, use_threads=False)
-            for row, checksum in enumerate(group["checksum"].to_pylist()):
-                yield _Place(path, number, row), (pixel_hash(visual_at(group, row)), checksum)
-
-
-def _samples(store: Store, file: SampleFile) -> Iterator[tuple[str, list[_Place]]]:
-    with store.open(file.path) as stream:
-        rows = open_parquet(stream).read(["path", "line", "media"], use_threads=False).to_pylist()
-    for row in rows:
-        yield f"{row['path']}, line {row['line']}", [_Place(**place) for place in row["media"]]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from lmcore.dataset.torch_batches import IGNORED
+from lmcore.chat.turns import IGNORED
 from lmcore.vision.geometry import Visual, patches, positions
 from lmcore.vision.layout import Encoded
 

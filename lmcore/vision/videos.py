@@ -9,8 +9,8 @@ import numpy as np
 from av.sidedata.sidedata import Type
 from PIL import Image
 
-from lmcore import stopping
-from lmcore.hashing import digest
+from lmcore.base import stopping
+from lmcore.base.hashing import digest
 from lmcore.vision.colours import as_rgb
 from lmcore.vision.decoding import Decoded, decoding
 from lmcore.vision.geometry import MediaError, Shape, Visual, plan_clip

@@ -19,11 +19,11 @@ from moto.server import ThreadedMotoServer
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from lmcore import Dataset
+from lmcore.commands.demo.drawing import draw_table
 from lmcore.dataset import versions
-from lmcore.dataset.store import open_store
-from lmcore.drawing import draw_table
+from lmcore.models.generate import Sampler
 from lmcore.recipe import load_recipe
-from lmcore.training.generate import Sampler
+from lmcore.storage.store import open_store
 from lmcore.training.launch import train_recipe
 
 from support import prepare, sentences, write_jsonl, write_recipe

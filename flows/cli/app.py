@@ -1,0 +1,359 @@
+"""The `lmcore` command. Each subcommand imports what it needs when it runs, so that the others start fast."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from flows.cli.views.common import counted
+from lmcore.base.errors import MENDING, DamagedError, InputError, LmcoreError, is_from_a_storage_client
+from lmcore.base.redaction import redact
+from lmcore.base.terminal import printable
+
+app = typer.Typer(
+    help="Raw files in, trained model out, redoing only what changed.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="The recipe, a YAML file.")]
+Output = Annotated[str, typer.Argument(metavar="OUTPUT", help="The recipe's output folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Overrides, such as optimizer.lr=1e-3.")
+]
+Profile = Annotated[str | None, typer.Option(metavar="NAME", help="Lay this profile over the recipe.")]
+Version = Annotated[str | None, typer.Option(metavar="ID", help="This version, not the current one.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+RebuildVocab = Annotated[bool, typer.Option("--rebuild-vocab", help="Replace the kept vocabulary.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"lmcore {version('lmcore')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    folder: Annotated[Path, typer.Argument(help="Where to put it.")] = Path("out/demo"),
+    as_json: AsJson = False,
+) -> None:
+    """Run the whole pipeline offline, on data that Python has."""
+    from flows.cli.demo import run_demo
+
+    result, text = run_demo(folder)
+    show(result, text, as_json)
+
+
+@app.command()
+def init(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, a file or a glob.")],
+    recipe: Annotated[Path, typer.Option(metavar="FILE", help="The recipe to write.")] = Path("recipe.yaml"),
+    force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it exists.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Look at some files and write a recipe for them."""
+    from flows.cli.views.init import describe_starter
+    from lmcore.commands.init.drafting import write_starter
+
+    chosen = write_starter(path, recipe, force)
+    show(chosen, describe_starter(chosen), as_json)
+
+
+@app.command()
+def run(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    profile: Profile = None,
+    rebuild_vocab: RebuildVocab = False,
+    as_json: AsJson = False,
+) -> None:
+    """Prepare the dataset, then train on it."""
+    _run_flow("pipeline", recipe, profile, overrides, as_json, rebuild_vocab=rebuild_vocab)
+
+
+@app.command()
+def prepare(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    profile: Profile = None,
+    until: Annotated[
+        Literal["vocab"] | None, typer.Option(help="Stop after this stage and publish nothing.")
+    ] = None,
+    rebuild_vocab: RebuildVocab = False,
+    as_json: AsJson = False,
+) -> None:
+    """Turn the recipe's files into a dataset."""
+    _run_flow(
+        "prepare",
+        recipe,
+        profile,
+        overrides,
+        as_json,
+        rebuild_vocab=rebuild_vocab,
+        until=until,
+    )
+
+
+@app.command()
+def train(
+    recipe: RecipeFile, overrides: Overrides = None, profile: Profile = None, as_json: AsJson = False
+) -> None:
+    """Train on the published dataset."""
+    _run_flow("train", recipe, profile, overrides, as_json)
+
+
+@app.command()
+def plan(
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    profile: Profile = None,
+    rebuild_vocab: RebuildVocab = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what a run would redo and why, without doing it."""
+    from flows.cli.views.plan import describe_plan
+    from lmcore.commands import plan as planning
+    from lmcore.recipe import load_recipe
+
+    found = planning.plan(load_recipe(recipe, profile, overrides or []), rebuild_vocab)
+    show(found, describe_plan(found), as_json)
+
+
+@app.command()
+def serve(
+    recipes: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RECIPE|KEY=VALUE", help="Recipes, then overrides."),
+    ] = None,
+    profile: Profile = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 takes any free one.")] = 4200,
+) -> None:
+    """Start the dashboard, and run each recipe on its schedule."""
+    from flows.serve import serving
+
+    overrides = [one for one in recipes or [] if "=" in one and not Path(one).exists()]
+    files = [Path(one) for one in recipes or [] if one not in overrides]
+    serving.serve(files, profile, overrides, port)
+
+
+@app.command()
+def verify(output: Output, version: Version = None, as_json: AsJson = False) -> None:
+    """Check every file, count and id against the manifest."""
+    from lmcore import Dataset
+    from lmcore.dataset.verification import find_problems
+
+    dataset = Dataset.open(_folder(output), version)
+    problems, files = find_problems(dataset), len(dataset.manifest.files)
+    if as_json or not problems:
+        result = {"id": dataset.id, "files": files, "problems": problems}
+        show(result, f"Dataset {dataset.id} is whole: {counted(files, 'file')} checked.", as_json)
+    if problems:
+        listed = "".join(f"\n  {problem}" for problem in problems[:50])
+        raise DamagedError(f"Dataset {dataset.id} did not pass:{listed}\n{MENDING}")
+
+
+@app.command()
+def gc(
+    output: Output,
+    keep: Annotated[int, typer.Option(min=1, help="Keep this many of the newest versions.")] = 1,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove old versions, unused cache and spent checkpoints."""
+    from flows.cli.views.gc import describe_garbage
+    from lmcore.commands.gc import collect
+
+    found = collect(_folder(output), keep, dry_run)
+    show(found, describe_garbage(found), as_json)
+
+
+@app.command()
+def pin(
+    output: Output,
+    version: Annotated[str | None, typer.Argument(metavar="ID", help="By default, the current one.")] = None,
+    remove: Annotated[bool, typer.Option("--remove", help="Take the pin off.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Keep a version of the dataset from being removed."""
+    from lmcore.dataset import versions
+    from lmcore.storage.store import open_store
+
+    store = open_store(_folder(output))
+    version = versions.set_pin(store, version, not remove)
+    show({"pinned": versions.pins(store)}, f"Version {version} is {'no longer ' * remove}pinned.", as_json)
+
+
+@app.command()
+def inspect(
+    target: Annotated[str, typer.Argument(metavar="OUTPUT", help="An output folder, or a recipe.")],
+    overrides: Overrides = None,
+    profile: Profile = None,
+    documents: Annotated[int, typer.Option(min=0, help="Documents to show.")] = 5,
+    chars: Annotated[int, typer.Option(min=0, help="Characters of each document.")] = 200,
+    windows: Annotated[int, typer.Option(min=0, help="Input and target windows to show.")] = 3,
+    ids: Annotated[int, typer.Option(min=0, help="Ids of each window.")] = 20,
+    window_chars: Annotated[int, typer.Option(min=0, help="Characters of each window.")] = 80,
+    seq_length: Annotated[int, typer.Option(min=1, help="Tokens in a window.")] = 256,
+    split: Annotated[Literal["train", "validation"] | None, typer.Option(help="Only this split.")] = None,
+    source: Annotated[str | None, typer.Option(metavar="NAME", help="Only this source.")] = None,
+    dropped: Annotated[
+        str | None, typer.Option(metavar="REASON", help="Show what was dropped for this.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=0, help="Vision samples to show.")] = 6,
+    sheet: Annotated[
+        Path | None, typer.Option(metavar="PNG", help="Where to write their contact sheet.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show sample documents, windows and counts."""
+    from flows.cli.views.inspection import describe_dropped, describe_inspection
+    from lmcore import Dataset
+    from lmcore.commands import inspection
+    from lmcore.recipe import load_recipe
+
+    amounts = inspection.Amounts(documents, chars, windows, ids, window_chars, seq_length)
+    is_recipe = Path(target).is_file() or target.endswith((".yaml", ".yml"))
+    if not is_recipe and (overrides or profile):
+        raise InputError(f"Profiles and overrides are for a recipe, but {target} is not one.")
+    recipe = load_recipe(target, profile, overrides or []) if is_recipe else None
+    if dropped:
+        found = inspection.inspect_dropped(
+            Dataset.open(recipe.output if recipe else target), dropped, amounts, source
+        )
+        show(found, describe_dropped(found), as_json)
+        return
+    if recipe and not Dataset.exists(recipe.output):
+        found = inspection.inspect_recipe(recipe, amounts, source)
+    else:
+        output = recipe.output if recipe else target
+        dataset = Dataset.open(output)
+        found = inspection.inspect_dataset(dataset, amounts, split, source)
+        if dataset.manifest.vision:
+            found |= inspection.inspect_samples(
+                dataset, samples, sheet or Path("" if "://" in output else output, "contact_sheet.png"), split
+            )
+    show(found, describe_inspection(found), as_json)
+
+
+@app.command()
+def trace(
+    output: Output,
+    step: Annotated[int, typer.Option(help="Counted from 1, as in metrics.jsonl.")],
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="By default, the run that started last.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the files and lines that fed a training step."""
+    from flows.cli.views.trace import describe_trace
+    from lmcore.commands import trace as tracing
+
+    found = tracing.trace(_folder(output), step, run)
+    show(found, describe_trace(found), as_json)
+
+
+@app.command()
+def export(
+    output: Output,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder, or an earlier export.")],
+    format: Annotated[str, typer.Option(help="bin (nanoGPT), megatron or tfrecord.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write the dataset in another trainer's format."""
+    from flows.cli.views.run import describe_result
+    from lmcore import Dataset
+    from lmcore.export.settings import local_only
+    from lmcore.export.writing import export_once
+
+    result = {"export": export_once(Dataset.open(_folder(output)), Path(local_only(destination)), format)}
+    show(result, describe_result(result), as_json)
+
+
+@app.command()
+def generate(
+    output: Output,
+    prompt: Annotated[str, typer.Option(help="The text to continue, or the question to answer.")] = "",
+    image: Annotated[Path | None, typer.Option(help="A picture for a vision model.")] = None,
+    video: Annotated[Path | None, typer.Option(help="A clip for a vision model.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 200,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, help="0 takes the likeliest token. [default: 0.8, or 0 for an answer]"),
+    ] = None,
+    top_k: Annotated[int, typer.Option(min=0, help="Choose among this many tokens; 0 for all.")] = 50,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes the sample repeatable.")] = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")] = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Sample text from the latest finished model."""
+    from lmcore.models.generate import Sampler
+
+    sampler = Sampler(_folder(output), max_tokens, temperature, top_k, seed, device)
+    answering = bool(image or video or sampler.sees)
+    written = sampler.answer(prompt, image, video) if answering else sampler.complete(prompt)
+    text = written if answering else prompt + written
+    show({"prompt": prompt, "completion": written, "text": text}, text, as_json)
+
+
+def _folder(output: str) -> str:
+    """A recipe stands for its output."""
+    from lmcore.recipe import load_recipe
+    from lmcore.storage.store import open_store
+
+    folder = load_recipe(output).output if Path(output).is_file() else output
+    open_store(folder).check_reachable()
+    return folder
+
+
+def _run_flow(
+    name: str, recipe: Path, profile: str | None, overrides: list[str] | None, as_json: bool, **options: Any
+) -> None:
+    from flows.cli.views.run import describe_result
+    from flows.serve.connection import connected
+    from lmcore.recipe import load_recipe, without_secrets
+
+    overrides = without_secrets(recipe, profile, overrides or [])
+    settings = load_recipe(recipe, profile, overrides)  # a wrong recipe needs no server
+    if name != "train":
+        settings.check_paths_exist()
+    with connected() as flows:
+        result = getattr(flows, name)(str(settings.file), profile, overrides, **options)
+    show(result, describe_result(result), as_json)
+
+
+def show(result: object, text: str, as_json: bool) -> None:
+    """Print a command's result: its record as JSON, or the text that describes it."""
+    from pydantic_core import to_jsonable_python
+
+    print(json.dumps(result, indent=2, default=to_jsonable_python) if as_json else printable(text))
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="lmcore")
+    except LmcoreError as error:
+        print(f"lmcore: {printable(error)}", file=sys.stderr)
+        sys.exit(error.exit_status)
+    except Exception as error:
+        if not (isinstance(error, OSError) or is_from_a_storage_client(error)):
+            raise
+        print(f"lmcore: {printable(redact(str(error)))}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The text that each command prints without --json."""

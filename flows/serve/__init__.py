@@ -1,0 +1,1 @@
+"""The Prefect server, and `lmcore serve`, which runs recipes on their schedules."""

@@ -1,0 +1,100 @@
+"""The errors that reach users as a message instead of a traceback."""
+
+import difflib
+import errno
+from collections.abc import Iterable
+
+from lmcore.base.redaction import redact
+
+MENDING = "`lmcore prepare` rebuilds the current version's files, but not an older one's."
+
+LASTING_ERRORS = {
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.EROFS,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+}
+# Not FileExistsError, which os.makedirs also raises when it fails to look at a folder that is there.
+LASTING_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+# When a connection fails, the clients under fsspec raise errors of their own that are no OSError.
+STORAGE_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "httpx", "httpx2", "httpcore")
+
+
+class LmcoreError(Exception):
+    """A failure that lmcore can explain. The command exits with `exit_status`."""
+
+    exit_status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class InputError(LmcoreError, ValueError):
+    """A wrong recipe, argument or input file."""
+
+    exit_status = 2
+
+
+class DamagedError(LmcoreError):
+    """Something that lmcore wrote is missing or no longer what it was."""
+
+
+class BusyError(LmcoreError):
+    """Another process holds what this one needs."""
+
+
+class FileChangedError(LmcoreError):
+    """An input file was written to while it was being read."""
+
+
+class UnavailableError(LmcoreError, OSError):
+    """Something cannot be read now, which says nothing about whether it is there or whole."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.errno = errno.EIO
+
+
+def is_from_a_storage_client(error: BaseException) -> bool:
+    return type(error).__module__.partition(".")[0] in STORAGE_CLIENTS
+
+
+def may_pass(error: BaseException) -> bool:
+    """Whether an error is the kind that trying again can get past."""
+    if isinstance(error, OSError):
+        return not isinstance(error, LASTING_KINDS) and error.errno not in LASTING_ERRORS
+    return is_from_a_storage_client(error)
+
+
+def is_from_a_decoder(error: BaseException) -> bool:
+    """Arrow reports damaged content as a bare OSError. One from the storage below has a number or a subclass."""
+    return type(error) is OSError and error.errno is None
+
+
+def unknown(kind: str, found: object, known: Iterable[str]) -> str:
+    """Word the refusal of a name: the nearest known one, then all of them."""
+    names = list(known)
+    nearest = difflib.get_close_matches(str(found), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f"unknown {kind} {found!r}.{hint} Known: {', '.join(names) or 'none'}."
+
+
+def listing(names: Iterable[object], limit: int = 20) -> str:
+    """Quote names from a user's file, few and short enough for a message."""
+    quoted = [repr(str(name)[:60]) for name in names]
+    more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""
+    return (", ".join(quoted[:limit]) or "none") + more
+
+
+def matches_nothing(path: str) -> str:
+    return f"The path {path} matches no file." + " Relative paths start at the recipe's folder." * (
+        "://" not in path
+    )
+
+
+def needs_extra(what: str, extra: str) -> str:
+    return (
+        f"{what} needs the extra lmcore[{extra}]. Add [{extra}] to what you installed lmcore from: "
+        f"in its checkout, pip install '.[{extra}]'"
+    )

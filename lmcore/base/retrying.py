@@ -1,0 +1,23 @@
+"""Trying again after an error that may pass."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from lmcore.base import stopping
+from lmcore.base.errors import may_pass
+
+PAUSES_SECONDS = (1.0, 4.0, 16.0)
+
+T = TypeVar("T")
+
+
+def retrying(work: Callable[[], T]) -> T:
+    for pause in PAUSES_SECONDS:
+        try:
+            return work()
+        except Exception as error:
+            if not may_pass(error) or stopping.requested.is_set():
+                raise
+        time.sleep(pause)
+    return work()

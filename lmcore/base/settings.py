@@ -1,0 +1,124 @@
+"""What every section of a recipe shares: strict keys, path rules and readable errors."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from lmcore.base.errors import InputError, unknown
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        if cls.model_config["extra"] == "forbid":
+            for key in given:
+                if key not in cls.model_fields:
+                    raise ValueError(unknown("key", key, cls.model_fields))
+        for key, field in cls.model_fields.items():
+            if isinstance(given.get(key), bool) and not re.search("bool|Settings", str(field.annotation)):
+                raise ValueError(f"{key} cannot be {str(given[key]).lower()}")
+        # null asks for a key's default.
+        return {
+            key: value for key, value in given.items() if value is not None or key not in cls.model_fields
+        }
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def parse(kind: type[S], given: object, where: str, folder: Path | None = None) -> S:
+    """Check settings. `where` opens the error message, and relative paths start at `folder`."""
+    try:
+        return kind.model_validate(given, context={"folder": folder})
+    except ValidationError as error:
+        problems = "\n".join(f"  {_describe(problem)}" for problem in error.errors())
+        raise InputError(f"{where}:\n{problems}") from None
+
+
+def parse_section(kind: type[S], config: Mapping[str, Any], name: str) -> S:
+    """One section of a recipe-shaped mapping, whose other sections are none of our business."""
+    if name not in config and (near := difflib.get_close_matches(name, list(config), n=1, cutoff=0.8)):
+        raise InputError(unknown("section", near[0], [name]))
+    if name not in config and (loose := [key for key in config if key in kind.model_fields]):
+        raise InputError(f"The settings should be nested, as in {{{name!r}: {{{loose[0]!r}: ...}}}}.")
+    return parse(kind, config.get(name) or {}, f"The {name} settings are wrong")
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        message = "is required"
+    elif problem["type"] in ("model_type", "dict_type"):
+        message = f"should hold keys and values, but is {problem['input']!r}"
+    else:
+        message = f"{problem['msg'].removeprefix('Input ')}, but is {problem['input']!r}"
+    return f"{key}: {message}" if key else message
+
+
+def one_of(kind: str, names: tuple[str, ...]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in names:
+            raise ValueError(unknown(kind, name, names))
+        return name
+
+    return AfterValidator(check)
+
+
+def _expand(path: str) -> str:
+    def lookup(match: re.Match[str]) -> str:
+        # An empty value would quietly turn ${DATA}/books into /books.
+        if not os.environ.get(match[1]):
+            raise ValueError(f"{path!r} needs the environment variable {match[1]}, which is not set")
+        # A / or # in a password would end the URL's host there, and show the rest as a path.
+        in_user = re.search("://[^/]*$", path[: match.start()]) and re.match("[^/]*@", path[match.end() :])
+        value = os.environ[match[1]]
+        return re.sub(r"[/?#\[\]\s]", lambda mark: quote(mark[0], safe=""), value) if in_user else value
+
+    if not path.strip():
+        raise ValueError("is empty, but should be a path")
+    return os.path.expanduser(re.sub(r"\$\{(\w+)\}", lookup, path))
+
+
+def _resolve(path: str, info: ValidationInfo) -> str:
+    path = _expand(path).removeprefix("file://")
+    folder = (info.context or {}).get("folder") or ""
+    return path if "://" in path else os.path.abspath(os.path.join(folder, path))
+
+
+def _resolve_unless_hub_name(path: str, info: ValidationInfo) -> str:
+    local, name = _resolve(path, info), _expand(path)
+    return name if HUB_NAME.fullmatch(name) and not os.path.exists(local) else local
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+RecipePath = Annotated[str, AfterValidator(_resolve)]
+PathOrHubName = Annotated[str, AfterValidator(_resolve_unless_hub_name)]  # a path is absolute afterwards
+OneOrMany = BeforeValidator(_as_list)

@@ -1,0 +1,63 @@
+"""A flag that long work checks between batches, since a thread cannot be interrupted from outside."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lmcore.base.errors import LmcoreError
+
+requested = threading.Event()
+
+
+class Stopped(LmcoreError):
+    """The work was abandoned on request."""
+
+
+def request() -> None:
+    requested.set()
+
+
+def check() -> None:
+    if requested.is_set():
+        raise Stopped("Stopped before the work was finished.")
+
+
+@contextmanager
+def everything() -> Iterator[None]:
+    """Ask all work to stop, for as long as the caller waits for it."""
+    already = requested.is_set()
+    requested.set()
+    try:
+        yield
+    finally:
+        if not already:
+            requested.clear()
+
+
+@contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Turn Ctrl-C and SIGTERM into a request to stop, and deliver them afterwards. A second Ctrl-C does not wait."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+
+    def put_back() -> None:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+    def defer(number: int, frame: object) -> None:
+        received.append(number)
+        requested.set()
+        # SIGTERM stays deferred: a scheduler sends it to every process, and torchrun passes on its own too.
+        signal.signal(signal.SIGINT, earlier[signal.SIGINT])
+
+    earlier = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        put_back()
+        if received:
+            requested.clear()
+            signal.raise_signal(received[0])

@@ -1,0 +1,93 @@
+"""A value in a table's row, as text or as a picture or clip."""
+
+import base64
+import math
+import os
+import re
+from typing import Any, NamedTuple
+
+from lmcore.chat.names import shown
+from lmcore.chat.turns import Kind
+
+IMAGE_SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".gif",
+    ".bmp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".heic",
+    ".ppm",
+    ".pgm",
+    ".jp2",
+}
+VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".flv", ".ogv", ".wmv"}
+DATA_URL = re.compile(r"data:[\w/+.-]+;base64,")
+FILE_KEYS = ("bytes", "path", "url")  # Hugging Face's {bytes, path}, and OpenAI's {url}
+
+
+class RowError(Exception):
+    """Why a row cannot be used."""
+
+
+class Given(NamedTuple):
+    kind: Kind
+    value: str | bytes  # a path, or the file itself
+
+
+def kind_of(name: str) -> Kind | None:
+    suffix = os.path.splitext(name)[1].lower()
+    return "image" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else None
+
+
+def is_absent(value: Any) -> bool:
+    """Whether a value stands for none. Parquet fills in null for a key that a row lacks, and pandas NaN."""
+    if isinstance(value, float):
+        return math.isnan(value)
+    return value is None or (isinstance(value, str | bytes | list | dict) and not value)
+
+
+def present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if not is_absent(value)}
+
+
+def several(value: Any) -> list[Any]:
+    return [one for one in (value if isinstance(value, list) else [value]) if not is_absent(one)]
+
+
+def as_text(value: Any, role: str) -> str | None:
+    if is_absent(value):
+        return None
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    if not isinstance(value, str | int | float):
+        raise RowError(f"its {role} is {described(value)}, which is not text")
+    return str(value) if str(value).strip() else None
+
+
+def as_media(kind: Kind, value: Any) -> Given:
+    if isinstance(value, dict):
+        value = next((value[key] for key in FILE_KEYS if not is_absent(value.get(key))), None)
+    if isinstance(value, bytes) and len(value) < 4096 and kind_of(value.decode(errors="replace")):
+        value = value.decode(errors="surrogateescape")  # TFRecord holds names as bytes too
+    if isinstance(value, bytes):
+        return Given(kind, value)
+    if not isinstance(value, str) or not value.strip():
+        raise RowError(f"its {kind} is {described(value)}, which is neither a path nor a file's bytes")
+    if start := DATA_URL.match(value):
+        try:
+            return Given(kind, base64.b64decode(value[start.end() :]))
+        except ValueError:
+            raise RowError(f"its {kind} is not valid base64") from None
+    return Given("video" if kind_of(value.strip()) == "video" else kind, value.strip())
+
+
+def described(value: Any) -> str:
+    """A value for a message. What a list or a mapping holds is left out, since it may be a signed URL."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "a mapping"
+    return repr(shown(value) if isinstance(value, str) else value)[:40]

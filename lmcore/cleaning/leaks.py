@@ -1,0 +1,147 @@
+"""Finding documents that share a long run of words with evaluation files, or hold a short item whole."""
+
+import csv
+import functools
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from lmcore.base.errors import InputError
+from lmcore.cleaning.english import per_document
+from lmcore.cleaning.settings import DecontaminateSettings
+from lmcore.cleaning.shingles import shingles, shingles_of_sizes, word_hashes
+from lmcore.sources.files import InputFile
+from lmcore.sources.readers import fault, file_format, never_found, read_records, with_optional_fields
+from lmcore.sources.readers.fields import document_text, lookup
+from lmcore.sources.readers.records import Absent, Broken, Record, Request
+from lmcore.storage.store import Store, StoredFile, open_store
+
+RECORDS_AT_ONCE = 1024
+FEWEST_WORDS = 5  # a shorter item, such as "None of the above", is in documents that never saw it
+QUESTION_NAMES = ("question", "query", "prompt", "problem", "goal", "instruction", "input")
+SIEVE_BITS = 24
+
+
+class Index(StoredFile):
+    sizes: tuple[int, ...] = ()  # in words, of the runs that it holds
+    too_short: int = 0  # items that cannot match anything
+
+
+class _Item(NamedTuple):
+    text: str
+    quotable: list[str]  # what a document may quote alone: a record's question or longest field, or a line
+
+
+@dataclass(frozen=True)
+class IndexJob:
+    store: Store
+    key: str
+    files: Sequence[InputFile]
+    settings: DecontaminateSettings
+    label = ""
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def record_name(self) -> str:
+        return f"cache/clean/{self.key}.json"
+
+
+def write_index(job: IndexJob) -> Index:
+    store, ngram, name = job.store, job.settings.ngram, f"cache/clean/{job.key}.npy"
+    items, found = _items(job.files, job.settings), [np.zeros(0, np.uint64)]
+    sizes, too_short = {ngram}, 0
+    while batch := list(islice(items, RECORDS_AT_ONCE)):
+        texts = [item.text for item in batch] + [text for item in batch for text in item.quotable]
+        words = word_hashes(pa.array(texts, pa.large_string()))
+        counts = np.diff(words.offsets)
+        found.append(shingles(words, ngram).values)
+        short_sizes = sorted(set(range(FEWEST_WORDS, ngram)).intersection(counts.tolist()))
+        for size, runs in zip(short_sizes, shingles_of_sizes(words, short_sizes), strict=False):
+            found.append(runs.values[runs.offsets[:-1][counts == size]])
+        sizes.update(short_sizes)
+        too_short += int((counts[: len(batch)] < min(FEWEST_WORDS, ngram)).sum())
+    if not len(index := np.unique(np.concatenate(found))):
+        raise InputError(
+            f"clean.decontaminate: no text in its files has {min(FEWEST_WORDS, ngram)} words, so nothing could match."
+        )
+    with store.create(name) as file:
+        np.save(file, index)
+    written = Index(**store.describe(name).model_dump(), sizes=tuple(sorted(sizes)), too_short=too_short)
+    store.save_record(job.record_name, written)
+    return written
+
+
+def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[_Item]:
+    request = Request.of(settings, settings.text, whole_rows=True)
+    absent: Absent = {}
+    for file in files:
+        # A table may have no header, as MMLU's have not, and reading it as text loses no row to one.
+        headless = not settings.text and file_format(file, request)[0] in ("csv", "tsv")
+        records = read_records(file, replace(request, format="text") if headless else request)
+        for item in with_optional_fields(records, settings.text, absent):
+            if isinstance(item, Record):
+                value = (
+                    item.value
+                    if settings.text or not isinstance(item.value, dict)
+                    else {"": list(_strings(item.value))}
+                )
+                text = document_text(Record(item.line, value), settings.text or [""])
+                if isinstance(text, bytes):
+                    yield _Item(text.decode(), _quotable(item.value, text.decode(), settings.text, headless))
+                    continue
+                item = text
+            if isinstance(item, Broken):
+                raise fault(file, *item)
+        file.check_unchanged()
+    if reason := never_found([absent]):
+        raise InputError(f"In clean.decontaminate, {reason}.")
+
+
+def _quotable(value: Any, text: str, fields: Sequence[str], is_table: bool) -> list[str]:
+    """A question is often quoted without its choices. A choice alone may be any common sentence."""
+    if isinstance(value, dict):
+        texts = [one for one in value.values() if isinstance(one, str)]
+        named = [one for field in fields or QUESTION_NAMES if isinstance(one := lookup(value, field), str)]
+        return named if fields else [max(texts, key=len, default=""), *named]
+    if is_table:
+        rows = csv.reader(text.splitlines(), delimiter="\t" if "\t" in text.partition("\n")[0] else ",")
+        return [max(row, key=len) for row in rows if row]
+    return text.splitlines()
+
+
+def _strings(value: Any) -> Iterator[str | bytes]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, bytes):
+        yield value.decode(errors="ignore")
+    elif isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _strings(inner)
+
+
+@functools.lru_cache(maxsize=1)
+def _index(root: str, name: str, checksum: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sorted hashes, and a table of their first bits that rules most others out faster than a search."""
+    known = np.load(io.BytesIO(open_store(root).read(name)))
+    sieve = np.zeros(1 << SIEVE_BITS, bool)
+    sieve[known >> np.uint64(64 - SIEVE_BITS)] = True
+    return known, sieve
+
+
+def leaking(store: Store, index: Index, text: pa.LargeStringArray) -> np.ndarray:
+    known, sieve = _index(store.root, index.path, index.checksum)
+    leaks = np.zeros(len(text), bool)
+    for offsets, hashes in shingles_of_sizes(word_hashes(text), index.sizes):
+        found = sieve[hashes >> np.uint64(64 - SIEVE_BITS)]
+        suspects = hashes[found]
+        found[found] = known[np.searchsorted(known, suspects).clip(max=len(known) - 1)] == suspects
+        leaks |= per_document(found, offsets) > 0
+    return leaks

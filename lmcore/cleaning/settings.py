@@ -1,0 +1,101 @@
+"""The recipe's `clean`."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from lmcore.base.errors import unknown
+from lmcore.base.settings import OneOrMany, Settings
+from lmcore.sources.settings import FileSettings
+
+RULES = ("gopher", "gopher_quality", "gopher_repetition", "c4")
+CONDITION = re.compile(r"\s*(?P<field>[^<>=!]+?)\s*(?P<operator><=|>=|==|!=|<|>)\s*(?P<value>[^<>=\s].*?)\s*")
+NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")
+QUOTED, WORD = (
+    re.compile(r"'[^']*'|\"[^\"]*\""),
+    re.compile(r"(?!(null|none)$)[^\W\d][\w./:-]*", re.IGNORECASE),
+)
+FUNCTION = re.compile(r"(?P<module>[^:\s]+)[:.](?P<name>[^\W\d]\w*)")
+
+
+class Filter(Settings):
+    """Exactly one of `rule`, `where` and `function`."""
+
+    rule: str | None = None
+    where: str | None = None
+    function: str | None = None
+    folder: str = ""  # the recipe's, where a function is looked for first
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_one_line(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, str):
+            kind = (
+                "where" if CONDITION.fullmatch(given) else "function" if FUNCTION.fullmatch(given) else "rule"
+            )
+            given = {kind: given}
+        return (
+            {"folder": str((info.context or {}).get("folder") or ""), **given}
+            if isinstance(given, dict)
+            else given
+        )
+
+    @model_validator(mode="after")
+    def _well_formed(self) -> Self:
+        others = "A filter can also be a condition, as in `language_score >= 0.65`, or a function, as in `mine:keep`."
+        if self.rule and self.rule not in RULES:
+            raise ValueError(f"{unknown('filter', self.rule, RULES)} {others}")
+        malformed = (self.where and not CONDITION.fullmatch(self.where)) or (
+            self.function and not FUNCTION.fullmatch(self.function)
+        )
+        if malformed or sum(map(bool, (self.rule, self.where, self.function))) != 1:
+            raise ValueError(f"should be one of {', '.join(RULES)}. {others}")
+        if condition := self.condition:
+            value, ordered = condition["value"], condition["operator"] not in ("==", "!=")
+            # Anything else would be compared as text, and quietly keep the wrong documents.
+            plain = re.match(NUMBER, value) or DATE.fullmatch(value) or QUOTED.fullmatch(value)
+            if not plain and (ordered or not WORD.fullmatch(value)):
+                raise ValueError(
+                    f"in {self.where!r}, {value!r} should be one number, date, word or text in quotes. "
+                    "List each condition as a filter of its own"
+                )
+        return self
+
+    @property
+    def name(self) -> str:
+        """As the recipe gives it, but for the folder of a function that is named by its path."""
+        return self.rule or self.where or os.path.basename(self.function or "")
+
+    @property
+    def condition(self) -> re.Match[str] | None:
+        return CONDITION.fullmatch(self.where) if self.where else None
+
+
+class DecontaminateSettings(FileSettings):
+    text: Annotated[tuple[str, ...], OneOrMany] = ()  # by default, every field that holds text
+    ngram: int = Field(13, ge=4, le=200)
+
+
+class CleanSettings(Settings):
+    dedup: Literal["none", "exact", "near"] = "none"
+    similarity: float = Field(0.8, ge=0.5, le=1)
+    min_chars: int | None = Field(None, ge=0)
+    max_chars: int | None = Field(None, ge=1)
+    filters: Annotated[tuple[Filter, ...], OneOrMany] = ()
+    decontaminate: DecontaminateSettings | None = None
+
+    @field_validator("decontaminate", mode="before")
+    @classmethod
+    def _paths_alone(cls, given: object) -> object:
+        return {"path": given} if isinstance(given, str | list) else given
+
+    @property
+    def metadata_fields(self) -> tuple[str, ...]:
+        return tuple(sorted({one.condition["field"] for one in self.filters if one.condition}))
+
+    @property
+    def has_filters(self) -> bool:
+        return bool(self.min_chars or self.max_chars or self.filters)

@@ -1,0 +1,1 @@
+"""What each command does. These return records, and flows/cli prints them."""

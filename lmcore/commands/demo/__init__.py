@@ -1,0 +1,1 @@
+"""The data and recipes of `lmcore demo`."""

@@ -1,0 +1,203 @@
+"""Working out how a file should be read, from its first records."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+import charset_normalizer
+
+from lmcore.base.errors import listing
+from lmcore.commands.init.wrappers import Wrapper
+from lmcore.sources.files import InputFile
+from lmcore.sources.readers import delimited, fault, file_format, read_records
+from lmcore.sources.readers.archives import decompressed
+from lmcore.sources.readers.fields import document_text, field_names, fold, lookup
+from lmcore.sources.readers.formats import BINARY_FORMATS, HEAD_BYTES
+from lmcore.sources.readers.opening import opened
+from lmcore.sources.readers.records import UNDECODABLE, Broken, Record, Request
+from lmcore.sources.readers.streams import BAD_CHARACTER, decode
+from lmcore.tokenizer.settings import END_OF_TEXT
+
+SAMPLE_RECORDS, SAMPLE_BYTES = 200, 1 << 20
+COMPRESSION_RATIO = 3
+TELLING_BYTES = 4096
+# Python's name for each encoding that is worth guessing, and the recipe's.
+LIKELY_ENCODINGS = {
+    "cp1252": "windows-1252",
+    "gb18030": "gb18030",
+    "big5": "big5",
+    "cp932": "shift_jis",
+    "euc_jp": "euc-jp",
+    "cp949": "euc-kr",
+    "cp1251": "windows-1251",
+    "koi8_r": "koi8-r",
+    "cp1250": "windows-1250",
+    "cp1254": "windows-1254",
+    "cp1253": "windows-1253",
+    "cp1255": "windows-1255",
+    "cp1256": "windows-1256",
+    "utf_16_le": "utf-16le",
+    "utf_16_be": "utf-16be",
+}
+
+
+@dataclass(frozen=True)
+class Probe:
+    format: str
+    encoding: str | None  # None where any would do
+    sizes: dict[str, int]  # of the text in each field; none for plain text
+    separator: str | None
+    records: str | None  # where the reader would not find them by itself
+    sample: str
+    documents: float  # estimates for the whole file
+    text_bytes: float
+
+    @property
+    def field(self) -> str | None:
+        return text_field(self.sizes)
+
+
+def head_of(file: InputFile) -> bytes:
+    with opened(file) as raw, decompressed(raw, file.name) as stream:
+        return stream.read(HEAD_BYTES * 16)
+
+
+def guess_encoding(head: bytes) -> str | None:
+    """None if the file says its own, or has nothing that any encoding would read differently."""
+    if head.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
+        return None
+    two_byte = head.count(0) * 10 > len(head)
+    if not two_byte:
+        if head.isascii():
+            return None
+        text = next(decode([head], "utf-8"))
+        # A few bad bytes among many good characters are damage, not another encoding.
+        if text.count(BAD_CHARACTER) * 10 < len(text) - len(text.encode("ascii", "ignore")):
+            return "utf-8"
+        head = (
+            b"\n".join(
+                line
+                for line in head.split(b"\n")[: -1 if len(head) > HEAD_BYTES else None]
+                if not line.isascii()
+            )
+            or head
+        )
+    candidates = [name for name in LIKELY_ENCODINGS if name.startswith("utf_16") == two_byte]
+    matches = list(charset_normalizer.from_bytes(head, cp_isolation=candidates, enable_fallback=False))
+    best = matches[0].encoding if matches else None
+    # Western text fits several encodings about equally well, and the commonest is the best bet.
+    western = any("cp1252" in match.could_be_from_charset for match in matches)
+    mostly_ascii = sum(byte >= 0x80 for byte in head[:10_000]) * 8 < len(head[:10_000])
+    if not two_byte and ((western and best == "cp1250") or (mostly_ascii and (western or not best))):
+        best = "cp1252"
+    return LIKELY_ENCODINGS.get(best or "", "utf-8")
+
+
+def probe(file: InputFile, likely_encoding: str | None = None) -> Probe:
+    """Raises InputError for a file that cannot be read. `likely_encoding` is that of the files around it."""
+    head = head_of(file)
+    request = Request(fields=(), whole_rows=True, encoding="utf-8")
+    binary = head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or ".tfrecord" in file.name
+    encoding = None if binary else guess_encoding(head)
+    too_short_to_tell = (
+        encoding and len(head) < TELLING_BYTES and BAD_CHARACTER in next(decode([head], "utf-8"))
+    )
+    if (
+        likely_encoding
+        and too_short_to_tell
+        and BAD_CHARACTER not in "".join(decode([head], likely_encoding))
+    ):
+        encoding = likely_encoding
+    request = replace(request, encoding=encoding or "utf-8")
+    format, compressed = file_format(file, request)
+    separator = None
+    if format in BINARY_FORMATS:
+        encoding = None
+    elif format == "text":
+        text = "".join(decode([head], request.encoding))
+        separator = END_OF_TEXT if END_OF_TEXT in text else None
+    request = replace(request, separator=separator, format="auto" if format in ("text", "json") else format)
+
+    wrapper = Wrapper.of(file, request) if format == "json" else None
+    records, whole = _first_records(file, replace(request, records=wrapper.training_key if wrapper else None))
+    sizes = _field_sizes(file, records, format)
+    field = text_field(sizes)
+    place = None
+    if wrapper:
+        place, has_other_records = wrapper.records_for(field)
+        if has_other_records:
+            records, whole = _first_records(file, replace(request, fields=(field or "text",), records=place))
+    texts = [document_text(record, [field or ""]) for record in records]
+    usable = [text for text in texts if isinstance(text, bytes)]
+    if texts and not usable and isinstance(texts[0], Broken):
+        raise fault(file, *texts[0])
+    size = sum(map(len, usable))
+    packed = compressed or format == "parquet"
+    scale = (
+        1
+        if whole
+        else max(
+            1,
+            file.size
+            * (COMPRESSION_RATIO if packed else 1)
+            / max(1, sum(len(str(r.value)) for r in records)),
+        )
+    )
+    sample = b"\n".join(usable)[:20_000].decode(errors="ignore")
+    return Probe(format, encoding, sizes, separator, place, sample, len(usable) * scale, size * scale)
+
+
+def _first_records(file: InputFile, request: Request) -> tuple[list[Record], bool]:
+    records: list[Record] = []
+    broken: list[Broken] = []
+    size, whole = 0, True
+    for item in read_records(file, request):
+        if len(records) + len(broken) >= SAMPLE_RECORDS or size > SAMPLE_BYTES:
+            whole = False
+            break
+        if isinstance(item, Record):
+            records.append(item)
+            size += len(str(item.value))
+        elif isinstance(item, Broken):
+            broken.append(item)
+    if len(broken) > len(records):
+        raise fault(file, *broken[0])
+    return records, whole
+
+
+def text_field(sizes: dict[str, int]) -> str | None:
+    """The field with the most text, or `text` if that has a fair part of it."""
+    if any(fold(name) == "text" and size * 5 >= max(sizes.values()) for name, size in sizes.items()):
+        return "text"
+    return max(sizes, key=sizes.__getitem__).strip() if sizes else None
+
+
+def _field_sizes(file: InputFile, records: list[Record], format: str) -> dict[str, int]:
+    rows = [record.value for record in records if isinstance(record.value, dict)]
+    sizes: Counter[str] = Counter()
+    for row in rows:
+        sizes.update({name: _text_size(lookup(row, name)) for name in field_names(row)})
+    if not sizes:
+        return {}
+    if any(BAD_CHARACTER in name for name in sizes):
+        raise fault(file, None, UNDECODABLE)
+    best, most = sizes.most_common(1)[0]
+    if not most:
+        raise fault(file, None, f"no field holds text. Fields found: {listing(sizes)}")
+    as_long_as_its_cells = len(best.split()) > 2 and len(best) * len(rows) * 2 > most
+    if format in ("csv", "tsv") and (delimited.NOT_A_NAME.fullmatch(best) or as_long_as_its_cells):
+        raise fault(
+            file, None, f"its first row looks like data, not a header ({listing(sizes)}). Add a header row"
+        )
+    return dict(sizes)
+
+
+def _text_size(value: Any) -> int:
+    pieces = value if isinstance(value, list) else [value]
+    if isinstance(value, bytes) and "\ufffd" in value[:200].decode(errors="replace")[:-1]:
+        return 0
+    texts = [piece for piece in pieces if isinstance(piece, str | bytes)]
+    return sum(
+        1 if isinstance(text, str) and re.fullmatch(r"https?://\S+", text) else len(text) for text in texts
+    )

@@ -1,0 +1,56 @@
+"""Choosing `records` for a JSON file that is one object."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lmcore.commands.init.held_out import TRAINING_WORD
+from lmcore.sources.files import InputFile
+from lmcore.sources.readers.archives import decompressed
+from lmcore.sources.readers.formats import declares_lines
+from lmcore.sources.readers.json_layout import ONE_RECORD, Layout, find_layout
+from lmcore.sources.readers.json_values import outline_of_file
+from lmcore.sources.readers.opening import opened
+from lmcore.sources.readers.records import Request, UnclearRecords, Unreadable
+from lmcore.sources.readers.streams import decode, read_chunks
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    outline: dict[str, Any]
+    is_line: bool
+
+    @staticmethod
+    def of(file: InputFile, request: Request) -> "Wrapper | None":
+        with opened(file) as raw, decompressed(raw, file.name) as stream:
+            outline = outline_of_file(decode(read_chunks(stream), request.encoding))
+        return Wrapper(outline, declares_lines(file.name, request)) if outline else None
+
+    @property
+    def training_key(self) -> str | None:
+        """The key of the training records, in a file that holds all of its splits."""
+        keys = [key for key in self.outline if TRAINING_WORD.fullmatch(key.lower())]
+        return keys[0] if keys and self._layout(Request(records=keys[0])) else None
+
+    def records_for(self, field: str | None) -> tuple[str | None, bool]:
+        """Return the `records` that reads `field`, if one is needed, and whether it is not the sample's.
+
+        The sample is what the file gives with no field named, and `field` is a field of its records.
+        """
+        if self.training_key:
+            return self.training_key, False
+        sampled = find_layout(self.outline, Request(()), self.is_line)
+        request = Request((field or "text",))
+        whole_field = replace(request, fields=(".".join((*sampled.keys, *request.fields)),))
+        try:
+            wanted = find_layout(self.outline, whole_field, self.is_line) if field else sampled
+        except UnclearRecords as doubt:
+            return doubt.places[0], True
+        if wanted == ONE_RECORD:
+            wanted = sampled
+        return (None if self._layout(request) == wanted else wanted.place), wanted != sampled
+
+    def _layout(self, request: Request) -> Layout | None:
+        try:
+            return find_layout(self.outline, request, self.is_line)
+        except Unreadable:
+            return None

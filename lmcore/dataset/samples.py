@@ -1,0 +1,78 @@
+"""Reading a version's vision samples, in any order."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from lmcore.base.arrays import offsets_of
+from lmcore.dataset.manifest import Manifest
+from lmcore.dataset.windows import read_group
+from lmcore.sources.settings import Split
+from lmcore.storage.store import Store
+from lmcore.vision.geometry import Visual
+from lmcore.vision.layout import Encoded
+from lmcore.vision.media import visual_at
+
+
+class StoredSample(NamedTuple):
+    encoded: Encoded
+    visuals: list[Visual]
+    path: str
+    line: int
+
+
+@functools.lru_cache(maxsize=16)
+def _group(store: Store, path: str, group: int) -> pa.Table:
+    return read_group(store, path, group)
+
+
+class SampleReader:
+    """An endless, numbered run of a split's samples. A seed of None keeps the stored order."""
+
+    def __init__(
+        self,
+        store: Store,
+        manifest: Manifest,
+        split: Split | None,
+        seed: int | None,
+        answered_only: bool = False,
+    ) -> None:
+        self.store, self.seed = store, seed
+        self.files = manifest.sample_files(split)
+        self._first_row = offsets_of([file.rows for file in self.files])
+        self._rows = np.arange(self._first_row[-1])
+        if answered_only and any(file.answered < file.rows for file in self.files):
+            self._rows = np.flatnonzero(np.concatenate(list(self._answered())))
+        self._order: tuple[int, np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def row(self, number: int) -> dict[str, Any]:
+        """A sample without its pixels."""
+        epoch, index = divmod(number, len(self))
+        if self.seed is not None and (self._order is None or self._order[0] != epoch):
+            self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(len(self))
+        row = int(self._rows[self._order[1][index] if self._order else index])
+        place = int(np.searchsorted(self._first_row, row, "right")) - 1
+        group, within = divmod(row - int(self._first_row[place]), self.files[place].rows_a_group)
+        return _group(self.store, self.files[place].path, group).slice(within, 1).to_pylist()[0]
+
+    def sample(self, number: int) -> StoredSample:
+        row = self.row(number)
+        visuals = [
+            visual_at(_group(self.store, at["file"], at["row_group"]), at["row"]) for at in row["media"]
+        ]
+        encoded = Encoded(np.array(row["input_ids"], np.int64), np.array(row["is_answer"], bool))
+        return StoredSample(encoded, visuals, row["path"], row["line"])
+
+    def _answered(self) -> Iterator[np.ndarray]:
+        for file in self.files:
+            for group in range(-(-file.rows // file.rows_a_group)):
+                yield (
+                    read_group(self.store, file.path, group, ["answer_tokens"])["answer_tokens"].to_numpy()
+                    > 0
+                )

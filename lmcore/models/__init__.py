@@ -1,0 +1,1 @@
+"""Transformers models: building, adapting, saving and sampling from them."""

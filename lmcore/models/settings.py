@@ -1,0 +1,45 @@
+"""The recipe's `model`. Importing this does not load torch."""
+
+import re
+from typing import Any, Self
+
+from pydantic import ConfigDict, model_validator
+
+from lmcore.base.settings import PathOrHubName, Settings
+
+MOST_LAYERS = 1024
+MODEL_LIMITS = {
+    r"(num|n)_(\w+_)?(layers?|blocks)|depth|(en|de)coder_layers": MOST_LAYERS,
+    r"(num|n)_(\w+_)?(heads?|experts)": 4096,
+    r"\w+_(size|dim)|d_\w+|n_(embd|inner)": 1 << 24,
+}
+
+
+def _check_sizes(keys: dict[str, Any], within: str = "") -> None:
+    for key, value in keys.items():
+        if isinstance(value, dict):
+            _check_sizes(value, f"{within}{key}.")
+        elif isinstance(value, int | float):
+            for pattern, most in MODEL_LIMITS.items():
+                if re.fullmatch(pattern, str(key)) and not value <= most:
+                    raise ValueError(f"{within}{key} should be at most {most:,}, but is {value}")
+
+
+class ModelSettings(Settings):
+    """A transformers model type or a saved model; every other key goes to its config."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: str = "qwen3"
+    path: PathOrHubName | None = None
+
+    @property
+    def config_keys(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @model_validator(mode="after")
+    def _can_be_built(self) -> Self:
+        if {"type", "path"} <= self.model_fields_set:
+            raise ValueError("give type (a new model) or path (a saved one), not both")
+        _check_sizes(self.config_keys)
+        return self

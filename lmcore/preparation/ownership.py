@@ -1,0 +1,79 @@
+"""Which recipe an output belongs to, so that a second one cannot replace its dataset by accident."""
+
+import os
+
+from pydantic import ValidationError
+
+from lmcore.base.errors import InputError, listing
+from lmcore.base.hashing import digest
+from lmcore.base.redaction import public_url
+from lmcore.dataset.manifest import Manifest
+from lmcore.recipe import Recipe
+from lmcore.sources.files import as_utf8_name
+from lmcore.storage.store import Store, Stored
+
+OWNER = "owner.json"
+
+
+class Owner(Stored):
+    recipe: str  # its path
+    from_output: str  # the same path, from the output
+    inputs: str  # a hash of the sources' names, paths and fields
+    inputs_as_written: str  # the same, with paths from the recipe's folder
+
+
+def check_owner(store: Store, recipe: Recipe, current: Manifest | None) -> None:
+    """Refuse a recipe that is neither the owner, edited or moved, nor one with the same sources."""
+    way_out = f"Give this recipe an `output` of its own. To hand that one over, delete {store.path(OWNER)}."
+    try:
+        owner = Owner.model_validate_json(store.read(OWNER))
+    except FileNotFoundError:
+        if current and current.is_from_first_release:
+            _check_by_names(store, recipe, current)
+        return
+    except ValidationError:
+        raise InputError(
+            f"{store.path(OWNER)} is damaged, so whose output this is is unknown. {way_out}"
+        ) from None
+    now = _as_owner(store, recipe)
+    same_file = owner.recipe == now.recipe or owner.from_output == now.from_output
+    moved = owner.inputs_as_written == now.inputs_as_written and not Store("/").exists(owner.recipe)
+    if not (same_file or moved or owner.inputs == now.inputs):
+        raise InputError(
+            f"{store.root} holds the dataset of {owner.recipe}, which has other sources and would lose it. {way_out}"
+        )
+
+
+def _check_by_names(store: Store, recipe: Recipe, current: Manifest) -> None:
+    """Release 0.1.0 recorded no owner, so the names of the sources are all there is to go by."""
+    if current.sources.keys().isdisjoint(recipe.sources) and not (current.vision and recipe.vision):
+        raise InputError(
+            f"{store.root} holds a dataset of other sources ({listing(current.sources or ['vision'])}), which would "
+            "be lost. Give this recipe an `output` of its own. If you renamed the sources, prepare once with their "
+            "old names."
+        )
+
+
+def take_ownership(store: Store, recipe: Recipe) -> None:
+    store.write_if_changed(OWNER, _as_owner(store, recipe).model_dump_json(indent=2).encode())
+
+
+def _as_owner(store: Store, recipe: Recipe) -> Owner:
+    def inputs(start: str) -> str:
+        described = {}
+        for key, given in recipe.inputs.items():
+            paths = [
+                public_url(path) if "://" in path else os.path.relpath(path, start) for path in given.path
+            ]
+            described[key] = [paths, given.model_dump(include={"exclude", "records", "text"})]
+        described.pop("clean.decontaminate", None)
+        return digest(described)
+
+    file = as_utf8_name(os.path.realpath(recipe.file))
+    from_output = os.path.relpath(file, os.path.realpath(store.root)) if store.is_local else file
+    return Owner(
+        recipe=file,
+        from_output=as_utf8_name(from_output),
+        inputs=inputs("/"),
+        inputs_as_written=inputs(str(recipe.file.parent)),
+    )

@@ -1,0 +1,229 @@
+"""A run's identity and its folder. Importing this does not load torch."""
+
+import re
+from typing import Any
+
+from pydantic import Field, ValidationError
+
+from lmcore.base.errors import DamagedError, InputError
+from lmcore.base.hashing import digest
+from lmcore.base.hub import cached_revision
+from lmcore.runs.results import Outcome
+from lmcore.storage import locks
+from lmcore.storage.store import Store, Stored
+
+LATEST_MODEL = "model"
+RUN_FORMAT = 2  # from 2, embeddings may grow, and LoRA carries on with the parent's adapter
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MODEL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
+WEIGHTS_NAME = re.compile(r"model(-\d+-of-(?P<files>\d+))?\.safetensors")
+CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
+
+
+class RunRecord(Stored):
+    """run.json"""
+
+    id: str
+    dataset: str
+    settings: dict[str, Any]
+    started: str = ""  # when it was last started or resumed
+    started_from: str | None = None  # the run whose model it began with
+    diverged: bool = False  # trying it again would end the same way, so newer data does not wait for it
+    outcome: Outcome | None = None  # set once the model is saved
+    weights: dict[str, int] = Field(default_factory=dict)  # the bytes of each weights file in model/
+    awaits_link: bool = False  # from its start until the output's `model` points to it
+    format: int = 1
+
+
+def _unpinned(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != "revision"}
+
+
+def _without_init_from(settings: dict[str, Any]) -> dict[str, Any]:
+    return _unpinned(settings) | {
+        "train": {key: value for key, value in settings.get("train", {}).items() if key != "init_from"}
+    }
+
+
+class Run:
+    def __init__(self, store: Store, record: RunRecord) -> None:
+        self.store, self.record = store, record
+        self.folder = f"runs/{record.id}"
+        self.scratch = f"{self.folder}/.scratch"
+
+    @classmethod
+    def of(cls, store: Store, dataset: str, settings: dict[str, Any]) -> "Run":
+        """The run of these settings on this version, whether or not it has started."""
+        id = digest(dataset, settings)[:12]
+        if run := cls.load(store, id):
+            return run
+        if "revision" in settings:  # release 0.1.0 left it out of the id
+            run = cls.load(store, digest(dataset, _unpinned(settings))[:12])
+            if run and run.revision in (None, settings["revision"]) and run.has_begun:
+                return run
+        return cls(store, RunRecord(id=id, dataset=dataset, settings=settings, format=RUN_FORMAT))
+
+    @classmethod
+    def next_for(cls, store: Store, dataset: str, settings: dict[str, Any]) -> "Run":
+        """Return the run that `train` should do, which may be finished already."""
+        run = cls._interrupted(store, settings) or cls._on_version(store, dataset, settings)
+        if "revision" in settings and not run.revision and not run.finished:
+            pinned = run.record.settings | {"revision": _revision_of(run, settings)}
+            run.record = run.record.model_copy(update={"settings": pinned})
+        return run
+
+    @classmethod
+    def _interrupted(cls, store: Store, settings: dict[str, Any]) -> "Run | None":
+        """An interrupted run of these settings comes first, on its own version and revision."""
+        for run in all_runs(store):
+            same = _unpinned(run.record.settings) == _unpinned(settings) and store.exists(
+                f"versions/{run.record.dataset}/manifest.json"
+            )
+            if not same or run.record.diverged:
+                continue
+            if run.record.awaits_link if run.finished else run.checkpoints():
+                return run
+        return None
+
+    @classmethod
+    def _on_version(cls, store: Store, dataset: str, settings: dict[str, Any]) -> "Run":
+        run = cls.of(store, dataset, settings)
+        if run.has_begun or not settings.get("train", {}).get("init_from"):
+            return run
+        if not (latest := cls.latest(store)):
+            return run
+        if latest.record.dataset == dataset:
+            if _without_init_from(latest.record.settings) == _without_init_from(settings):
+                return latest
+            # Other settings on the same data start where that run did, or each trial would build on the last.
+            if not (latest := cls.load(store, latest.record.started_from or "none")):
+                return run
+        if latest.record.settings.get("model") != settings.get("model"):
+            raise InputError(
+                f"train.init_from is latest, but `model` is not what run {latest.record.id} had. "
+                "Put it back, or remove init_from to start afresh."
+            )
+        if "revision" in settings:  # its weights come from the parent's revision, wherever the hub is now
+            run = cls.of(store, dataset, settings | {"revision": _revision_of(latest, settings)})
+            if run.has_begun:
+                return run
+        if not latest.finished:
+            raise DamagedError(
+                f"train.init_from is latest, but files of {latest.path('model')} are missing or cut short. "
+                "Put them back, or run once with train.init_from=null to start afresh."
+            )
+        return cls(store, run.record.model_copy(update={"started_from": latest.record.id}))
+
+    @classmethod
+    def latest(cls, store: Store) -> "Run | None":
+        """Return the run that the output's `model` points to."""
+        return cls.load(store, store.target(LATEST_MODEL).removeprefix("runs/").removesuffix("/model"))
+
+    @classmethod
+    def load(cls, store: Store, id: str) -> "Run | None":
+        """Return the stored run, or None if it has no record. A record that cannot be read is an error."""
+        try:
+            content = store.read(f"runs/{id}/run.json")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        try:
+            return cls(store, RunRecord.model_validate_json(content))
+        except ValidationError:
+            folder = store.path(f"runs/{id}")
+            raise DamagedError(
+                f"{folder}/run.json is damaged. Put it back from a backup, or move {folder} "
+                "out of the output to go on without that run."
+            ) from None
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of the hub repository that its weights began as."""
+        return self.record.settings.get("revision")
+
+    @property
+    def has_model(self) -> bool:
+        """Whether model/ holds all that it takes to load it."""
+        names = self.store.names(f"{self.folder}/model")
+        weights = [match for name in names if (match := WEIGHTS_NAME.fullmatch(name))]
+        if not (MODEL_FILES.issubset(names) and weights):
+            return False
+        if self.record.weights:
+            return self.record.weights.items() <= self.weight_sizes().items()
+        return len(weights) >= int(weights[0]["files"] or 1)
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has work to keep, and a record that says which model that work began with."""
+        return self.finished or bool(self.record.started and self.checkpoints())
+
+    @property
+    def finished(self) -> bool:
+        return self.record.outcome is not None and self.has_model
+
+    @property
+    def lock(self) -> str:
+        return f"run-{self.record.id}"
+
+    @property
+    def needs_its_dataset(self) -> bool:
+        return not self.finished and (bool(self.checkpoints()) or locks.is_held(self.store, self.lock))
+
+    def weight_sizes(self) -> dict[str, int]:
+        folder = f"{self.folder}/model"
+        names = list(filter(WEIGHTS_NAME.fullmatch, self.store.names(folder)))
+        if ADAPTER_WEIGHTS in self.store.names(f"{folder}/adapter"):
+            names.append(f"adapter/{ADAPTER_WEIGHTS}")
+        return {name: self.store.size(f"{folder}/{name}") for name in names}
+
+    def checkpoints(self) -> list[int]:
+        """Their steps, in order."""
+        names = self.store.names(f"{self.folder}/checkpoints")
+        return sorted(int(match[1]) for name in names if (match := CHECKPOINT_NAME.fullmatch(name)))
+
+    def checkpoint_name(self, step: int) -> str:
+        return f"{self.folder}/checkpoints/step-{step:08d}.pt"
+
+    def checkpoint_files(self) -> list[str]:
+        return [self.checkpoint_name(step) for step in self.checkpoints()]
+
+    def path(self, name: str) -> str:
+        return self.store.path(f"{self.folder}/{name}")
+
+    def save(self, **changes: Any) -> None:
+        self.record = self.record.model_copy(update=changes)
+        content = self.record.model_dump_json(indent=2).encode()
+        self.store.write(f"{self.folder}/run.json", content, durable=True, scratch=self.scratch)
+
+    def remove_spent_checkpoints(self) -> None:
+        """Those of earlier runs, or nightly runs would fill the disk with them."""
+        for run in all_runs(self.store):
+            same = _unpinned(run.record.settings) == _unpinned(self.record.settings)
+            superseded = run.record.diverged and same
+            if run.record.id != self.record.id and (run.finished or superseded):
+                self.store.remove_files(run.checkpoint_files())
+
+    def make_latest(self) -> None:
+        if self.store.target(LATEST_MODEL) != f"{self.folder}/model":
+            self.store.point(LATEST_MODEL, f"{self.folder}/model", self.scratch)
+        if self.record.awaits_link:
+            self.save(awaits_link=False)
+        self.store.remove(self.scratch)
+
+
+def _revision_of(run: Run, settings: dict[str, Any]) -> str:
+    """Return the revision that a run began with. Release 0.1.0 recorded none, but left it in the cache."""
+    return run.revision or cached_revision(settings["model"]["path"]) or settings["revision"]
+
+
+def all_runs(store: Store) -> list[Run]:
+    """Return the stored runs. One with a damaged record is left out only if it has nothing to resume."""
+    runs = []
+    for id in store.names("runs"):
+        try:
+            if run := Run.load(store, id):
+                runs.append(run)
+        except DamagedError:
+            unknown = Run(store, RunRecord(id=id, dataset="", settings={}))
+            if unknown.checkpoints() and not unknown.has_model:
+                raise
+    return runs

@@ -1,0 +1,65 @@
+"""The recipe's `schedule`, and the guard on runs that nobody is watching."""
+
+import re
+from datetime import datetime
+from typing import Literal, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import Field, field_validator, model_validator
+
+from lmcore.base.settings import Settings
+
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+DEFAULT_MAX_LOSS = 0.1
+
+
+class ScheduleSettings(Settings):
+    cron: str | None = None
+    interval: float | None = Field(None, ge=1)  # seconds
+    timezone: str = "UTC"
+    flow: Literal["pipeline", "prepare", "train"] = "pipeline"
+    max_loss: float = Field(DEFAULT_MAX_LOSS, ge=0, le=1)
+    notify: str | None = None
+
+    @field_validator("interval", mode="before")
+    @classmethod
+    def _with_a_unit(cls, interval: object) -> object:
+        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", interval) if isinstance(interval, str) else None
+        return float(match[1]) * SECONDS[match[2]] if match else interval
+
+    @field_validator("cron")
+    @classmethod
+    def _valid_cron(cls, cron: str) -> str:
+        from cronsim import CronSim, CronSimError
+
+        try:
+            if len(cron.split()) != 5:
+                raise CronSimError("it needs five fields: minute, hour, day, month, weekday")
+            CronSim(cron, datetime.now())
+        except CronSimError as error:
+            raise ValueError(f"{cron!r} is not a cron expression such as '0 2 * * *' ({error})") from None
+        return cron
+
+    @field_validator("notify")
+    @classmethod
+    def _names_a_block(cls, name: str) -> str:
+        if not re.fullmatch(r"[\w-]+/[\w-]+", name):
+            raise ValueError(
+                f"should be a block's type and name, such as slack-webhook/alerts, but is {name!r}"
+            )
+        return name
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(f"unknown time zone {name!r}. Use a name such as UTC or Europe/Paris") from None
+        return name
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.cron and self.interval:
+            raise ValueError("give cron or interval, not both")
+        return self

@@ -1,0 +1,128 @@
+"""An input file: opening it, and telling whether it has changed without reading it."""
+
+import io
+import os
+import stat
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import IO, NamedTuple
+
+from lmcore.base.errors import FileChangedError, InputError
+from lmcore.base.redaction import redact
+from lmcore.storage.remote import UNRELIABLE, filesystem, is_web, reaching, remote_stamp
+from lmcore.storage.store import stamp_of
+
+READ_WHOLE_BYTES, TINY_BYTES = 1 << 16, 1 << 14
+
+_turn = threading.Lock()
+
+
+class Details(NamedTuple):
+    size: int
+    stamp: str
+    can_seek: bool = True  # without fetching the whole file
+    inode: str | None = None  # of a local file that has several hard links
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    location: str = field(repr=False)  # absolute path, or a URL that may hold a password
+    name: str  # relative to the source's root, so that moving the whole source changes nothing
+    size: int
+    stamp: str
+    can_seek: bool = True
+
+    def open(self) -> IO[bytes]:
+        if "://" not in self.location:
+            return open(self.location, "rb") if self.size > READ_WHOLE_BYTES else io.BytesIO(self.read())
+        if is_web(self.location):
+            from lmcore.sources import web
+
+            return web.open_file(self.location, self.size, self.can_seek)
+        fs, path = filesystem(self.location)
+        return fs.open(
+            path, "rb", **({"block_size": 8 << 20, "size": self.size} if "s3" in fs.protocol else {})
+        )
+
+    def read(self) -> bytes:
+        """Read all of a small file. One that has grown fails `check_unchanged`."""
+        if "://" in self.location or self.size > READ_WHOLE_BYTES:
+            with self.open() as stream:
+                return stream.read()
+        # With very many files, each call to the system counts.
+        descriptor = os.open(self.location, os.O_RDONLY)
+        try:
+            return os.read(descriptor, self.size + 1)
+        finally:
+            os.close(descriptor)
+
+    def check_unchanged(self) -> None:
+        try:
+            if "://" not in self.location:
+                unchanged = stamp_of(os.stat(self.location)) == self.stamp
+            else:
+                now = details_of(self.location)
+                unchanged = now.size == self.size and (
+                    now.stamp == self.stamp or self.stamp.endswith(UNRELIABLE)
+                )
+        except FileNotFoundError:
+            unchanged = False
+        if not unchanged:
+            raise changed(self.location)
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[InputFile]  # sorted by name
+    passed_over: list[str]
+    identities: list[str] = field(default_factory=list)  # what each of the files resolves to
+
+
+def changed(location: str) -> FileChangedError:
+    return FileChangedError(f"{location} changed while it was being read. Run again once it is complete.")
+
+
+def taking_turns(files: Sequence[InputFile]) -> AbstractContextManager[object]:
+    """Threads that each go through many tiny files pass Python's lock at every one, and are slower than one."""
+    tiny = (
+        len(files) > 100
+        and "://" not in files[0].location
+        and sum(f.size for f in files) < len(files) * TINY_BYTES
+    )
+    return _turn if tiny else nullcontext()
+
+
+def describe_file(location: str, name: str) -> InputFile:
+    details = details_of(location)
+    return InputFile(location, as_utf8_name(name), details.size, details.stamp, details.can_seek)
+
+
+def as_utf8_name(name: str) -> str:
+    """A file name need not be valid UTF-8, but a Parquet string must."""
+    return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
+
+
+def shown_location(location: str) -> str:
+    """A file's location as valid text, and with no credentials."""
+    return redact(location) if "://" in location else as_utf8_name(location)
+
+
+def details_of(location: str) -> Details:
+    """Raises FileNotFoundError only for a file that is not there."""
+    if "://" not in location:
+        status = os.stat(location)
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{location} is a pipe or a device. Save its content to a file and name that.")
+        inode = f"{status.st_dev}:{status.st_ino}" if status.st_nlink > 1 else None
+        return Details(status.st_size, stamp_of(status), True, inode)
+    if is_web(location):
+        from lmcore.sources import web
+
+        found = web.describe(location)
+        return Details(found.size, found.stamp, found.has_ranges)
+    fs, path = filesystem(location)
+    with reaching(location):
+        info = fs.info(path)
+    return Details(info["size"] or 0, remote_stamp(info))

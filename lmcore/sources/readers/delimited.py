@@ -1,0 +1,242 @@
+"""CSV and TSV as spreadsheets and scripts save them. Every cell is text, exactly as typed."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lmcore.base.errors import listing
+from lmcore.sources.readers.fields import fold, matching
+from lmcore.sources.readers.records import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    UNDECODABLE,
+    Broken,
+    Quotes,
+    Record,
+    Request,
+    Unreadable,
+)
+from lmcore.sources.readers.streams import BAD_CHARACTER, text_lines
+
+DELIMITERS = ",\t;|"
+HEADER_LINES = 30  # how far down a header may be
+GUESSED_HEADER_LINES = 5  # and in a file that is not said to be a table
+HEADER_CHARS = 1 << 16
+NO_DELIMITER = "\x1f"
+NOT_A_NAME = re.compile(r".{60,}|[-+\d.,:/ ]+|.*[.!?。！？]", re.DOTALL)
+ESCAPE = re.compile(r'\\["\\]')
+UNESCAPED = {'\\"': '""', "\\\\": "\\"}
+USUAL_TEXT_NAMES = ("text", "content", "body", "sentence", "message", "review", "comment", "内容")
+
+csv.field_size_limit(MAX_RECORD_BYTES)
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
+    lines = text_lines(chunks)
+    top = list(itertools.islice(lines, HEADER_LINES))
+    if not any(line.strip() for line in top):
+        top += next(([line] for line in lines if line.strip()), [])
+        if not top or not top[-1].strip():
+            return
+    header = find_header(top, request)
+    if header is None:
+        raise Unreadable(_no_header(top, request))
+    names = header.names
+    for field in request.fields:
+        if len(matching(field, names)) > 1:
+            raise Unreadable(f"several columns are called {field!r}. Rename all but one", header.line)
+    # With one column, a comma is text: a spreadsheet that delimits by semicolons leaves it unquoted.
+    delimiter = header.delimiter if len(names) > 1 else NO_DELIMITER
+    # Typed by hand as "a, b", the spaces belong to the delimiter.
+    typed = [line for line in top[header.line - 1 :] if line.strip()][:2]
+    spaced = len(names) > 1 and all(line.count(delimiter + " ") >= len(names) - 1 for line in typed)
+    body = itertools.chain(top[header.line :], lines)
+    for row in _rows(body, header.line + 1, delimiter, request.quotes, spaced, len(names)):
+        if isinstance(row, Broken):
+            yield row
+            continue
+        line, cells = row
+        if len(names) == 1 and cells == [""]:
+            yield Record(line, {names[0]: ""})  # a quoted empty cell, not a blank line
+        elif not any(cell.strip(" \t\x1a") for cell in cells):
+            continue
+        elif len(names) > 1 and cells[-1] in names and sorted(cells) == sorted(names):
+            names = cells  # files joined with cat repeat their header
+        elif any(names[len(cells) :]) or any(cells[len(names) :]):
+            unquoted = f". A cell that holds {delimiter!r} or a line break needs double quotes around it"
+            cause = (
+                unquoted if len(cells) > len(names) else ", so it is cut short or a line break is not quoted"
+            )
+            yield Broken(line, f"the row has {len(cells)} cells but the header has {len(names)}{cause}")
+        else:
+            yield Record(line, dict(zip(names, cells, strict=False)))
+
+
+def find_header(top: Sequence[str], request: Request) -> Header | None:
+    """The first line that names the fields asked for, under the delimiter that gives it most columns."""
+    if not request.fields:
+        return _likely_header(top, request)
+    needed = any if request.whole_rows else all
+    filled = [(number, line) for number, line in enumerate(top, 1) if line.strip(DELIMITERS + " \n")]
+    for place in range(len(filled)):
+        found = [
+            header
+            for number, line in filled[place : place + 2]  # a title may hold the field's name too
+            for header in (Header(number, one, _cells(line, one)) for one in _delimiters(request))
+            if needed(matching(field, header.names) for field in request.fields)
+            and (number == filled[place][0] or _all_names(header.names))
+        ]
+        if found and found[0].line == filled[place][0]:
+            header = max(found, key=lambda one: (len(one.names), request.fields[0] in one.names))
+            # Full rows above it mean that this is a row of data which happens to hold the field's name.
+            above = [sum(map(bool, _cells(line, header.delimiter))) for _, line in filled[:place]]
+            return None if sum(width >= len(header.names) for width in above) > 2 else header
+    return None
+
+
+def is_table(start: str, request: Request) -> bool:
+    """Whether a file that may well be prose has a row of names over rows just as wide."""
+    top = start.split("\n", HEADER_LINES)[:-1]
+    heading = fold(" ".join(top[:GUESSED_HEADER_LINES])[:2000])
+    if request.fields and not any(fold(field) in heading for field in request.fields):
+        return False
+    header = find_header([line + "\n" for line in top[: GUESSED_HEADER_LINES + 1]], request)
+    if not header or header.line > GUESSED_HEADER_LINES:
+        return False
+    # Some writers end each row with a delimiter.
+    names = header.names if header.names[-1] else header.names[:-1]
+    if len(names) < 2 or not _all_names(names):
+        return False
+    if header.delimiter != "\t" and header.delimiter + " " in top[header.line - 1]:
+        return False
+    rows = _rows(
+        (line[:HEADER_CHARS] + "\n" for line in top[header.line :]), 1, header.delimiter, request.quotes
+    )
+    widths = [len(row.value) for row in rows if isinstance(row, Record) and any(map(str.strip, row.value))]
+    return len(widths) >= (1 if request.fields else 3) and set(widths) == {len(header.names)}
+
+
+def _all_names(cells: Sequence[str]) -> bool:
+    return all(cells[1:]) and not any(NOT_A_NAME.fullmatch(cell) for cell in cells)
+
+
+def _delimiters(request: Request) -> str:
+    return "\t" + DELIMITERS if request.format == "tsv" else DELIMITERS
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(
+        csv.reader([line[:HEADER_CHARS].rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []
+    )
+
+
+def _likely_header(top: Sequence[str], request: Request) -> Header | None:
+    """With no name to look for: the first row as wide as most rows, under the delimiter they agree on."""
+    first = _cells(next((line for line in top if line.strip()), ""), NO_DELIMITER)
+    if first and fold(first[0]) in USUAL_TEXT_NAMES:
+        return find_header(top, replace(request, fields=(first[0],)))
+    best, best_score = None, (False, 0, 0)
+    for delimiter in _delimiters(request):
+        rows = [
+            row
+            for row in _rows((line[:HEADER_CHARS] for line in top), 1, delimiter, request.quotes)
+            if not isinstance(row, Broken) and any(row[1])
+        ]
+        widths = Counter(len(cells) for _, cells in rows)
+        for width, count in widths.items():
+            score = (width > 1 and count * 2 >= len(rows), count, width)
+            if score > best_score:
+                wide = [row for row in rows if len(row[1]) == width]
+                line, cells = next((row for row in wide if sum(map(bool, row[1])) > 1), wide[0])
+                best, best_score = Header(line, delimiter, cells), score
+    return best
+
+
+def _no_header(top: Sequence[str], request: Request) -> str:
+    if any(BAD_CHARACTER in line for line in top):
+        return UNDECODABLE
+    likely = _likely_header(top, request)
+    names = likely.names if likely else []
+    missing = [field for field in request.fields if not matching(field, names)] or request.fields
+    return (
+        f"no header row names the column {listing(missing)}. Columns found: {listing(names)}. "
+        "Name the right one in `text`; if these are data, add a header row"
+    )
+
+
+def _rows(
+    lines: Iterable[str], line: int, delimiter: str, quotes: Quotes, spaced: bool = False, width: int = 0
+) -> Iterator[Record | Broken]:
+    source = iter(lines)
+    taken: list[str] = []  # the lines of the row being parsed
+    again: list[str] = []  # last first
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while text := (again.pop() if again else next(source, "")):
+            size = size + len(text) if taken else len(text)
+            taken.append(text)
+            if size > MAX_RECORD_BYTES:
+                raise Unreadable(f"{TOO_LARGE}, or a double quote is never closed", line)
+            if quotes == "backslash" and "\\" in text:
+                text = _unescape(text, delimiter, spaced, inside_cell=len(taken) > 1)
+            yield text
+
+    dialect: dict[str, Any] = {
+        "delimiter": delimiter,
+        "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        "skipinitialspace": spaced,
+    }
+    while True:
+        try:
+            for cells in csv.reader(feed(), strict=True, **dialect):
+                if delimiter == "\t" and len(taken) > 1 and _are_whole_rows(taken, width or len(cells)):
+                    raise csv.Error
+                yield Record(line, cells)
+                line += len(taken)
+                taken.clear()
+            return
+        except csv.Error:
+            escaped = '\\"' in taken[0] and quotes is True
+            way_out = (
+                'are written \\" inside cells, set `quotes: backslash`'
+                if escaped
+                else "are ordinary characters, set `quotes: false`"
+            )
+            quoting_fault = (
+                f"a double quote is not closed, or text follows it. If this file's quotes {way_out}"
+            )
+            yield Broken(line, UNDECODABLE if BAD_CHARACTER in taken[0] else quoting_fault)
+            # An open quote swallows the rows after it, and they are not broken.
+            again += reversed(taken[1:])
+            taken.clear()
+            line += 1
+
+
+def _are_whole_rows(lines: Sequence[str], width: int) -> bool:
+    """Whether the lines of one TSV row are rows themselves, between two stray quotes of a file that does not quote."""
+    first, *rest = (line for line in lines if line.strip())
+    if width < 2 or not rest or first.count("\t") < width - 1:
+        return False
+    # A line that is indented with a tab, as code is, does not look like the row that it follows.
+    is_row = [line.count("\t") == width - 1 and (line[0] != "\t" or first[0] == "\t") for line in rest]
+    return is_row[-1] and sum(is_row) * 2 >= len(rest)
+
+
+def _unescape(line: str, delimiter: str, spaced: bool, inside_cell: bool) -> str:
+    """Rewrite the escapes of quoted cells as standard CSV. Any other backslash is text, as in a Windows path."""
+    if inside_cell:
+        return _unescape('"' + line, delimiter, spaced, inside_cell=False)[1:]
+    spaces = " *" if spaced else ""
+    quoted_cell = rf'(?s)(?:^|(?<={re.escape(delimiter)})){spaces}"(?:[^"\\]+|\\.|"")*+"?'
+    return re.sub(quoted_cell, lambda cell: ESCAPE.sub(lambda one: UNESCAPED[one[0]], cell[0]), line)

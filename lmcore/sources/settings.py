@@ -1,0 +1,76 @@
+"""The recipe's `sources` and `split`."""
+
+import re
+from typing import Annotated, Literal
+
+import webencodings
+from pydantic import Field, field_validator
+
+from lmcore.base.settings import OneOrMany, RecipePath, Settings, one_of
+
+FORMATS = ("auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfrecord", "wikiextractor", "text")
+Split = Literal["train", "validation"]
+SPLITS: tuple[Split, Split] = ("train", "validation")
+
+ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+# Python's names for encodings that the web's standard calls something else.
+ENCODING_ALIASES = {
+    "utf-8-sig": "utf-8",
+    "latin-1": "latin1",
+    "utf-16-le": "utf-16le",
+    "utf-16-be": "utf-16be",
+    "cp932": "shift_jis",
+    "cp936": "gbk",
+    "cp949": "euc-kr",
+    "cp950": "big5",
+    "mac-roman": "macintosh",
+}
+
+
+class FileSettings(Settings):
+    """Where files are and how they were saved."""
+
+    path: Annotated[tuple[RecipePath, ...], OneOrMany]
+    exclude: Annotated[tuple[str, ...], OneOrMany] = ()  # patterns as in .gitignore
+    format: Annotated[str, one_of("format", FORMATS)] = "auto"
+    records: str | None = None  # where a JSON file keeps its records
+    encoding: str = "utf-8"
+    quotes: bool | Literal["backslash"] = True
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, label: str) -> str:
+        name = label.lower().replace("_", "-")
+        encoding = webencodings.lookup(label) or webencodings.lookup(ENCODING_ALIASES.get(name, name))
+        if encoding is None or encoding.name == "replacement":
+            raise ValueError(
+                f"unknown encoding {label!r}. Common ones: utf-8, utf-16le, gb18030, big5, shift_jis, "
+                "euc-kr, windows-1251, windows-1252."
+            )
+        return encoding.name
+
+    @field_validator("path")
+    @classmethod
+    def _some_path(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+        if not paths:
+            raise ValueError("is an empty list, but should name a file, folder or glob")
+        return paths
+
+
+class Source(FileSettings):
+    text: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)] = ("text",)
+    separator: str | None = Field(None, min_length=1)
+    weight: float | None = Field(None, ge=0)
+    split: Split | None = None
+    filters: bool = True
+
+    @field_validator("separator")
+    @classmethod
+    def _unescape(cls, separator: str) -> str:
+        """YAML reads \\n as a line break only between double quotes, but it is meant as one anywhere."""
+        return re.sub(r"\\([nrt\\])(?![a-z])", lambda match: ESCAPES[match[1]], separator)
+
+
+class SplitSettings(Settings):
+    validation: float = Field(0.01, ge=0, lt=1)
+    by: Literal["document", "tail"] = "document"

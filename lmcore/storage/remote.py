@@ -1,0 +1,59 @@
+"""File systems other than the local one, through fsspec."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import fsspec
+
+from lmcore.base.errors import InputError, LmcoreError, UnavailableError, may_pass, needs_extra
+from lmcore.base.hashing import digest
+
+UNRELIABLE = "?"  # ends a stamp that is only a size, and so cannot stand for the content
+# What file systems call a file's revision, those that follow its content first.
+REVISION_KEYS = (
+    "ETag",
+    "etag",
+    "blob_id",
+    "xet_hash",
+    "LastModified",
+    "last_modified",
+    "mtime",
+    "modify",
+    "created",
+)
+
+
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    # A listing that is remembered would hide a change.
+    try:
+        if url.count("://") == 1 and "::" in url.partition("://")[2].partition("/")[2]:
+            # Here it is part of a name, where fsspec would take it for a chain of file systems.
+            fs, _ = fsspec.url_to_fs(url.rpartition("/")[0].partition("::")[0], use_listings_cache=False)
+            return fs, fs._strip_protocol(url)
+        return fsspec.url_to_fs(url, use_listings_cache=False)
+    except (ImportError, ValueError) as error:
+        way_out = needs_extra("It", "s3") if url.startswith("s3://") else error
+        raise InputError(f"Cannot open {url}. {way_out}") from None
+
+
+def remote_stamp(info: Mapping[str, Any]) -> str:
+    """What changes whenever content does, and is the same from a listing as from one object's details."""
+    mark = next((info[key] for key in REVISION_KEYS if info.get(key)), None)
+    return digest(info.get("size"), str(mark)) + ("" if mark else UNRELIABLE)
+
+
+@contextmanager
+def reaching(url: str) -> Iterator[None]:
+    """Explain a client's errors, each of which has its own kinds. FileNotFoundError is left as it is."""
+    try:
+        yield
+    except (LmcoreError, FileNotFoundError):
+        raise
+    except Exception as error:
+        message = f"Cannot reach {url}: {str(error) or type(error).__name__}"
+        raise (UnavailableError if may_pass(error) else InputError)(message) from None

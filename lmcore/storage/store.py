@@ -1,0 +1,307 @@
+"""All reading and writing of an output goes through here. A file appears whole or not at all."""
+
+import errno
+import functools
+import os
+import shutil
+import stat
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import IO, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from lmcore.base.errors import InputError, LmcoreError, listing, may_pass
+from lmcore.base.hashing import checksum, digest
+
+OUTPUT_MARKER = ".lmcore"
+SCRATCH = "cache/scratch"
+FILES_AT_ONCE = 64
+NOT_THERE = (FileNotFoundError, NotADirectoryError)
+NOT_ANYONES_WORK = {".DS_Store", "lost+found", ".gitkeep", ".gitignore"}
+
+
+class Stored(BaseModel):
+    """A record that rests as JSON."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def model_post_init(self, context: object) -> None:
+        # pydantic gives each record its own set of field names, which is larger than the record.
+        object.__setattr__(self, "__pydantic_fields_set__", _field_names(type(self)))
+
+
+@functools.cache
+def _field_names(kind: Any) -> set[str]:
+    return set(kind.model_fields)
+
+
+class StoredFile(Stored):
+    path: str
+    bytes: int
+    checksum: str
+
+
+R = TypeVar("R", bound=Stored)
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """What changes whenever content does. Unlike the modification time, ctime cannot be put back."""
+    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}:{status.st_ctime_ns}"
+
+
+@contextmanager
+def explaining_full_disk(place: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise LmcoreError(
+            f"The disk that holds {place} is full ({os.strerror(error.errno)}). What was published is "
+            "untouched. Free some space and run the same command again."
+        ) from None
+
+
+class Store:
+    """Files under one root, named by their paths relative to it.
+
+    Only a file that is not there counts as absent. Any other failure to reach one raises its OSError.
+    """
+
+    is_local = True
+
+    def __init__(self, root: str | os.PathLike[str], kind: str = "output") -> None:
+        self.kind = kind
+        self.root = os.path.abspath(os.path.expanduser(root))
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def exists(self, name: str) -> bool:
+        return _mode(self.path(name), os.stat) != 0
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return sorted(os.listdir(self.path(folder)))
+        except NOT_THERE:
+            return []
+
+    def walk(self, folder: str) -> list[str]:
+        """Every file under a folder, by its path from there. Links are not followed."""
+
+        def unless_absent(error: OSError) -> None:
+            if not isinstance(error, NOT_THERE):
+                raise error
+
+        top = self.path(folder)
+        return sorted(
+            os.path.relpath(f"{place}/{name}", top)
+            for place, _, names in os.walk(top, onerror=unless_absent)
+            for name in names
+        )
+
+    def size(self, name: str) -> int:
+        return os.path.getsize(self.path(name))
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(self.path(name), "rb")
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+    def read_each(self, names: Iterable[str]) -> Iterator[bytes]:
+        """Small files, of which a missing one reads as empty. The disk is asked for many at once."""
+        remaining = map(self.path, names)
+        while paths := list(islice(remaining, FILES_AT_ONCE)):
+            with ExitStack() as stack:
+                files = [_open_early(path, stack) for path in paths]
+                contents = [file.read() if file else b"" for file in files]
+            yield from contents
+
+    def modified(self, name: str) -> float:
+        return os.path.getmtime(self.path(name))
+
+    def stamp(self, name: str) -> str:
+        return stamp_of(os.stat(self.path(name)))
+
+    def stamps(self, folder: str) -> Iterator[tuple[str, int, str]]:
+        """The name, size and stamp of each file in a folder."""
+        with suppress(FileNotFoundError), os.scandir(self.path(folder)) as entries:
+            for entry in filter(os.DirEntry.is_file, entries):
+                status = entry.stat()
+                yield f"{folder}/{entry.name}", status.st_size, stamp_of(status)
+
+    def fetch(self, name: str) -> str:
+        """A local path with the content of a file or a folder, for a library that needs one."""
+        return self.path(name)
+
+    def put_back(self, local: str, name: str) -> None:
+        """Store the changes made to what `fetch` gave."""
+
+    def describe(self, name: str) -> StoredFile:
+        with self.open(name) as file:
+            return StoredFile(path=name, checksum=checksum(file), bytes=file.tell())
+
+    def check_reachable(self) -> None:
+        """Tell a store that cannot be reached from one that is empty."""
+
+    def is_ours(self) -> bool:
+        return self.exists(OUTPUT_MARKER) and self.read(OUTPUT_MARKER).strip() in (b"", self.kind.encode())
+
+    def check_ours(self) -> None:
+        """Refuse a folder that holds someone else's files, since lmcore replaces and removes things in it."""
+        if self.is_local and _mode(self.root, os.lstat) and not stat.S_ISDIR(_mode(self.root, os.stat)):
+            raise InputError(f"The {self.kind} {self.root} is a file, but should be a folder.")
+        names = set(self.names("")) - NOT_ANYONES_WORK
+        if OUTPUT_MARKER in names:
+            if (kind := self.read(OUTPUT_MARKER).decode(errors="replace").strip()) not in ("", self.kind):
+                raise InputError(
+                    f"{self.root} is an lmcore {kind}. Choose a new or empty folder for the {self.kind}."
+                )
+        elif names:
+            raise InputError(
+                f"{self.root} holds files that lmcore did not write: {listing(sorted(names), 5)}. "
+                f"Choose a new or empty folder for the {self.kind}."
+            )
+
+    def claim(self) -> None:
+        try:
+            self.check_ours()
+            with explaining_full_disk(self.root):
+                os.makedirs(self.root, exist_ok=True)
+                if not self.exists(OUTPUT_MARKER):
+                    with open(self.path(OUTPUT_MARKER), "w") as marker:
+                        marker.write(f"{self.kind}\n")
+        except OSError as error:
+            if may_pass(error):
+                raise
+            raise InputError(f"Cannot write to the {self.kind} {self.root}: {error.strerror}.") from None
+
+    @contextmanager
+    def staging(self, name: str, scratch: str = SCRATCH) -> Iterator[str]:
+        """A local path to make a file, link or folder at, which becomes `name` in one step on success."""
+        temporary = self.path(f"{scratch}/{uuid.uuid4().hex}")
+        try:
+            with explaining_full_disk(self.root):
+                os.makedirs(os.path.dirname(temporary), exist_ok=True)
+                yield temporary
+                os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+                os.replace(temporary, self.path(name))
+        finally:
+            _remove(temporary)
+
+    @contextmanager
+    def create(self, name: str, durable: bool = False, scratch: str = SCRATCH) -> Iterator[IO[bytes]]:
+        """Write a file. One that is `durable` also survives a power cut."""
+        with self.staging(name, scratch) as temporary, open(temporary, "wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def write(self, name: str, data: bytes, durable: bool = False, scratch: str = SCRATCH) -> None:
+        with self.create(name, durable, scratch) as file:
+            file.write(data)
+
+    def holds(self, name: str, data: bytes) -> bool:
+        try:
+            return self.read(name) == data
+        except FileNotFoundError:
+            return False
+
+    def write_if_changed(self, name: str, data: bytes) -> None:
+        if not self.holds(name, data):
+            self.write(name, data, durable=True)
+
+    def copy(self, source: str, name: str) -> None:
+        with self.open(source) as original, self.create(name, durable=True) as file:
+            shutil.copyfileobj(original, file)
+
+    def link(self, source: str, name: str) -> None:
+        """Make `name` the same file as `source`, sharing its bytes where the file system can."""
+        with suppress(FileNotFoundError):
+            if os.path.samefile(self.path(source), self.path(name)):
+                return
+        with self.staging(name) as temporary:
+            try:
+                os.link(self.path(source), temporary)
+            except OSError:
+                shutil.copyfile(self.path(source), temporary)
+
+    def point(self, name: str, target: str, scratch: str = SCRATCH) -> None:
+        """Make `name` a relative symbolic link to the folder `target`, in one step."""
+        if stat.S_ISDIR(_mode(self.path(name), os.lstat)):
+            # A copy of the output that followed links has a real folder here, which may hold anything.
+            os.rename(self.path(name), self.path(f"{name}.replaced-{uuid.uuid4().hex[:8]}"))
+        with self.staging(name, scratch) as temporary:
+            os.symlink(target, temporary)
+
+    def target(self, name: str) -> str:
+        """The folder that `name` points to now."""
+        return os.readlink(self.path(name)) if stat.S_ISLNK(_mode(self.path(name), os.lstat)) else name
+
+    def remove(self, name: str) -> None:
+        _remove(self.path(name))
+
+    def remove_files(self, names: Sequence[str]) -> None:
+        """And the folders that this leaves empty."""
+        for name in names:
+            self.remove(name)
+        for folder in sorted({os.path.dirname(name) for name in names}, reverse=True):
+            with suppress(OSError):
+                os.removedirs(self.path(folder))  # the marker keeps it from going past the root
+
+    def save_record(self, name: str, record: Stored, scratch: str = SCRATCH) -> None:
+        text = record.model_dump_json()
+        self.write(name, f"{digest(text)}\n{text}".encode(), scratch=scratch)
+
+    def load_record(self, name: str, kind: type[R]) -> R | None:
+        """A cached record, or None if it is missing or damaged."""
+        return next(self.load_records([name], kind))
+
+    def load_records(self, names: Iterable[str], kind: type[R]) -> Iterator[R | None]:
+        for content in self.read_each(names):
+            try:
+                expected, _, text = content.decode().partition("\n")
+                record = kind.model_validate_json(text) if digest(text) == expected else None
+            except (UnicodeDecodeError, ValidationError):
+                record = None
+            yield record
+
+
+def open_store(root: str | os.PathLike[str], kind: str = "output") -> Store:
+    if "://" not in str(root):
+        return Store(root, kind)
+    from lmcore.storage.object_store import ObjectStore
+
+    return ObjectStore(str(root), kind)
+
+
+def _open_early(path: str, stack: ExitStack) -> IO[bytes] | None:
+    try:
+        file = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
+    except FileNotFoundError:
+        return None
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
+    return file
+
+
+def _mode(path: str, look: Callable[[str], os.stat_result]) -> int:
+    """Return 0 for a path that is not there. os.path.exists and its like say the same of any error."""
+    try:
+        return look(path).st_mode
+    except NOT_THERE:
+        return 0
+
+
+def _remove(path: str) -> None:
+    if stat.S_ISDIR(_mode(path, os.lstat)):
+        shutil.rmtree(path)
+    else:
+        with suppress(*NOT_THERE):
+            os.unlink(path)

@@ -1,0 +1,67 @@
+"""Progress on stderr: a bar in a terminal, and an occasional line in a log."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+from lmcore.base.terminal import printable
+from tasks.runtime.artifacts import Artifact
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+LOG_EVERY_SECONDS, SHOW_EVERY_SECONDS = 15, 2
+Unit = Literal["bytes", "steps"]
+
+
+def say(text: str) -> None:
+    console.print(printable(text))
+
+
+class Bar:
+    def __init__(self, progress: Progress, title: str, total: int | None, artifact: Artifact | None) -> None:
+        self.artifact = artifact
+        self.progress, self.title, self.total = progress, title, total
+        self.done = 0
+        self._id = progress.add_task(title, total=total, detail="")
+        self._logged = self._shown = time.monotonic()
+
+    def advance(self, amount: int, detail: str = "") -> None:
+        self.done += amount
+        self.progress.update(self._id, completed=self.done, detail=detail)
+        if self.total and self.artifact and time.monotonic() - self._shown > SHOW_EVERY_SECONDS:
+            self._shown = time.monotonic()
+            self.artifact.show_progress(self.done / self.total, f"{self.title} {detail}".rstrip())
+        if self.total and not console.is_terminal and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
+            self._logged = time.monotonic()
+            say(f"{self.title}: {self.done / self.total:.0%} {detail}".rstrip())
+
+
+@contextmanager
+def progress_bar(
+    title: str, total: int | None = None, unit: Unit | None = None, artifact: Artifact | None = None
+) -> Iterator[Bar]:
+    """With no total, a spinner."""
+    amount = DownloadColumn() if unit == "bytes" else MofNCompleteColumn()
+    with Progress(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        *((BarColumn(), amount, TimeRemainingColumn()) if total else (TimeElapsedColumn(),)),
+        TextColumn("{task.fields[detail]}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal or total == 0,
+    ) as progress:
+        yield Bar(progress, title, total, artifact)

@@ -1,0 +1,433 @@
+import csv
+import itertools
+import json
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from lmcore import Dataset
+from lmcore.base.errors import InputError
+from lmcore.cleaning import c4, gopher, minhash, shingles
+from lmcore.dataset.dropped import dropped_examples
+from lmcore.sources import units
+
+import support
+from support import prepare, sentences, write_jsonl, write_recipe, write_rows
+
+PROSE = (
+    "The river rises in the hills and runs down to a wide valley.\n"
+    "Farmers have worked that land with care for many centuries.\n"
+    "Their barley goes by barge toward the markets of the coast.\n"
+    "In winter, floods cover every field along both banks.\n"
+    "Nobody minds much, because silt makes next year's harvest better."
+)
+
+
+@pytest.fixture
+def clean(tmp_path):
+    def clean(settings, *overrides, sources=None):
+        keys = {"sources": sources} if sources else {}
+        summary = prepare(
+            write_recipe(tmp_path, clean=settings, split={"validation": 0}, **keys),
+            "tokenizer.keep=true",
+            *overrides,
+        )
+        dropped = {reason: count for reason, count in summary["documents"]["dropped"].items() if count}
+        return list(Dataset.open(tmp_path / "out").documents()), dropped
+
+    return clean
+
+
+def examples(folder, reason):
+    return list(dropped_examples(Dataset.open(folder / "out"), reason))
+
+
+@pytest.mark.parametrize("dedup", ["exact", "near"])
+def test_the_copy_in_validation_stays_and_deleting_it_brings_another_back(clean, tmp_path, dedup):
+    write_jsonl(tmp_path / "a/1.jsonl", ["only here", PROSE, PROSE])
+    held = write_jsonl(tmp_path / "z/1.jsonl", [PROSE])
+    write_jsonl(tmp_path / "z/2.jsonl", ["held"])
+    sources = {"a": {"path": "a"}, "z": {"path": "z", "split": "validation"}}
+    assert clean({"dedup": dedup}, sources=sources) == (["only here", PROSE, "held"], {"duplicate": 2})
+    assert [(one["line"], one["kept"]["source"]) for one in examples(tmp_path, "duplicate")] == [
+        (2, "z"),
+        (3, "z"),
+    ]
+    held.unlink()
+    clean({"dedup": dedup}, sources=sources)
+    assert list(Dataset.open(tmp_path / "out").documents("train")) == ["only here", PROSE]
+
+
+def test_a_new_file_costs_only_its_own_signatures(clean, tmp_path, monkeypatch):
+    monkeypatch.setattr(units, "GROUP_LENGTHS", ())
+    write_jsonl(tmp_path / "data/a.jsonl", [PROSE, "!!!", "???", "a b", "b a"])
+    clean({"dedup": "near"})
+    signed, sign = [], support.sign_part
+    monkeypatch.setattr(support, "sign_part", lambda job: signed.append(job.label) or sign(job))
+    write_jsonl(tmp_path / "data/b.jsonl", [PROSE.upper() + " Yes."])
+    assert clean({"dedup": "near"}) == ([PROSE, "!!!", "???", "a b", "b a"], {"near_duplicate": 1})
+    clean({"dedup": "near", "similarity": 0.6})
+    assert signed == ["docs: b.jsonl"]
+
+
+def jaccard(one, other, size):
+    first, second = (
+        {tuple(words[n : n + size]) for n in range(len(words) - size + 1)} for words in (one, other)
+    )
+    return len(first & second) / max(1, len(first | second))
+
+
+def real_documents(shared, language):
+    if language == "English":
+        pages = pq.read_table(shared / "data/web/c4-parquet")["text"].to_pylist()
+        articles = (shared / "data/wiki/wikitext-2/valid.txt").read_text().splitlines()
+        return [re.findall(r"\w+", text.lower()) for text in pages + articles if len(text) > 400], " "
+    with (shared / "data/poetry/宋末元初.csv").open(encoding="utf-8-sig", newline="") as file:
+        return [list(row["内容"]) for row in csv.DictReader(file)][:4000], ""
+
+
+@pytest.mark.parametrize("language", ["English", "Chinese"])
+def test_planted_copies_are_found_and_unlike_texts_are_not(clean, tmp_path, shared, language):
+    originals, space = real_documents(shared, language)
+    chance, vocabulary = random.Random(0), [word for words in originals for word in words]
+
+    def edited(words, share):
+        """Words replaced here and there, or else the end cut off."""
+        if chance.random() < 0.4:
+            return words[: max(5, round(len(words) * (1 - 5 * share)))]
+        places = chance.sample(range(len(words)), max(1, round(share * len(words))))
+        return [chance.choice(vocabulary) if place in places else word for place, word in enumerate(words)]
+
+    copies = [edited(words, chance.choice([0.004, 0.008, 0.015, 0.1, 0.15])) for words in originals]
+    write_jsonl(tmp_path / "data/1.jsonl", [space.join(words) for words in originals])
+    write_jsonl(tmp_path / "data/2.jsonl", [space.join(words) for words in copies])
+    clean({"dedup": "near"})
+    kept = {(row["path"], row["line"]) for row in Dataset.open(tmp_path / "out").rows()}
+    for size in (3, 5):
+        judged = [
+            (jaccard(one, other, size), ("2.jsonl", line) not in kept)
+            for line, (one, other) in enumerate(zip(originals, copies, strict=True), 1)
+            if one != other and ("1.jsonl", line) in kept
+        ]
+        alike, unlike = (
+            [gone for score, gone in judged if low <= score < high] for low, high in ((0.9, 2), (0, 0.5))
+        )
+        print(
+            f"{language}, runs of {size}: {sum(alike)} of {len(alike)} found, {sum(unlike)} of {len(unlike)} dropped"
+        )
+        assert min(len(alike), len(unlike)) > 200
+        assert np.mean(alike) >= 0.95
+        assert np.mean(unlike) <= 0.001
+
+
+def test_a_chain_of_small_edits_does_not_take_unlike_texts():
+    texts = [" ".join(f"w{n}" for n in range(start, start + 200)) for start in range(0, 200, 8)]
+    table = minhash.signatures(pa.array(texts, pa.large_string()), np.zeros(len(texts), np.uint64)).view(
+        np.uint64
+    )
+
+    def measure(pairs):
+        return np.array([jaccard(texts[one].split(), texts[other].split(), 3) for one, other in pairs])
+
+    stayed = minhash.find_near_copies(table, np.arange(len(texts)), 0.8, measure)
+    gone = np.flatnonzero(stayed >= 0)
+    assert len(gone) > len(texts) / 2
+    assert (stayed[stayed[gone]] == -1).all()
+    assert all(jaccard(texts[n].split(), texts[stayed[n]].split(), 3) >= 0.8 for n in gone)
+
+
+@pytest.mark.parametrize(
+    ("rule", "text", "reason"),
+    [
+        ("quality", PROSE, ""),
+        ("quality", PROSE[:200], "gopher_few_words"),
+        ("quality", "the of a b " * 20, "gopher_word_length"),
+        ("quality", PROSE + " #tag" * 10, "gopher_hashes"),
+        ("quality", "- " + PROSE.replace("\n", "\n- "), "gopher_bullets"),
+        ("quality", PROSE.replace(".\n", "...\n"), "gopher_lines_trail_off"),
+        ("quality", PROSE + " 1234" * 20, "gopher_few_letters"),
+        ("quality", "einige deutsche Worte " * 20, "gopher_stop_words"),
+        ("repetition", PROSE, ""),
+        ("repetition", "one", ""),
+        ("repetition", PROSE + "\n\nMenu" * 5, "gopher_repeated_paragraphs"),
+        ("repetition", PROSE + "\nMenu" * 5, "gopher_repeated_lines"),
+        ("repetition", PROSE + " buy now" * 20, "gopher_top_ngram"),
+        ("repetition", PROSE + " " + PROSE[:100].replace("\n", " "), "gopher_repeated_ngrams"),
+    ],
+)
+def test_gophers_rules(rule, text, reason):
+    batch = pa.array([PROSE, text, PROSE], pa.large_string())
+    assert gopher.judge(batch, rule == "quality", rule == "repetition").tolist() == ["", reason, ""]
+
+
+def test_c4_keeps_the_lines_that_read_as_prose():
+    page = "Home | Shop\nPlease enable JavaScript to go on.\nRead our privacy policy here.\n" + PROSE.replace(
+        "hills", "hills[12]"
+    )
+    texts = [
+        page,
+        PROSE + "\nLorem ipsum dolor sit.",
+        PROSE + "\nCall f() { now }.",
+        "Dr. Who met Mr. X. Twice, even.",
+    ]
+    reasons, cleaned = c4.clean(pa.array(texts, pa.large_string()))
+    assert reasons.tolist() == ["", "c4_lorem_ipsum", "c4_curly_bracket", "c4_few_sentences"]
+    assert cleaned[0].as_py() == PROSE
+
+
+def test_english_rules_leave_chinese_alone_and_say_so(clean, tmp_path):
+    poems = [f"床前明月光，疑是地上霜。{n}" for n in range(30)]
+    write_jsonl(tmp_path / "data/a.jsonl", ["Menu\n" + PROSE, "Too short.", *poems])
+    assert clean({"filters": ["c4", "gopher"]}) == ([PROSE, *poems], {"c4_few_sentences": 1})
+    assert list(Dataset.open(tmp_path / "out").manifest.sources["docs"].unchecked.values()) == [30]
+
+
+def test_english_rules_do_not_empty_a_german_source(clean, tmp_path):
+    write_jsonl(
+        tmp_path / "de/a.jsonl",
+        [f"Hier stehen {n} deutsche Worte " + "und noch viele andere " * 15 for n in range(30)],
+    )
+    write_jsonl(tmp_path / "en/a.jsonl", [PROSE])
+    sources = {"de": {"path": "de"}, "en": {"path": "en"}}
+    with pytest.raises(InputError, match=r"source 'de'.*filters: false"):
+        clean({"filters": "gopher_quality"}, sources=sources)
+    assert len(clean({"filters": "gopher_quality"}, "sources.de.filters=false", sources=sources)[0]) == 31
+
+
+def test_lengths_count_characters_and_dropping_everything_is_an_error(clean, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["床", "床前", "床前明", "床前明月", ""])
+    assert clean({"min_chars": 2, "max_chars": 3}) == (
+        ["床前", "床前明"],
+        {"empty": 1, "too_short": 1, "too_long": 1},
+    )
+    with pytest.raises(InputError, match="4 too_short"):
+        clean({"min_chars": 9})
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv"])
+def test_conditions_on_metadata(clean, tmp_path, name):
+    rows = [
+        {"text": t, "score": s, "language": g}
+        for t, s, g in [("a", 0.65, "en"), ("b", 0.1, "en"), ("c", 10.0, "de"), ("d", None, "en")]
+    ]
+    write_rows(tmp_path / "data/a.jsonl", rows)
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "data/a.parquet")
+    pa.Table.from_pylist(rows).to_pandas().to_csv(tmp_path / "data/a.csv")
+    only = f"sources.docs.path=data/{name}"
+    assert clean({"filters": ["score >= 0.65", "language == 'en'"]}, only) == (
+        ["a", "d"],
+        {"score": 1, "language": 1},
+    )
+    with pytest.raises(InputError, match="no document has a value in 'scor'"):
+        clean({"filters": ["scor >= 0.65"]}, only)
+
+
+def test_a_users_function_and_its_source_in_the_key(clean, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b", "c"])
+    module = tmp_path / "mine.py"
+    module.write_text("def keep(text):\n    return text != 'a'\n")
+    assert clean({"filters": "mine:keep"}) == (["b", "c"], {"mine:keep": 1})
+    module.write_text("import pyarrow.compute as pc\ndef keep(texts):\n    return pc.not_equal(texts, 'b')\n")
+    assert clean({"filters": "mine:keep"})[0] == ["a", "c"]
+    for body, expected in (("1 / 0", "ZeroDivisionError"), ("len(texts) > 1", "as many booleans")):
+        module.write_text(f"def keep(texts):\n    return {body}\n")
+        with pytest.raises(InputError, match=expected):
+            clean({"filters": "mine:keep"})
+    for wrong, expected in (
+        ("gone:keep", "no module gone"),
+        ("mine:other", "cannot load"),
+        ("gofer", "Did you mean 'gopher'"),
+    ):
+        with pytest.raises(InputError, match=expected):
+            clean({"filters": wrong})
+
+
+def test_what_a_filter_imports_is_in_the_key_and_is_never_stale(clean, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b", "c"])
+    (tmp_path / "rules").mkdir()
+    (tmp_path / "mine.py").write_text(
+        "from rules import outer\ndef keep(text):\n    return outer.keep(text)\n"
+    )
+    (tmp_path / "rules/outer.py").write_text(
+        "def keep(text):\n    from .inner import BAD\n    return text != BAD\n"
+    )
+    for bad, kept in (("a", ["b", "c"]), ("b", ["a", "c"]), ("a", ["b", "c"])):
+        (tmp_path / "rules/inner.py").write_text(f"BAD = {bad!r}")
+        assert clean({"filters": "mine:keep"})[0] == kept
+
+
+def test_training_documents_that_quote_an_evaluation_file_go(clean, tmp_path):
+    question, poem = PROSE.replace("\n", " ")[:130], "床前明月光，疑是地上霜。举头望明月，低头思故乡。"
+    write_rows(tmp_path / "evaluation.jsonl", [{"question": question, "answer": 3}, {"choices": [poem]}])
+    texts = [
+        f"Quiz: {question.upper().replace('.', ';')} Answer below",
+        PROSE[:55],
+        f"李白：{poem}",
+        *sentences(2),
+    ]
+    write_jsonl(tmp_path / "data/a.jsonl", texts)
+    write_jsonl(tmp_path / "held/a.jsonl", [poem])
+    sources = {"docs": {"path": "data"}, "held": {"path": "held", "split": "validation"}}
+    assert clean({"decontaminate": "evaluation.jsonl"}, sources=sources) == (
+        [PROSE[:55], *sentences(2), poem],
+        {"contaminated": 2},
+    )
+    write_rows(tmp_path / "evaluation.jsonl", [{"question": question}])
+    assert clean({"decontaminate": "evaluation.jsonl"}, sources=sources)[1] == {"contaminated": 1}
+
+
+def test_drops_can_be_looked_at(lmcore, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", [PROSE, "tiny"])
+    write_jsonl(tmp_path / "data/b.jsonl", [PROSE + " <b>Yes.</b>"])
+    lmcore(
+        "prepare", write_recipe(tmp_path, clean={"dedup": "near", "min_chars": 9}, split={"validation": 0})
+    )
+    shown = lmcore("inspect", "out", "--dropped", "near_duplicate").stdout
+    assert "docs: b.jsonl, line 1" in shown
+    assert "the copy that stayed: docs: a.jsonl, line 1" in shown
+    assert "near_duplicate" in lmcore("inspect", "out", "--dropped", "nothing", status=2).stderr
+    report = (tmp_path / "out/report.html").read_text()
+    assert "<td>too_short</td><td>docs: a.jsonl, line 2</td><td>tiny</td>" in report
+    assert json.loads((tmp_path / "out/dataset/manifest.json").read_text())["sources"]["docs"]["dropped"] == {
+        "near_duplicate": 1,
+        "too_short": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    "condition", ["n >= 1_000", "s >= 0,65", "s > 0.2 & s < 0.8", "l != [de, fr]", "l != null"]
+)
+def test_a_mistyped_condition_is_not_compared_as_text(clean, condition):
+    with pytest.raises(InputError, match="should be one number"):
+        clean({"filters": condition})
+
+
+def test_typed_columns_keep_the_value_on_the_boundary(clean, tmp_path):
+    times = pa.array(["2020-01-02T09:00", "2020-01-02T00:00", "2020-01-03T00:00"]).cast(pa.timestamp("s"))
+    (tmp_path / "data").mkdir()
+    table = pa.table({"text": ["a", "b", "c"], "s": pa.array([0.65, 0.6, 0.9], pa.float32()), "d": times})
+    pq.write_table(table, tmp_path / "data/a.parquet")
+    assert clean({"filters": ["s >= 0.65", "d <= 2020-01-02"]})[0] == ["a"]
+
+
+def test_a_filter_written_for_datatrove_and_one_that_exits(clean, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b"])
+    (tmp_path / "mine.py").write_text(
+        "def keep(text):\n    return text == 'a' or (False, 'why')\ndef leave(text):\n    raise SystemExit"
+    )
+    assert clean({"filters": "mine:keep"}) == (["a"], {"why": 1})
+    with pytest.raises(InputError, match="SystemExit"):
+        clean({"filters": "mine:leave"})
+
+
+def test_a_weighted_source_is_not_silently_emptied(clean, tmp_path):
+    for name in "ab":
+        write_jsonl(tmp_path / name / "1.jsonl", [PROSE])
+    with pytest.raises(InputError, match="nothing of the source 'b'"):
+        clean({"dedup": "exact"}, sources={"a": {"path": "a"}, "b": {"path": "b", "weight": 0.8}})
+
+
+def test_the_first_row_of_an_evaluation_table_with_no_header_counts(clean, tmp_path):
+    question = PROSE.replace("\n", " ")[:118]
+    (tmp_path / "evaluation.csv").write_text(f"{question},A\nAnother,B\n")
+    write_jsonl(tmp_path / "data/a.jsonl", [PROSE, "other"])
+    assert clean({"decontaminate": "evaluation.csv"})[0] == ["other"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def tidy(text):\n    return text.replace('#', '')",
+        "def tidy(text):\n    return '#' not in text or text.strip('#') or None",
+        "import pyarrow.compute as pc\ndef tidy(texts):\n    return pc.utf8_trim(texts, '#')",
+    ],
+)
+def test_a_filter_that_returns_text_rewrites_and_is_counted(clean, tmp_path, code):
+    write_jsonl(tmp_path / "data/a.jsonl", ["#a", "b", "#", "b#", "c#"])
+    (tmp_path / "mine.py").write_text(code)
+    found = clean({"filters": "mine:tidy", "dedup": "exact"})
+    assert found == (["a", "b", "c"], {"mine:tidy": 1, "duplicate": 1})
+    assert Dataset.open(tmp_path / "out").manifest.summary()["documents"]["rewritten"] == 2
+
+
+@pytest.mark.parametrize("result", ["0.2", "{'text': text}", "text.split()", "text.encode()", "(text, 1)"])
+def test_a_result_with_no_plain_meaning_is_refused(clean, tmp_path, result):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a"])
+    (tmp_path / "mine.py").write_text(f"def keep(text):\n    return {result}")
+    with pytest.raises(InputError, match="should return true to keep"):
+        clean({"filters": "mine:keep"})
+
+
+def test_a_filter_may_give_any_number_of_reasons(clean, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", [str(number) for number in range(600)])
+    (tmp_path / "mine.py").write_text("def keep(text):\n    return text == '0', f'score {text}'")
+    kept, dropped = clean({"filters": "mine:keep"})
+    assert (kept, sum(dropped.values()), dropped["score 1"]) == (["0"], 599, 1)
+
+
+@pytest.mark.parametrize(("own_words", "count"), [(14, 40_000), (9, 4000)])  # similarities of 0.67 and 0.76
+def test_many_documents_that_share_a_template_are_not_near_copies(clean, tmp_path, own_words, count):
+    template = " ".join(f"shared{n}" for n in range(60))
+    texts = [template + "".join(f" d{number}w{n}" for n in range(own_words)) for number in range(count)]
+    write_jsonl(tmp_path / "data/a.jsonl", [*texts, texts[0] + " more"])
+    summary = prepare(write_recipe(tmp_path, clean={"dedup": "near"}))
+    assert 1 <= summary["documents"]["dropped"]["near_duplicate"] < 10
+
+
+def test_words_of_the_same_characters_have_different_hashes():
+    words = ["".join(digits) for size in (4, 8) for digits in itertools.product("123", repeat=size)]
+    assert len(set(shingles.word_hashes(pa.array(words, pa.large_string())).values)) == len(words)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("e.jsonl", '{"question": "Who first climbed the Matterhorn?"}\n{"question": "Yes or no?"}\n'),
+        (
+            "e.jsonl",
+            '{"id": "q1", "question": "Who first climbed the Matterhorn?", "choices": ["Yes or no"]}\n',
+        ),
+        (
+            "e.jsonl",
+            '{"question": "Who first climbed the Matterhorn?", "a": "Edward Whymper did, with six others."}',
+        ),
+        ("e.csv", "Yes or no?,A\nWho first climbed the Matterhorn?,B\n"),
+        ("e.txt", "Yes or no?\nWho first climbed the Matterhorn?\n"),
+    ],
+)
+def test_a_short_evaluation_item_is_matched_whole(clean, tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    innocent = ["Who first climbed the Eiger?", "They asked, yes or no?"]
+    write_jsonl(
+        tmp_path / "data/a.jsonl", ["Quiz: WHO first climbed the Matterhorn - do you know?", *innocent]
+    )
+    assert clean({"decontaminate": name}) == (innocent, {"contaminated": 1})
+
+
+def test_upgrading_a_library_that_a_filter_imports_filters_again(tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b", "c"])
+    (tmp_path / "site").mkdir()
+    (tmp_path / "mine.py").write_text("import badwords\ndef keep(text):\n    return text != badwords.WORST")
+    recipe = write_recipe(tmp_path, clean={"filters": "mine:keep"}, split={"validation": 0})
+    code = "import sys; sys.path += sys.argv[2:]; import support; support.prepare(sys.argv[1])"
+    for worst, kept in (("a", ["b", "c"]), ("b", ["a", "c"])):
+        (tmp_path / "site/badwords.py").write_text(f"WORST = {worst!r}")
+        subprocess.run(
+            [sys.executable, "-Bc", code, recipe, tmp_path / "site", Path(__file__).parents[1]], check=True
+        )
+        assert list(Dataset.open(tmp_path / "out").documents()) == kept
+
+
+@pytest.mark.parametrize("result", ["numpy.int64(text == 'a')", "re.search('a', text), 'mine:keep'"])
+def test_a_count_or_a_match_stands_for_true_or_false(clean, tmp_path, result):
+    write_jsonl(tmp_path / "data/a.jsonl", ["a", "b"])
+    (tmp_path / "mine.py").write_text(f"import numpy, re\ndef keep(text):\n    return {result}")
+    assert clean({"filters": "mine:keep"}) == (["a"], {"mine:keep": 1})
