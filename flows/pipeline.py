@@ -9,7 +9,7 @@ from prefect.runtime import deployment, flow_run
 from prefect.utilities.annotations import opaque
 from pydantic import Field
 
-from lmcore.base.errors import FileChangedError, may_pass
+from lmcore.base.errors import FileChangedError, is_transient
 from lmcore.base.terminal import one_line
 from lmcore.dataset.dataset import Dataset
 from lmcore.preparation.build import Build
@@ -108,7 +108,7 @@ def _prepare(
         try:
             return _build(recipe, rebuild_vocab, max_loss, until)
         except Exception as error:
-            if not (isinstance(error, FileChangedError) or may_pass(error)):
+            if not (isinstance(error, FileChangedError) or is_transient(error)):
                 raise
             time.sleep(pause)  # and list the files again; all other work is kept
     return _build(recipe, rebuild_vocab, max_loss, until)

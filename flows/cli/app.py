@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from flows.cli.views.common import counted
-from lmcore.base.errors import MENDING, DamagedError, InputError, LmcoreError, is_from_a_storage_client
+from lmcore.base.errors import MENDING, DamagedError, InputError, LmcoreError, is_storage_client_error
 from lmcore.base.redaction import redact
 from lmcore.base.terminal import printable
 
@@ -306,7 +306,7 @@ def generate(
     from lmcore.models.generate import Sampler
 
     sampler = Sampler(_folder(output), max_tokens, temperature, top_k, seed, device)
-    answering = bool(image or video or sampler.sees)
+    answering = bool(image or video or sampler.has_vision)
     written = sampler.answer(prompt, image, video) if answering else sampler.complete(prompt)
     text = written if answering else prompt + written
     show({"prompt": prompt, "completion": written, "text": text}, text, as_json)
@@ -353,7 +353,7 @@ def main() -> None:
         print(f"lmcore: {printable(error)}", file=sys.stderr)
         sys.exit(error.exit_status)
     except Exception as error:
-        if not (isinstance(error, OSError) or is_from_a_storage_client(error)):
+        if not (isinstance(error, OSError) or is_storage_client_error(error)):
             raise
         print(f"lmcore: {printable(redact(str(error)))}", file=sys.stderr)
         sys.exit(1)

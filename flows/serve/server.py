@@ -19,8 +19,8 @@ SERVING = "serving.json"
 
 def python_command(module: str, *arguments: str) -> list[str]:
     """Return the command that runs one of our modules, whatever `flows` the user's folder or PYTHONPATH has."""
-    code = f"import lmcore.__main__, runpy; runpy.run_module({module!r}, run_name='__main__')"
-    return [sys.executable, "-P", "-c", code, *arguments]
+    code = "import lmcore.__main__, runpy, sys; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    return [sys.executable, "-P", "-c", code, module, *arguments]
 
 
 class Server:

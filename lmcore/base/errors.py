@@ -56,18 +56,18 @@ class UnavailableError(LmcoreError, OSError):
         self.errno = errno.EIO
 
 
-def is_from_a_storage_client(error: BaseException) -> bool:
+def is_storage_client_error(error: BaseException) -> bool:
     return type(error).__module__.partition(".")[0] in STORAGE_CLIENTS
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether an error is the kind that trying again can get past."""
     if isinstance(error, OSError):
         return not isinstance(error, LASTING_KINDS) and error.errno not in LASTING_ERRORS
-    return is_from_a_storage_client(error)
+    return is_storage_client_error(error)
 
 
-def is_from_a_decoder(error: BaseException) -> bool:
+def is_decoding_error(error: BaseException) -> bool:
     """Arrow reports damaged content as a bare OSError. One from the storage below has a number or a subclass."""
     return type(error) is OSError and error.errno is None
 
@@ -80,7 +80,7 @@ def unknown(kind: str, found: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {found!r}.{hint} Known: {', '.join(names) or 'none'}."
 
 
-def listing(names: Iterable[object], limit: int = 20) -> str:
+def quoted_names(names: Iterable[object], limit: int = 20) -> str:
     """Quote names from a user's file, few and short enough for a message."""
     quoted = [repr(str(name)[:60]) for name in names]
     more = f" and {len(quoted) - limit} more" if len(quoted) > limit else ""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from lmcore.base import stopping
-from lmcore.base.errors import may_pass
+from lmcore.base.errors import is_transient
 
 PAUSES_SECONDS = (1.0, 4.0, 16.0)
 
@@ -17,7 +17,7 @@ def retrying(work: Callable[[], T]) -> T:
         try:
             return work()
         except Exception as error:
-            if not may_pass(error) or stopping.requested.is_set():
+            if not is_transient(error) or stopping.requested.is_set():
                 raise
         time.sleep(pause)
     return work()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.chat.conversations import TAG, count_places, read_conversation, read_media
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.turns import COLUMNS, Kind, Turn, simple_turns, texts_of
@@ -78,7 +78,7 @@ def _values(row: dict[str, Any], columns: Mapping[str, str], keys: OtherKeys) ->
     }
     if not any(found[role] for role in USUAL_NAMES):
         raise RowError(
-            f"there is no image, video or messages field. Fields found: {listing(field_names(row, 0))}. "
+            f"there is no image, video or messages field. Fields found: {quoted_names(field_names(row, 0))}. "
             "Name the right one in vision.columns"
         )
     values = {}
@@ -88,7 +88,7 @@ def _values(row: dict[str, Any], columns: Mapping[str, str], keys: OtherKeys) ->
         given.pop("file_name", None)  # beside a picture, it only says what the file was called
         if any(several(one) != several(values[role]) for one in given.values()):
             keys.refusals.append(
-                f"{listing(given)} both give its {role}, and they differ. Name the right one in vision.columns"
+                f"{quoted_names(given)} both give its {role}, and they differ. Name the right one in vision.columns"
             )
     return values
 

@@ -6,7 +6,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from lmcore.base.errors import InputError, listing, unknown
+from lmcore.base.errors import InputError, quoted_names, unknown
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import drop_reasons, dropped_examples
 from lmcore.dataset.windows import WindowStream
@@ -68,7 +68,9 @@ def inspect_dropped(
     counts = drop_reasons(dataset)
     reasons = [reason] if reason in counts else [known for known in counts if known.startswith(reason)]
     if not reasons:
-        raise InputError(f"Nothing was dropped as {reason!r}. Reasons in this dataset: {listing(counts)}.")
+        raise InputError(
+            f"Nothing was dropped as {reason!r}. Reasons in this dataset: {quoted_names(counts)}."
+        )
 
     def shortened(entry: dict[str, Any]) -> dict[str, Any]:
         kept = {"kept": shortened(entry["kept"])} if "kept" in entry else {}

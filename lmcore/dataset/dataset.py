@@ -17,7 +17,7 @@ from lmcore.dataset.versions import CURRENT
 from lmcore.dataset.windows import read_group
 from lmcore.sources.settings import SPLITS, Split
 from lmcore.storage.object_store import ObjectStore
-from lmcore.storage.remote import reaching
+from lmcore.storage.remote import explaining_remote_errors
 from lmcore.storage.store import Store, open_store
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
@@ -51,7 +51,7 @@ class Dataset:
             )
         try:
             if isinstance(store, ObjectStore):
-                with reaching(store.root):
+                with explaining_remote_errors(store.root):
                     found = store.exists(f"{folder}/manifest.json")
                 manifest = read_manifest(store, folder if found else ".")
                 return cls(ObjectStore(store.root, places=manifest.locations), manifest)

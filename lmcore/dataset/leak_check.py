@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from lmcore.base.arrays import open_parquet
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import Manifest, SampleFile, TokenFile
-from lmcore.dataset.windows import telling_damage
+from lmcore.dataset.windows import reporting_damage
 from lmcore.documents.splits import CUT_HASH
 from lmcore.storage.store import Store
 from lmcore.vision.media import pixel_hash, visual_at
@@ -55,7 +55,7 @@ def _look_for(held: np.ndarray, dataset: Dataset, files: Shards, columns: Sequen
 
 def _hashes(dataset: Dataset, path: str, columns: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the rows and hashes of each column that the file has. An older release wrote fewer."""
-    with telling_damage(dataset.store, path), dataset.store.open(path) as stream:
+    with reporting_damage(dataset.store, path), dataset.store.open(path) as stream:
         parquet = open_parquet(stream)
         table = parquet.read(
             [name for name in columns if name in parquet.schema_arrow.names], use_threads=False

@@ -11,7 +11,7 @@ from lmcore.dataset.mixture import Mixture
 from lmcore.dataset.passes import Passes
 
 
-def own_turn() -> tuple[int, int]:
+def worker_stride() -> tuple[int, int]:
     """Which batch this DataLoader worker starts with, and how many it then skips ahead."""
     worker = get_worker_info()
     return (worker.id, worker.num_workers) if worker else (0, 1)
@@ -27,7 +27,7 @@ class TorchBatches(IterableDataset):
         return len(self.passes)
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        for first, count in self.passes.batches(*own_turn()):
+        for first, count in self.passes.batches(*worker_stride()):
             windows = self.mixture.take(first, count)
             ids = np.ascontiguousarray(windows.ids[:, :-1])
             yield {

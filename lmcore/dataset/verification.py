@@ -14,7 +14,7 @@ from lmcore.base.retrying import retrying
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.leak_check import check_splits
 from lmcore.dataset.manifest import SampleFile, TokenFile
-from lmcore.dataset.windows import telling_damage
+from lmcore.dataset.windows import reporting_damage
 from lmcore.storage.store import StoredFile
 
 
@@ -35,7 +35,7 @@ def find_problems(dataset: Dataset) -> list[str]:
 
 
 def _groups(dataset: Dataset, file: StoredFile, columns: list[str]) -> Iterator[pa.Table]:
-    with telling_damage(dataset.store, file.path), dataset.store.open(file.path) as stream:
+    with reporting_damage(dataset.store, file.path), dataset.store.open(file.path) as stream:
         parquet = open_parquet(stream)
         for group in range(parquet.num_row_groups):
             yield parquet.read_row_group(group, columns, use_threads=False)

@@ -7,7 +7,7 @@ from torch.utils.data import IterableDataset
 
 from lmcore.dataset.passes import Passes
 from lmcore.dataset.samples import SampleReader
-from lmcore.dataset.torch_batches import own_turn
+from lmcore.dataset.torch_batches import worker_stride
 from lmcore.vision.tensors import PadIds, Sample, collate
 
 
@@ -19,6 +19,6 @@ class VisionBatches(IterableDataset):
         return len(self.passes)
 
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        for first, count in self.passes.batches(*own_turn()):
+        for first, count in self.passes.batches(*worker_stride()):
             stored = map(self.reader.sample, range(first, first + count))
             yield collate([Sample(sample.encoded, sample.visuals, self.pads) for sample in stored])

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from lmcore.base.arrays import Ragged, list_values, offsets_of, open_parquet
-from lmcore.base.errors import MENDING, DamagedError, is_from_a_decoder
+from lmcore.base.errors import MENDING, DamagedError, is_decoding_error
 from lmcore.base.retrying import retrying
 from lmcore.dataset.manifest import TokenFile
 from lmcore.storage.store import Store
@@ -46,19 +46,19 @@ def read_group(store: Store, path: str, group: int, columns: list[str] | None = 
     """Read one row group. A passing error is tried again here, so that it costs a training no steps."""
 
     def read() -> pa.Table:
-        with telling_damage(store, path), store.open(path) as stream:
+        with reporting_damage(store, path), store.open(path) as stream:
             return open_parquet(stream).read_row_group(group, columns, use_threads=False)
 
     return retrying(read)
 
 
 @contextmanager
-def telling_damage(store: Store, path: str) -> Iterator[None]:
+def reporting_damage(store: Store, path: str) -> Iterator[None]:
     """Turn the errors of a missing or damaged Parquet file into DamagedError, and leave all others as they are."""
     try:
         yield
     except (OSError, pa.ArrowException) as error:
-        damaged = isinstance(error, FileNotFoundError | pa.ArrowException) or is_from_a_decoder(error)
+        damaged = isinstance(error, FileNotFoundError | pa.ArrowException) or is_decoding_error(error)
         if not damaged or isinstance(error, MemoryError):
             raise
         raise DamagedError(f"{store.path(path)} is damaged or missing ({error}). {MENDING}") from None

@@ -16,7 +16,7 @@ import xxhash
 
 from lmcore.base import stopping
 from lmcore.base.arrays import offsets_of, open_parquet, string_bytes
-from lmcore.sources.files import InputFile, taking_turns
+from lmcore.sources.files import InputFile, one_thread_for_tiny_files
 from lmcore.sources.readers import fault, joined_files, read_records
 from lmcore.sources.readers.fields import document_text, metadata_text
 from lmcore.sources.readers.records import BATCH_BYTES, SKIP_HINT, UNDECODABLE, Absent, Broken, Record, Texts
@@ -181,7 +181,7 @@ def _batches(unit: Unit, bad: BadRecords, absent: dict[str, Absent]) -> Generato
         if joined := joined_files.read(files, unit.request):
             yield table_of(joined[0], *joined[1])
             continue
-        with taking_turns(files):
+        with one_thread_for_tiny_files(files):
             yield from _file_by_file(unit, files, bad, absent)
 
 

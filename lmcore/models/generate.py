@@ -15,7 +15,7 @@ from lmcore.runs.run import LATEST_MODEL
 from lmcore.storage.store import open_store
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.training.models import auto_class, choose_device
-from lmcore.training.vision_model import sees
+from lmcore.training.vision_model import has_vision
 from lmcore.vision.layout import TURN_END
 from lmcore.vision.tensors import Sample
 
@@ -44,7 +44,7 @@ class Sampler:
         self.folder = find_model(output)
         self.tokenizer = load_tokenizer(self.folder)
         config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        self.sees = sees(config)
+        self.has_vision = has_vision(config)
         self.model = (
             auto_class(config).from_pretrained(self.folder, trust_remote_code=False).to(choose_device(device))
         )
@@ -70,7 +70,7 @@ class Sampler:
         from lmcore.vision.encoder import VisionEncoder
         from lmcore.vision.processor_files import SETTINGS_FILE
 
-        if not self.sees:
+        if not self.has_vision:
             raise InputError(f"The model in {self.folder} reads only text, so it takes no picture or clip.")
         if (image and video) or not (image or video or prompt):
             raise InputError("Give this model one --image or one --video, or a --prompt alone.")

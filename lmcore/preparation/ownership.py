@@ -4,7 +4,7 @@ import os
 
 from pydantic import ValidationError
 
-from lmcore.base.errors import InputError, listing
+from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.hashing import digest
 from lmcore.base.redaction import public_url
 from lmcore.dataset.manifest import Manifest
@@ -48,8 +48,8 @@ def _check_by_names(store: Store, recipe: Recipe, current: Manifest) -> None:
     """Release 0.1.0 recorded no owner, so the names of the sources are all there is to go by."""
     if current.sources.keys().isdisjoint(recipe.sources) and not (current.vision and recipe.vision):
         raise InputError(
-            f"{store.root} holds a dataset of other sources ({listing(current.sources or ['vision'])}), which would "
-            "be lost. Give this recipe an `output` of its own. If you renamed the sources, prepare once with their "
+            f"{store.root} holds a dataset of other sources ({quoted_names(current.sources or ['vision'])}), which "
+            "would be lost. Give this recipe an `output` of its own. If you renamed the sources, prepare once with their "
             "old names."
         )
 

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 import xxhash
 
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.names import URL, shown
 from lmcore.chat.rows import USUAL_NAMES, Draft, names_for, parse_row
@@ -24,7 +24,7 @@ from lmcore.sources.readers.fields import MISSING, lookup, matching
 from lmcore.sources.readers.records import Broken, Record, Request
 from lmcore.storage.store import Store, Stored, StoredFile
 from lmcore.vision.labels import class_names, named
-from lmcore.vision.layout import room_for_clips, with_instruction
+from lmcore.vision.layout import max_clip_tokens, with_instruction
 from lmcore.vision.settings import VisionSettings
 
 SOURCE = "vision"
@@ -124,7 +124,7 @@ def load_table(job: TableJob) -> LoadedTable:
 
 def as_planned(job: TableJob) -> LoadedTable:
     """What loading a job would say about its media, as far as that is known without loading it."""
-    room = room_for_clips([], ["video"], job.settings)
+    room = max_clip_tokens([], ["video"], job.settings)
     kinds = [(kind_of(media.name) or "image", media.name.strip()) for media, _ in job.loose]
     media = [(MediaRef(kind, name, room * (kind == "video"), None), 1) for kind, name in kinds]
     part = SamplePart(
@@ -195,7 +195,7 @@ class _Reader:
                 self.empty += not drafts
                 for turns, media in drafts:
                     turns = with_instruction(turns, settings)
-                    room = room_for_clips(turns, [kind for kind, _ in media], settings)
+                    room = max_clip_tokens(turns, [kind for kind, _ in media], settings)
                     yield file.name, item.line, turns, [self._ref(kind, value, room) for kind, value in media]
         finally:
             for file in self.job.files:
@@ -265,9 +265,8 @@ class _Reader:
                 unseen = {role: name for role, name in unseen.items() if lookup(item.value, name) is MISSING}
             yield table, item
         if unseen and self.columns:
-            reason = (
-                f"vision.columns names {listing(unseen.values())}. Columns found: {listing(self.columns)}"
-            )
+            reason = f"vision.columns names {quoted_names(unseen.values())}. "
+            reason += f"Columns found: {quoted_names(self.columns)}"
             raise fault(table, None, reason)
 
     def _loose_rows(self) -> Iterator[tuple[InputFile, Record | Broken]]:

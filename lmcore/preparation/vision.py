@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
-from lmcore.base.errors import InputError
-from lmcore.base.errors import listing as quoted
+from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.hashing import digest
 from lmcore.base.redaction import public_url
 from lmcore.chat.keys import LOSS_FLAGS
@@ -315,7 +314,7 @@ class VisionStages:
         columns = list(dict.fromkeys(column for table in tables for column in table.columns))
         if not self._media_jobs:
             raise InputError(
-                f"No sample in vision.path has a picture or a clip. Columns found: {quoted(columns)}. "
+                f"No sample in vision.path has a picture or a clip. Columns found: {quoted_names(columns)}. "
                 "Name the right one in vision.columns."
             )
         return VisionEntry(

@@ -45,7 +45,7 @@ def _generate(recipe: Recipe, training: TrainingResult) -> list[dict[str, str]]:
         recipe.output,
         training.dataset if open_store(recipe.output).exists(f"versions/{training.dataset}") else None,
     )
-    if not (dataset.manifest.vision and sampler.sees):
+    if not (dataset.manifest.vision and sampler.has_vision):
         written = []
         for sampler.seed in range(SAMPLES):
             written.append({"text": sampler.complete()})

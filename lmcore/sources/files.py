@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 
 from lmcore.base.errors import FileChangedError, InputError
 from lmcore.base.redaction import redact
-from lmcore.storage.remote import UNRELIABLE, filesystem, is_web, reaching, remote_stamp
+from lmcore.storage.remote import UNRELIABLE, explaining_remote_errors, filesystem, is_web, remote_stamp
 from lmcore.storage.store import stamp_of
 
 READ_WHOLE_BYTES, TINY_BYTES = 1 << 16, 1 << 14
@@ -84,7 +84,7 @@ def changed(location: str) -> FileChangedError:
     return FileChangedError(f"{location} changed while it was being read. Run again once it is complete.")
 
 
-def taking_turns(files: Sequence[InputFile]) -> AbstractContextManager[object]:
+def one_thread_for_tiny_files(files: Sequence[InputFile]) -> AbstractContextManager[object]:
     """Threads that each go through many tiny files pass Python's lock at every one, and are slower than one."""
     tiny = (
         len(files) > 100
@@ -123,6 +123,6 @@ def details_of(location: str) -> Details:
         found = web.describe(location)
         return Details(found.size, found.stamp, found.has_ranges)
     fs, path = filesystem(location)
-    with reaching(location):
+    with explaining_remote_errors(location):
         info = fs.info(path)
     return Details(info["size"] or 0, remote_stamp(info))

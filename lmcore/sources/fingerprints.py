@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from lmcore.base.errors import is_from_a_decoder
+from lmcore.base.errors import is_decoding_error
 from lmcore.base.hashing import digest
-from lmcore.sources.files import READ_WHOLE_BYTES, InputFile, taking_turns
+from lmcore.sources.files import READ_WHOLE_BYTES, InputFile, one_thread_for_tiny_files
 from lmcore.sources.readers import fault, file_format
 from lmcore.sources.readers.records import Request, Span
 from lmcore.sources.readers.streams import count_lines, read_chunks
@@ -48,7 +48,7 @@ def name_files(source: str, files: Sequence[InputFile]) -> str:
 
 def fingerprint_files(job: FingerprintJob) -> list[Fingerprint]:
     _wait_until_edits_would_show(job.files)
-    with taking_turns(job.files):
+    with one_thread_for_tiny_files(job.files):
         return [_checked_fingerprint(file, job.request) for file in job.files]
 
 
@@ -113,7 +113,7 @@ def _row_group_spans(stream: IO[bytes]) -> Iterator[Span]:
     try:
         metadata = pq.read_metadata(stream)
     except (pa.ArrowException, OSError) as error:
-        if isinstance(error, OSError) and not is_from_a_decoder(error):
+        if isinstance(error, OSError) and not is_decoding_error(error):
             raise
         return  # the reader will say what is wrong with it
     start = size = 0

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from lmcore.base.errors import InputError, UnavailableError, matches_nothing, may_pass
+from lmcore.base.errors import InputError, UnavailableError, is_transient, matches_nothing
 from lmcore.base.redaction import public_url
 from lmcore.sources.companions import is_companion, stale_shards
 from lmcore.sources.files import (
@@ -278,5 +278,5 @@ def _explaining(path: str) -> Iterator[None]:
     except UnavailableError:
         raise
     except OSError as error:
-        kind = UnavailableError if may_pass(error) else InputError
+        kind = UnavailableError if is_transient(error) else InputError
         raise kind(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from lmcore.base.errors import InputError
 from lmcore.base.redaction import without_user
 from lmcore.sources.files import Details
-from lmcore.storage.remote import filesystem, is_web, reaching, remote_stamp
+from lmcore.storage.remote import explaining_remote_errors, filesystem, is_web, remote_stamp
 
 LISTED_FLAT = {"s3", "gs", "az"}  # one request there covers a thousand files, in any number of folders
 
@@ -90,7 +90,7 @@ class Remote:
 
     def entry(self, location: str) -> Entry:
         fs, path = filesystem(location)
-        with reaching(location):
+        with explaining_remote_errors(location):
             info = fs.info(path)
             # In a bucket, an object and a folder may have the same name.
             may_mark_a_folder = location.endswith("/") or not info["size"]
@@ -101,7 +101,7 @@ class Remote:
     def children(self, folder: Entry, deep: bool) -> list[Entry]:
         if folder.location not in self._listed:
             fs, path = filesystem(folder.location)
-            with reaching(folder.location):
+            with explaining_remote_errors(folder.location):
                 if deep and LISTED_FLAT.intersection(fs.protocol):
                     self._add(folder, path, list(fs.find(path, detail=True).values()))
                 else:

@@ -14,7 +14,7 @@ from typing import IO
 
 from lmcore.base.errors import InputError
 from lmcore.base.hashing import checksum, digest
-from lmcore.storage.remote import filesystem, reaching, remote_stamp
+from lmcore.storage.remote import explaining_remote_errors, filesystem, remote_stamp
 from lmcore.storage.store import (
     FILES_AT_ONCE,
     OUTPUT_MARKER,
@@ -105,7 +105,7 @@ class ObjectStore(Store):
     def check_reachable(self) -> None:
         bucket, _, prefix = self.root.removeprefix("s3://").partition("/")
         try:
-            with reaching(self.root):
+            with explaining_remote_errors(self.root):
                 self.fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=1)
         except FileNotFoundError as error:
             raise InputError(f"Cannot reach {self.root}: {error}") from None
@@ -116,7 +116,7 @@ class ObjectStore(Store):
 
     def claim(self) -> None:
         self.check_ours()
-        with reaching(self.root):
+        with explaining_remote_errors(self.root):
             if not self.exists(OUTPUT_MARKER):
                 self.fs.pipe_file(self.path(OUTPUT_MARKER), f"{self.kind}\n".encode())
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import fsspec
 
-from lmcore.base.errors import InputError, LmcoreError, UnavailableError, may_pass, needs_extra
+from lmcore.base.errors import InputError, LmcoreError, UnavailableError, is_transient, needs_extra
 from lmcore.base.hashing import digest
 
 UNRELIABLE = "?"  # ends a stamp that is only a size, and so cannot stand for the content
@@ -48,7 +48,7 @@ def remote_stamp(info: Mapping[str, Any]) -> str:
 
 
 @contextmanager
-def reaching(url: str) -> Iterator[None]:
+def explaining_remote_errors(url: str) -> Iterator[None]:
     """Explain a client's errors, each of which has its own kinds. FileNotFoundError is left as it is."""
     try:
         yield
@@ -56,4 +56,4 @@ def reaching(url: str) -> Iterator[None]:
         raise
     except Exception as error:
         message = f"Cannot reach {url}: {str(error) or type(error).__name__}"
-        raise (UnavailableError if may_pass(error) else InputError)(message) from None
+        raise (UnavailableError if is_transient(error) else InputError)(message) from None

@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from lmcore.base.errors import InputError, LmcoreError, listing, may_pass
+from lmcore.base.errors import InputError, LmcoreError, is_transient, quoted_names
 from lmcore.base.hashing import checksum, digest
 
 OUTPUT_MARKER = ".lmcore"
@@ -164,7 +164,7 @@ class Store:
                 )
         elif names:
             raise InputError(
-                f"{self.root} holds files that lmcore did not write: {listing(sorted(names), 5)}. "
+                f"{self.root} holds files that lmcore did not write: {quoted_names(sorted(names), 5)}. "
                 f"Choose a new or empty folder for the {self.kind}."
             )
 
@@ -177,7 +177,7 @@ class Store:
                     with open(self.path(OUTPUT_MARKER), "w") as marker:
                         marker.write(f"{self.kind}\n")
         except OSError as error:
-            if may_pass(error):
+            if is_transient(error):
                 raise
             raise InputError(f"Cannot write to the {self.kind} {self.root}: {error.strerror}.") from None
 

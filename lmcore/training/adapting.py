@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lmcore.base.errors import InputError, listing
+from lmcore.base.errors import InputError, quoted_names
 from lmcore.runs.settings import NUMBER_RANGE, TrainSettings
 from lmcore.training.models import blaming_settings
 
@@ -77,6 +77,6 @@ def _named(model: torch.nn.Module, patterns: tuple[str, ...]) -> set[torch.nn.Mo
             known = dict.fromkeys(
                 last for name in modules if (last := name.rpartition(".")[2]) and not last.isdigit()
             )
-            raise InputError(f"train: the model has no module {pattern!r}. It has {listing(known, 40)}.")
+            raise InputError(f"train: the model has no module {pattern!r}. It has {quoted_names(known, 40)}.")
         found.update(inner for module in matches for inner in module.modules())
     return found

@@ -11,13 +11,13 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lmcore.base.errors import InputError, LmcoreError, is_from_a_storage_client, listing, unknown
+from lmcore.base.errors import InputError, LmcoreError, is_storage_client_error, quoted_names, unknown
 from lmcore.base.hub import hub_folder, hub_model
 from lmcore.models.settings import ModelSettings
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.training.memory import is_out_of_memory
-from lmcore.training.vision_model import check_fits_inputs, sees, small_vision_config
+from lmcore.training.vision_model import check_fits_inputs, has_vision, small_vision_config
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -57,7 +57,7 @@ def _config_folder(path: str, revision: str | None) -> Path:
 
 def _is_from_storage(error: Exception) -> bool:
     """transformers also raises OSError for a model that is not there, but then with no number."""
-    return is_from_a_storage_client(error) or (isinstance(error, OSError) and error.errno is not None)
+    return is_storage_client_error(error) or (isinstance(error, OSError) and error.errno is not None)
 
 
 @contextmanager
@@ -153,7 +153,9 @@ def _check_keys(config: Any, keys: dict[str, Any]) -> None:
 
 
 def auto_class(config: Any) -> Any:
-    return transformers.AutoModelForImageTextToText if sees(config) else transformers.AutoModelForCausalLM
+    return (
+        transformers.AutoModelForImageTextToText if has_vision(config) else transformers.AutoModelForCausalLM
+    )
 
 
 def build_outline(settings: ModelSettings, config: Any) -> Any:
@@ -177,7 +179,7 @@ def build_model(
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if limit and 0 < limit < seq_length:
         raise InputError(f"train.seq_length is {seq_length}, but this model takes at most {limit} tokens.")
-    if sees(config):
+    if has_vision(config):
         check_fits_inputs(config, tokenizer)
     if settings.path:
         return _load(settings.path, revision, config, tokenizer)
@@ -206,7 +208,7 @@ def _load(path: str, revision: str | None, config: Any, tokenizer: Tokenizer) ->
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
-            f"model: {path} has no weights for {listing(missing, 3)}, which would start out random. "
+            f"model: {path} has no weights for {quoted_names(missing, 3)}, which would start out random. "
             "Remove the keys that change its shape, or choose a causal language model."
         )
     return model
@@ -233,11 +235,11 @@ def fit_embeddings(model: Any, tokenizer: Tokenizer, may_grow: bool) -> None:
     missing = [
         token
         for token, id in tokenizer.vocab.items()
-        if id >= rows and (sees(model.config) or id not in unused)
+        if id >= rows and (has_vision(model.config) or id not in unused)
     ]
     if missing:
         raise InputError(
             f"model: its tokenizer has {tokenizer.vocab_size:,} ids, but it has only {rows:,} embeddings, and none for "
-            f"{listing(sorted(missing), 3)}. Only a new run without train.lora can add them. Train once without it, or "
-            "save the model again after resize_token_embeddings."
+            f"{quoted_names(sorted(missing), 3)}. Only a new run without train.lora can add them. Train once "
+            "without it, or save the model again after resize_token_embeddings."
         )

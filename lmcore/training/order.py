@@ -2,7 +2,7 @@
 
 from fractions import Fraction
 
-from lmcore.base.errors import InputError, listing
+from lmcore.base.errors import InputError, quoted_names
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.mixture import source_shares, vision_share
 from lmcore.dataset.samples import SampleReader
@@ -16,7 +16,7 @@ class Order:
         manifest = dataset.manifest
         if manifest.vision and not any(file.answered for file in manifest.samples):
             columns = (
-                f" Columns found: {listing(manifest.vision.columns)}." if manifest.vision.columns else ""
+                f" Columns found: {quoted_names(manifest.vision.columns)}." if manifest.vision.columns else ""
             )
             raise InputError(
                 f"No vision sample has an answer to train on.{columns} Name the column of answers, as in "

@@ -19,7 +19,7 @@ from lmcore.tokenizer.loading import TURN_ENDS
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.training.memory import is_out_of_memory
 from lmcore.training.trainer import Trainer
-from lmcore.training.vision_model import sees
+from lmcore.training.vision_model import has_vision
 from lmcore.vision.layout import TURN_END
 from lmcore.vision.processor_files import processor_files
 from lmcore.vision.settings import EncoderSettings
@@ -37,7 +37,7 @@ def save_model(trainer: Trainer, folder: Path) -> None:
             model = copy.deepcopy(trainer.lora.wrapper.cpu()).merge_and_unload()
         _save_with_generation_config(model, tokenizer, folder)
     _save_tokenizer(tokenizer, model.config, folder)
-    if sees(model.config):
+    if has_vision(model.config):
         settings = trainer.vision or EncoderSettings()
         for name, text in processor_files(settings, tokenizer.config.get("chat_template")).items():
             (folder / name).write_text(text, encoding="utf-8")
@@ -65,7 +65,7 @@ def _end_ids(model: Any, tokenizer: Tokenizer) -> list[int]:
     ids = list(own) if isinstance(own, list | tuple) else [own]
     template = str(tokenizer.config.get("chat_template"))
     tokens = [tokenizer.config.get("eos_token"), *(token for token in TURN_ENDS if token in template)]
-    if sees(model.config):
+    if has_vision(model.config):
         tokens.append(TURN_END)
     ids += [*(tokenizer.vocab.get(token) for token in tokens if token), tokenizer.end_of_text]
     return [id for id in dict.fromkeys(ids) if id is not None]

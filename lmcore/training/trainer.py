@@ -33,7 +33,7 @@ from lmcore.training.models import (
 from lmcore.training.optimizers import build_optimizer
 from lmcore.training.schedules import build_scheduler
 from lmcore.training.team import Team
-from lmcore.training.vision_model import sees
+from lmcore.training.vision_model import has_vision
 from lmcore.vision.settings import EncoderSettings
 
 
@@ -56,7 +56,7 @@ class Trainer:
         if run and run.record.started_from:
             chosen = ModelSettings(path=run.store.fetch(f"runs/{run.record.started_from}/model"))
         longest = max(settings.seq_length, self.vision.max_length if self.vision and not chosen.path else 0)
-        seeing = sees(build_config(chosen, longest, None, revision))
+        seeing = has_vision(build_config(chosen, longest, None, revision))
         if self.vision and not seeing:
             raise InputError(
                 "The dataset has vision samples, which this model cannot see. Set model.type: qwen3_vl."
@@ -166,7 +166,7 @@ class Trainer:
         """Return whether a step may leave a parameter without a gradient, which DDP then has to search for."""
         # A batch may have no picture for the vision tower or no token for an expert, and a layer may be dropped.
         config = self.model.config
-        if sees(config) or any("expert" in name for name, _ in self.model.named_parameters()):
+        if has_vision(config) or any("expert" in name for name, _ in self.model.named_parameters()):
             return True
         if any("layerdrop" in key and value for key, value in vars(config).items()):
             return True

@@ -18,7 +18,7 @@ TOKEN_KEYS = {
 FIXED_BY_THE_INPUTS = {"patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2, "in_channels": 3}
 
 
-def sees(config: Any) -> bool:
+def has_vision(config: Any) -> bool:
     return config.model_type in ("qwen3_vl", "qwen3_vl_moe")
 
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from lmcore.base import stopping
-from lmcore.base.errors import LmcoreError, is_from_a_storage_client
+from lmcore.base.errors import LmcoreError, is_storage_client_error
 from lmcore.base.redaction import redact
 from lmcore.base.settings import parse
 from lmcore.recipe import Recipe, load_recipe
@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
         # A stop is no failure, or the leader would be ended while it is still saving.
         return 0 if isinstance(error, stopping.Stopped) else error.exit_status
     except Exception as error:
-        if not (isinstance(error, OSError) or is_from_a_storage_client(error)):
+        if not (isinstance(error, OSError) or is_storage_client_error(error)):
             raise
         number = getattr(error, "errno", None) or errno.EIO
         text = redact(str(error)).removeprefix(f"[Errno {number}] ")

@@ -14,7 +14,7 @@ from lmcore.chat.turns import Turn, simple_turns
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.geometry import MediaError, Visual
-from lmcore.vision.layout import PADS, TURN_END, Layout, room_for_clips, with_instruction
+from lmcore.vision.layout import PADS, TURN_END, Layout, max_clip_tokens, with_instruction
 from lmcore.vision.pictures import load_picture
 from lmcore.vision.settings import DEFAULT_INSTRUCTION, EncoderSettings
 from lmcore.vision.tensors import PadIds, Sample
@@ -65,7 +65,7 @@ class VisionEncoder:
         )
         turns = with_instruction(simple_turns(1, prompt, answer, instruction), settings)
         with _opened(source) as file:
-            clip = load_clip(file, settings, room_for_clips(turns, ["video"], settings))
+            clip = load_clip(file, settings, max_clip_tokens(turns, ["video"], settings))
             return self._sample(turns, [clip.visual])
 
     def _sample(self, turns: list[Turn], visuals: list[Visual]) -> Sample:

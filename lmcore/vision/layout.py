@@ -42,7 +42,7 @@ def with_instruction(turns: list[Turn], settings: EncoderSettings) -> list[Turn]
     return [Turn("system", [instruction]), *turns] if instruction and turns[0].role != "system" else turns
 
 
-def room_for_clips(turns: Sequence[Turn], kinds: Sequence[str], settings: EncoderSettings) -> int:
+def max_clip_tokens(turns: Sequence[Turn], kinds: Sequence[str], settings: EncoderSettings) -> int:
     """The tokens that each clip may take. Text counts by its bytes, so the answer suits any vocabulary."""
     text = sum(len(piece.encode()) for piece in texts_of(turns)) + TURN_OVERHEAD * (len(turns) + 1)
     # The same allowance for all short texts, so that editing a caption does not change its clip.

@@ -3,7 +3,7 @@
 import json
 
 from lmcore.vision.geometry import GROUP_FRAMES, MIN_CLIP_PIXELS, MIN_IMAGE_PIXELS, PATCH_SIDE
-from lmcore.vision.layout import room_for_clips
+from lmcore.vision.layout import max_clip_tokens
 from lmcore.vision.settings import DEFAULT_INSTRUCTION, TOKEN_SIDE, EncoderSettings
 
 SETTINGS_FILE = "lmcore_vision.json"
@@ -54,7 +54,7 @@ def processor_files(settings: EncoderSettings, own_template: object) -> dict[str
             "longest_edge": most,
         },
     }
-    clip_pixels = room_for_clips([], ["video"], settings) * TOKEN_SIDE**2 * GROUP_FRAMES
+    clip_pixels = max_clip_tokens([], ["video"], settings) * TOKEN_SIDE**2 * GROUP_FRAMES
     video = shared | {
         "video_processor_type": "Qwen3VLVideoProcessor",
         "size": {"shortest_edge": MIN_CLIP_PIXELS, "longest_edge": clip_pixels},

@@ -9,7 +9,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 
 from lmcore.base import stopping
-from lmcore.base.errors import LmcoreError, is_from_a_storage_client, may_pass
+from lmcore.base.errors import LmcoreError, is_storage_client_error, is_transient
 from lmcore.base.redaction import redact
 from lmcore.base.retrying import PAUSES_SECONDS
 from lmcore.base.terminal import one_line
@@ -17,7 +17,7 @@ from tasks.runtime.batching import Batch, Done, run_batch
 
 
 def _should_retry(task: Any, run: Any, state: Any) -> bool:
-    return may_pass(state.data) and not stopping.requested.is_set()
+    return is_transient(state.data) and not stopping.requested.is_set()
 
 
 def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
@@ -57,14 +57,14 @@ def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return function(*arguments, **keywords)
         except Exception as error:
-            if is_from_a_storage_client(error):
+            if is_storage_client_error(error):
                 raise ConnectionError(redact(str(error) or type(error).__name__)) from None
             story = "".join(traceback.format_exception(error))
             if redact(story) == story:
                 raise
             if isinstance(error, LmcoreError):
                 raise error from None
-            kind = OSError if may_pass(error) else LmcoreError
+            kind = OSError if is_transient(error) else LmcoreError
             raise kind(redact(f"{type(error).__name__}: {error}")) from None
 
     return guarded

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmcore import Dataset
-from lmcore.base.errors import InputError, may_pass
+from lmcore.base.errors import InputError, is_transient
 from lmcore.base.redaction import redact
 from lmcore.recipe import load_recipe, without_secrets
 from lmcore.sources import fingerprints
@@ -149,7 +149,7 @@ def test_a_503_is_never_taken_for_a_missing_file(site, tmp_path):
         try:
             assert prepare(recipe, f"output=out-{number}")["id"] == id
         except OSError as error:
-            assert may_pass(error) and "503" in str(error)
+            assert is_transient(error) and "503" in str(error)
     with pytest.raises(InputError, match="matches no file"):
         prepare(recipe_for(tmp_path, f"http://{server.host}/b.jsonl"))
 

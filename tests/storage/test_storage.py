@@ -15,10 +15,10 @@ from moto.s3.models import s3_backends
 from lmcore import Dataset
 from lmcore.base import retrying
 from lmcore.base.errors import BusyError, DamagedError, InputError
+from lmcore.commands.gc import collect
 from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
 from lmcore.export.writing import export_once
-from lmcore.preparation import retention
 from lmcore.preparation.build import Build
 from lmcore.recipe import load_recipe
 from lmcore.storage import leases, locks
@@ -79,7 +79,7 @@ def test_gc_goes_by_manifests_and_not_by_the_cache(output, tmp_path, harm):
             store.remove(f"cache/builds/{name}")
     if not store.is_local:
         age_objects(output.split("/")[2], days=2)  # so that nothing is spared for being new
-    assert retention.collect(output, 1, False)["versions"] == [old]
+    assert collect(output, 1, False)["versions"] == [old]
     assert [find_problems(Dataset.open(output, version)) for version in (pinned, current)] == [[], []]
 
 
@@ -92,7 +92,7 @@ def test_a_damaged_manifest_in_a_bucket_stops_all_removal(bucket, tmp_path):
     write_jsonl(tmp_path / "data/a.jsonl", sentences(9))
     assert name in prepare(recipe, "keep_versions=1")["nothing_removed_because"]
     with pytest.raises(DamagedError, match="Restore it"):
-        retention.collect(bucket, 1, False)
+        collect(bucket, 1, False)
     store.write(name, whole)
     assert find_problems(Dataset.open(bucket, name.split("/")[1])) == []
 
@@ -111,7 +111,7 @@ def test_gc_is_refused_while_a_prepare_reuses_old_shards(bucket, tmp_path, monke
 
     def after_a_gc(build):
         with pytest.raises(BusyError, match="preparing"):
-            retention.collect(bucket, 1, False)
+            collect(bucket, 1, False)
         return publish(build)
 
     monkeypatch.setattr(Build, "publish", after_a_gc)
@@ -246,7 +246,7 @@ def test_a_tokenizer_that_is_changed_back_has_its_earlier_ids(output, tmp_path):
     earlier = Dataset.open(output).tokenizer.vocab
     write_jsonl(tmp_path / "data/b.jsonl", ["zzzz " * 100])
     prepare(recipe, "tokenizer.vocab_size=280")
-    retention.collect(output, 1, False)
+    collect(output, 1, False)
     prepare(recipe)
     assert Dataset.open(output).tokenizer.vocab == earlier
     prepare(recipe, rebuild_vocab=True)
@@ -280,7 +280,7 @@ def test_gc_tries_again_after_a_passing_error(tmp_path, monkeypatch):
         return read(store, name)
 
     monkeypatch.setattr(Store, "read", failing_once)
-    assert retention.collect(str(tmp_path / "out"), 1, False)["versions"] == [old]
+    assert collect(str(tmp_path / "out"), 1, False)["versions"] == [old]
     assert not errors
 
 

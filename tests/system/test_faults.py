@@ -23,10 +23,10 @@ from fsspec import asyn
 import lmcore
 from lmcore import Dataset
 from lmcore.base import retrying
-from lmcore.base.errors import may_pass
+from lmcore.base.errors import is_transient
+from lmcore.commands.gc import collect
 from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
-from lmcore.preparation import retention
 from lmcore.recipe import load_recipe
 from lmcore.runs.run import Run
 from lmcore.storage.store import open_store
@@ -219,7 +219,7 @@ def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, com
     run = {
         "prepare": lambda: prepare(recipe, "keep_versions=1"),
         "train": train_unless_done,
-        "gc": lambda: retention.collect(output, 1, False),
+        "gc": lambda: collect(output, 1, False),
     }[command]
     place.restore()
     faults.run(run)
@@ -235,7 +235,7 @@ def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, com
             try:
                 faults.run(run, chosen)
             except Exception as error:
-                assert may_pass(error), "the error should be one that is tried again"
+                assert is_transient(error), "the error should be one that is tried again"
                 assert Dataset.open(output).id in (made[3], current)
                 run()
             assert state(place) == clean

@@ -12,10 +12,10 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.base.errors import BusyError, InputError
+from lmcore.commands.gc import collect
 from lmcore.commands.trace import trace
 from lmcore.dataset.verification import find_problems
 from lmcore.models.generate import Sampler
-from lmcore.preparation import retention
 from lmcore.preparation.build import Build
 from lmcore.recipe import load_recipe
 from lmcore.sources.listing import list_files
@@ -71,7 +71,7 @@ def test_a_bucket_gives_the_same_dataset_and_notices_changes_without_downloading
     locations = json.loads(s3.fs.cat_file(f"{output}/dataset/manifest.json"))["locations"]
     current = {f"{output}/{place}" for path, place in locations.items() if path.startswith("tokens/")}
     assert {f"s3://{path}" for path in s3.fs.glob(f"{output}/cache/tokens/*.parquet")} == current
-    assert retention.collect(output, 1, False)["files"] == 0
+    assert collect(output, 1, False)["files"] == 0
 
 
 def test_a_listing_past_1000_keys(s3, bucket, tmp_path):

@@ -9,11 +9,11 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.base.errors import InputError
+from lmcore.commands.gc import collect
 from lmcore.commands.plan import plan
 from lmcore.commands.trace import trace
 from lmcore.dataset.verification import find_problems
 from lmcore.models.generate import Sampler
-from lmcore.preparation import retention
 from lmcore.recipe import load_recipe
 
 from support import prepare, train_recipe
@@ -66,7 +66,7 @@ def test_an_interrupted_run_resumes(expected, place, tmp_path, prepared_again):
     if prepared_again:
         vocabulary = Dataset.open(output).tokenizer.vocab
         prepare(recipe, "keep_versions=1")
-        retention.collect(output, 1, False)
+        collect(output, 1, False)
         assert Dataset.open(output).tokenizer.vocab == vocabulary
         assert sorted(Dataset.open(output).documents()) == sorted(stored["current"]["documents"])
     result = train_recipe(load_recipe(recipe))

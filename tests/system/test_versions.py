@@ -14,10 +14,10 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.base.errors import InputError
+from lmcore.commands.gc import collect
 from lmcore.commands.plan import plan
 from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
-from lmcore.preparation import retention
 from lmcore.preparation.guard import HeldBackError, check_loss
 from lmcore.recipe import load_recipe
 from lmcore.storage import locks
@@ -133,7 +133,7 @@ def test_someone_elses_folder_is_refused(recipe, tmp_path):
     with pytest.raises(InputError, match="did not make it"):
         prepare(recipe, "export.format=bin", "export.path=data")
     with pytest.raises(InputError, match="not an lmcore output"):
-        retention.collect(str(tmp_path / "data"), 1, False)
+        collect(str(tmp_path / "data"), 1, False)
     assert os.listdir(tmp_path / "data") == ["a.jsonl"]
 
 
@@ -171,7 +171,7 @@ def test_gc_keeps_all_that_is_needed_and_all_that_is_not_ours(lmcore, recipe, tm
     before = set(out.rglob("*"))
     planned = lmcore("gc", "out", "--dry-run", "--json")
     assert set(out.rglob("*")) == before
-    removed = retention.collect(str(out), 1, False)
+    removed = collect(str(out), 1, False)
     assert planned == removed | {"dry_run": True}
     assert (sorted(removed["versions"]), removed["kept"]) == (
         sorted([trained, old]),
@@ -183,7 +183,7 @@ def test_gc_keeps_all_that_is_needed_and_all_that_is_not_ours(lmcore, recipe, tm
     assert find_problems(Dataset.open(out, pinned)) == []
     assert prepare(recipe)["files"]["processed"] == 0
     versions.set_pin(Store(out), pinned, False)
-    assert retention.collect(str(out), 1, False)["versions"] == [pinned]
+    assert collect(str(out), 1, False)["versions"] == [pinned]
 
 
 def test_a_run_keeps_its_version_through_a_publish_and_a_gc(recipe, tmp_path):
@@ -192,7 +192,7 @@ def test_a_run_keeps_its_version_through_a_publish_and_a_gc(recipe, tmp_path):
     def meanwhile(event):
         if event["event"] == "start":
             grow(recipe, 1, "keep_versions=1")
-            assert "needs it" in retention.collect(str(tmp_path / "out"), 1, False)["kept"][first]
+            assert "needs it" in collect(str(tmp_path / "out"), 1, False)["kept"][first]
 
     result = train_recipe(load_recipe(recipe), meanwhile)
     assert result["dataset"] == first != Dataset.open(tmp_path / "out").id
@@ -202,7 +202,7 @@ def test_a_run_keeps_its_version_through_a_publish_and_a_gc(recipe, tmp_path):
 def test_a_second_run_says_who_holds_the_output(recipe, tmp_path):
     prepare(recipe)
     with locks.hold(Store(tmp_path / "out"), locks.DATASET_LOCK, "preparing nightly.yaml"):
-        for second in (lambda: prepare(recipe), lambda: retention.collect(str(tmp_path / "out"), 1, False)):
+        for second in (lambda: prepare(recipe), lambda: collect(str(tmp_path / "out"), 1, False)):
             with pytest.raises(locks.BusyError, match=f"process {os.getpid()} .* preparing nightly.yaml"):
                 second()
 

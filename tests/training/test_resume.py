@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from lmcore import Dataset
 from lmcore.base import stopping
 from lmcore.base.errors import DamagedError, InputError, LmcoreError
-from lmcore.preparation import retention
+from lmcore.commands.gc import collect
 from lmcore.recipe import load_recipe
 from lmcore.runs.run import all_runs
 from lmcore.storage.store import Store
@@ -116,7 +116,7 @@ def test_a_record_that_cannot_be_read_now_is_not_absent(train, tmp_path, monkeyp
         return read(store, name)
 
     monkeypatch.setattr(Store, "read", fail_once)
-    assert retention.collect(str(tmp_path / "out"), 1, False)["versions"] == []
+    assert collect(str(tmp_path / "out"), 1, False)["versions"] == []
     assert Store.read is read  # so the error did happen
     assert train()["resumed_from"] == 3
 
@@ -130,7 +130,7 @@ def test_a_damaged_record_is_passed_over_only_if_its_run_has_nothing_to_resume(t
     (run,) = all_runs(Store(tmp_path / "out"))
     Path(run.path("run.json")).write_text("")
     with pytest.raises(DamagedError, match=rf"{run.record.id}/run\.json is damaged.*backup"):
-        retention.collect(str(tmp_path / "out"), 1, False)
+        collect(str(tmp_path / "out"), 1, False)
 
 
 def test_no_failed_read_of_a_checkpoint_counts_as_damage(train, tmp_path, monkeypatch):
@@ -187,7 +187,7 @@ def test_an_interrupted_run_is_finished_first_on_its_own_version(train, tmp_path
     train(killed_at=5)
     write_jsonl(tmp_path / "data/b.jsonl", sentences(5, start=100))
     prepare(tmp_path / "recipe.yaml")
-    retention.collect(str(tmp_path / "out"), 1, False)
+    collect(str(tmp_path / "out"), 1, False)
     resumed = train("keep_versions=1")
     assert (resumed["resumed_from"], story(resumed)) == (3, story(unbroken))
     assert train()["dataset"] == Dataset.open(tmp_path / "out").id != resumed["dataset"]

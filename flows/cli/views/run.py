@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from flows.cli.views.common import counted, short_path
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.base.terminal import one_line
 
 
@@ -60,11 +60,11 @@ def _dataset(dataset: dict[str, Any]) -> list[str]:
     if short := dataset["short_evaluation_items"]:
         lines.append(_row("unchecked", f"{counted(short, 'evaluation item')} too short to match"))
     for field, names in dataset["missing_fields"].items():
-        lines.append(_row("no field", one_line(f"{field!r} in {listing(names, 3)}")))
+        lines.append(_row("no field", one_line(f"{field!r} in {quoted_names(names, 3)}")))
     if why := dataset["nothing_removed_because"]:
         lines.append(_row("old files", f"none was removed. {why}"))
     if unused := dataset["unused_columns"]:
-        lines.append(_row("not used", f"the columns {listing(unused, 8)}; see vision.columns"))
+        lines.append(_row("not used", f"the columns {quoted_names(unused, 8)}; see vision.columns"))
     if passed := dataset["passed_over"]:
         more = f" and {len(passed) - 8:,} more (see --json)" if len(passed) > 8 else ""
         lines.append(_row("passed over", ", ".join(one_line(os.path.basename(p)) for p in passed[:8]) + more))

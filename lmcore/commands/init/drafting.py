@@ -6,8 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lmcore.base.errors import InputError
-from lmcore.base.errors import listing as quoted
+from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.redaction import public_url
 from lmcore.base.terminal import one_line
 from lmcore.commands.init.credentials import variables_set, without_secrets
@@ -218,7 +217,7 @@ def _source(group: Group, share: Share, place: _Place) -> tuple[dict[str, Any], 
             for name, size in sizes.items()
             if size * 4 >= max(sizes.values()) and fold(name) != fold(reading.field)
         ]
-        also = f" (list {quoted(others, 4)} under `text` too, if you want them)" if others else ""
+        also = f" (list {quoted_names(others, 4)} under `text` too, if you want them)" if others else ""
         notes.append(f"the text is in {reading.field!r}{also}")
     if reading.encoding not in (None, "utf-8"):
         settings["encoding"] = reading.encoding

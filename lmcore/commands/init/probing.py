@@ -7,7 +7,7 @@ from typing import Any
 
 import charset_normalizer
 
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.commands.init.wrappers import Wrapper
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers import delimited, fault, file_format, read_records
@@ -184,11 +184,13 @@ def _field_sizes(file: InputFile, records: list[Record], format: str) -> dict[st
         raise fault(file, None, UNDECODABLE)
     best, most = sizes.most_common(1)[0]
     if not most:
-        raise fault(file, None, f"no field holds text. Fields found: {listing(sizes)}")
+        raise fault(file, None, f"no field holds text. Fields found: {quoted_names(sizes)}")
     as_long_as_its_cells = len(best.split()) > 2 and len(best) * len(rows) * 2 > most
     if format in ("csv", "tsv") and (delimited.NOT_A_NAME.fullmatch(best) or as_long_as_its_cells):
         raise fault(
-            file, None, f"its first row looks like data, not a header ({listing(sizes)}). Add a header row"
+            file,
+            None,
+            f"its first row looks like data, not a header ({quoted_names(sizes)}). Add a header row",
         )
     return dict(sizes)
 

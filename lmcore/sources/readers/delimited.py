@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.sources.readers.fields import fold, matching
 from lmcore.sources.readers.records import (
     MAX_RECORD_BYTES,
@@ -169,7 +169,7 @@ def _no_header(top: Sequence[str], request: Request) -> str:
     names = likely.names if likely else []
     missing = [field for field in request.fields if not matching(field, names)] or request.fields
     return (
-        f"no header row names the column {listing(missing)}. Columns found: {listing(names)}. "
+        f"no header row names the column {quoted_names(missing)}. Columns found: {quoted_names(names)}. "
         "Name the right one in `text`; if these are data, add a header row"
     )
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.sources.readers.records import MAX_RECORD_BYTES, TOO_LARGE, UNDECODABLE, Broken, Record
 from lmcore.sources.readers.streams import BAD_CHARACTER
 
@@ -95,7 +95,7 @@ def field_names(record: Mapping[str, Any], depth: int = 3) -> list[str]:
 def no_such_field(field: str, found: Sequence[str]) -> str:
     if any(BAD_CHARACTER in name for name in found):
         return UNDECODABLE
-    return f"there is no field {field!r}. Fields found: {listing(found)}. Name the right one in `text`"
+    return f"there is no field {field!r}. Fields found: {quoted_names(found)}. Name the right one in `text`"
 
 
 def _not_in_record(field: str, record: Mapping[str, Any]) -> str:
@@ -157,7 +157,7 @@ def _not_text(field: str, value: object) -> str:
     if isinstance(value, dict) and next(iter(value), None) == "0":
         return f'the field {field!r} holds a whole column. In pandas, save with orient="records"'
     if isinstance(value, dict):
-        return f"the field {field!r} holds fields of its own, not text: {listing(value)}"
+        return f"the field {field!r} holds fields of its own, not text: {quoted_names(value)}"
     return f"the field {field!r} holds {repr(value)[:40]}, which is not text"
 
 

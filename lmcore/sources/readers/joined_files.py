@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from lmcore.base import stopping
 from lmcore.base.arrays import offsets_of
-from lmcore.sources.files import InputFile, taking_turns
+from lmcore.sources.files import InputFile, one_thread_for_tiny_files
 from lmcore.sources.readers.json_lines import parse_block, wants_one_field
 from lmcore.sources.readers.nesting import RECORDS_NAMES
 from lmcore.sources.readers.records import Request, Texts
@@ -29,7 +29,7 @@ def read(files: Sequence[InputFile], request: Request) -> tuple[pa.Array, Texts]
     if not (suits and len(files) > 1 and all(file.name.endswith(SUFFIXES) for file in files)):
         return None
     contents = []
-    with taking_turns(files):
+    with one_thread_for_tiny_files(files):
         for file in files:
             stopping.check()
             try:

@@ -6,7 +6,7 @@ The object may be an outline of a large file, in which long lists and strings ar
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.sources.readers.fields import MISSING, SAMPLE_ITEMS, fold, lookup, matching, merged
 from lmcore.sources.readers.nesting import (
     RECORDS_NAMES,
@@ -102,7 +102,7 @@ def _has_own_text(top: dict[str, Any], key: str) -> bool:
 
 def _unclear(places: list[str]) -> UnclearRecords:
     itself = f", where {TOP_LEVEL!r} is the object itself" if TOP_LEVEL in places else ""
-    reason = f"its records could be at {listing(places)}{itself}. Name the right one in `records`"
+    reason = f"its records could be at {quoted_names(places)}{itself}. Name the right one in `records`"
     return UnclearRecords(reason, places)
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from itertools import zip_longest
 from typing import IO, Any
 
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.sources.readers.fields import SAMPLE_ITEMS
 from lmcore.sources.readers.json_cursor import Cursor
 from lmcore.sources.readers.json_layout import MAX_DEPTH, Layout, Sample
@@ -117,7 +117,7 @@ def _from_columns(cursor: Cursor, layout: Layout, request: Request) -> Iterator[
         names = [name for name in dict.fromkeys(wanted) if name in files]
         for cells in zip_longest(*(_cells(files[name]) for name in names)):
             if None in cells or len({index for index, _, _ in cells}) > 1:
-                raise Unreadable(f"the columns {listing(names)} do not have the same rows")
+                raise Unreadable(f"the columns {quoted_names(names)} do not have the same rows")
             yield Record(cells[0][1], {name: cell[2] for name, cell in zip(names, cells, strict=True)})
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from lmcore.base.errors import listing
+from lmcore.base.errors import quoted_names
 from lmcore.sources.readers.fields import (
     MISSING,
     SAMPLE_ITEMS,
@@ -109,7 +109,9 @@ def as_record(line: int, value: Any, request: Request, prefix: Keys = ()) -> Rec
 
 
 def no_records_at(place: str, value: Any) -> str:
-    found = f"Keys found: {listing(value)}" if isinstance(value, Mapping) else f"Found: {repr(value)[:40]}"
+    found = (
+        f"Keys found: {quoted_names(value)}" if isinstance(value, Mapping) else f"Found: {repr(value)[:40]}"
+    )
     return f"there is no list of records at {place!r}. {found}. Name the right key in `records`"
 
 
