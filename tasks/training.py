@@ -5,27 +5,24 @@ from typing import Any
 
 from prefect import get_run_logger
 
+from lmcore.commands.train import train_and_report
 from lmcore.recipe import Recipe
-from lmcore.report.page import update_page
-from lmcore.report.training import curves, training_sections
+from lmcore.report.training import curves
 from lmcore.runs.results import TrainingResult
-from lmcore.storage.store import open_store
-from lmcore.training.launch import train_recipe
 from tasks.runtime.artifacts import Artifact
 from tasks.runtime.progress import Bar, progress_bar, say
 from tasks.runtime.stage import stage
 
 
 @stage("train")
-def train_model(recipe: Recipe) -> TrainingResult:
+def train_model(recipe: Recipe, dataset: object = None) -> TrainingResult:
+    """Train on the published dataset. `dataset` is taken only so that Prefect draws the edge from publishing."""
     with ExitStack() as stack:
         watcher = _Watcher(stack)
-        training = train_recipe(recipe, watcher)
+        training, sections = train_and_report(recipe, watcher)
     watcher.progress.show_progress(1, "Trained")
-    sections = training_sections(recipe, training)
     for section in sections:
         (watcher.curves if section.key == "curves" else Artifact(section.key)).show(section)
-    update_page(open_store(recipe.output), recipe.file.stem, "training", sections)
     return training
 
 

@@ -1,0 +1,19 @@
+"""What `lmcore train` does: train a model, and add the run to report.html."""
+
+from lmcore.recipe import Recipe
+from lmcore.report.page import update_page
+from lmcore.report.sections import Section
+from lmcore.report.training import training_sections
+from lmcore.runs.results import TrainingResult
+from lmcore.storage.store import open_store
+from lmcore.training.launch import Report, train_recipe
+
+
+def train_and_report(
+    recipe: Recipe, on_event: Report = lambda event: None
+) -> tuple[TrainingResult, list[Section]]:
+    """Train or resume the recipe's run, and return its result with the sections written to report.html."""
+    training = train_recipe(recipe, on_event)
+    sections = training_sections(recipe, training)
+    update_page(open_store(recipe.output), recipe.file.stem, "training", sections)
+    return training, sections
