@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 import webencodings
 from pydantic import Field, field_validator
 
-from lmcore.base.settings import OneOrMany, RecipePath, Settings, one_of
+from lmcore.base.errors import unknown
+from lmcore.base.settings import OneOrMany, RecipePath, Settings
+from lmcore.sources.registry import READERS
 
-FORMATS = ("auto", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "tfrecord", "wikiextractor", "text")
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, Split] = ("train", "validation")
 
@@ -32,10 +33,17 @@ class FileSettings(Settings):
 
     path: Annotated[tuple[RecipePath, ...], OneOrMany]
     exclude: Annotated[tuple[str, ...], OneOrMany] = ()  # patterns as in .gitignore
-    format: Annotated[str, one_of("format", FORMATS)] = "auto"
+    format: str = "auto"
     records: str | None = None  # where a JSON file keeps its records
     encoding: str = "utf-8"
     quotes: bool | Literal["backslash"] = True
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, name: str) -> str:
+        if name != "auto" and name not in READERS:
+            raise ValueError(unknown("format", name, ["auto", *READERS]))
+        return name
 
     @field_validator("encoding")
     @classmethod
@@ -51,7 +59,7 @@ class FileSettings(Settings):
 
     @field_validator("path")
     @classmethod
-    def _some_path(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
+    def _not_empty(cls, paths: tuple[str, ...]) -> tuple[str, ...]:
         if not paths:
             raise ValueError("is an empty list, but should name a file, folder or glob")
         return paths
@@ -67,7 +75,7 @@ class Source(FileSettings):
     @field_validator("separator")
     @classmethod
     def _unescape(cls, separator: str) -> str:
-        """YAML reads \\n as a line break only between double quotes, but it is meant as one anywhere."""
+        """Read \\n as a line break anywhere. YAML itself does so only between double quotes."""
         return re.sub(r"\\([nrt\\])(?![a-z])", lambda match: ESCAPES[match[1]], separator)
 
 

@@ -28,6 +28,7 @@ from lmcore.sources.readers import (
     tfrecord,
 )
 from lmcore.sources.readers.fields import document_text
+from lmcore.sources.readers.json_cursor import Cursor
 from lmcore.sources.readers.records import Broken, Record, Request
 
 from support import prepare, write_recipe
@@ -266,8 +267,8 @@ def test_plain_text_loses_nothing_however_it_arrives(text, size, separator):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plain_text, "MAX_DOCUMENT_BYTES", 12)
         request = Request(separator=separator)
-        records = list(plain_text.read(chunked(text.replace("\n", "\r\n"), size), request))
-        assert records == list(plain_text.read([text], request))
+        records = list(plain_text.split_documents(chunked(text.replace("\n", "\r\n"), size), request))
+        assert records == list(plain_text.split_documents([text], request))
     assert all(len(value) <= 12 for _, value in records)
     joined = "".join(value.decode() for _, value in records)
     assert joined == text if not separator else joined.rstrip() == text.replace("||", "").rstrip()
@@ -277,7 +278,7 @@ def test_plain_text_loses_nothing_however_it_arrives(text, size, separator):
     st.lists(st.fixed_dictionaries({"text": st.text(), "n": st.floats(allow_nan=False)})), st.integers(1, 30)
 )
 def test_a_json_array_reads_the_same_however_it_arrives(rows, size):
-    records = list(json_values.read(chunked(json.dumps(rows, indent=1), size), Request()))
+    records = list(json_values.top_level_values(Cursor(chunked(json.dumps(rows, indent=1), size)), Request()))
     assert records == [(2 + 4 * number, row) for number, row in enumerate(rows)]
 
 

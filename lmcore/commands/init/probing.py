@@ -13,8 +13,8 @@ from lmcore.sources.files import InputFile
 from lmcore.sources.readers import delimited, fault, file_format, read_records
 from lmcore.sources.readers.archives import decompressed
 from lmcore.sources.readers.fields import document_text, field_names, fold, lookup
-from lmcore.sources.readers.formats import BINARY_FORMATS, HEAD_BYTES
-from lmcore.sources.readers.opening import opened
+from lmcore.sources.readers.formats import HEAD_BYTES, guess_reader, plain_name
+from lmcore.sources.readers.reading import opened
 from lmcore.sources.readers.records import UNDECODABLE, Broken, Record, Request
 from lmcore.sources.readers.streams import BAD_CHARACTER, decode
 from lmcore.tokenizer.settings import END_OF_TEXT
@@ -98,8 +98,8 @@ def probe(file: InputFile, likely_encoding: str | None = None) -> Probe:
     """Raises InputError for a file that cannot be read. `likely_encoding` is that of the files around it."""
     head = head_of(file)
     request = Request(fields=(), whole_rows=True, encoding="utf-8")
-    binary = head.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")) or ".tfrecord" in file.name
-    encoding = None if binary else guess_encoding(head)
+    reader = guess_reader(plain_name(file.name), head)
+    encoding = None if reader and reader.is_binary else guess_encoding(head)
     too_short_to_tell = (
         encoding and len(head) < TELLING_BYTES and BAD_CHARACTER in next(decode([head], "utf-8"))
     )
@@ -112,9 +112,7 @@ def probe(file: InputFile, likely_encoding: str | None = None) -> Probe:
     request = replace(request, encoding=encoding or "utf-8")
     format, compressed = file_format(file, request)
     separator = None
-    if format in BINARY_FORMATS:
-        encoding = None
-    elif format == "text":
+    if format == "text":
         text = "".join(decode([head], request.encoding))
         separator = END_OF_TEXT if END_OF_TEXT in text else None
     request = replace(request, separator=separator, format="auto" if format in ("text", "json") else format)

@@ -9,7 +9,7 @@ from lmcore.sources.readers.archives import decompressed
 from lmcore.sources.readers.formats import declares_lines
 from lmcore.sources.readers.json_layout import ONE_RECORD, Layout, find_layout
 from lmcore.sources.readers.json_values import outline_of_file
-from lmcore.sources.readers.opening import opened
+from lmcore.sources.readers.reading import opened
 from lmcore.sources.readers.records import Request, UnclearRecords, Unreadable
 from lmcore.sources.readers.streams import decode, read_chunks
 
@@ -44,7 +44,7 @@ class Wrapper:
         try:
             wanted = find_layout(self.outline, whole_field, self.is_line) if field else sampled
         except UnclearRecords as doubt:
-            return doubt.places[0], True
+            return doubt.candidates[0], True
         if wanted == ONE_RECORD:
             wanted = sampled
         return (None if self._layout(request) == wanted else wanted.place), wanted != sampled

@@ -20,7 +20,7 @@ from lmcore.sources.readers.records import (
     Request,
     Unreadable,
 )
-from lmcore.sources.readers.streams import BAD_CHARACTER, text_lines
+from lmcore.sources.readers.streams import BAD_CHARACTER, Content, text_lines
 
 DELIMITERS = ",\t;|"
 HEADER_LINES = 30  # how far down a header may be
@@ -41,8 +41,9 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
-    lines = text_lines(chunks)
+def read(content: Content, request: Request) -> Iterator[Record | Broken]:
+    request = replace(request, format=content.format)
+    lines = text_lines(content.text(request.encoding))
     top = list(itertools.islice(lines, HEADER_LINES))
     if not any(line.strip() for line in top):
         top += next(([line] for line in lines if line.strip()), [])

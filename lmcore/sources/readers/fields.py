@@ -1,11 +1,19 @@
 """Getting a document's text out of a record's fields."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from lmcore.base.errors import quoted_names
-from lmcore.sources.readers.records import MAX_RECORD_BYTES, TOO_LARGE, UNDECODABLE, Broken, Record
+from lmcore.sources.readers.records import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    UNDECODABLE,
+    Absent,
+    Broken,
+    Item,
+    Record,
+)
 from lmcore.sources.readers.streams import BAD_CHARACTER
 
 MISSING: Any = object()
@@ -35,6 +43,10 @@ def lookup(record: Mapping[str, Any], field: str) -> Any:
     if isinstance(nested, list):
         return _of_each(nested, inner)
     return lookup(nested, inner) if isinstance(nested, Mapping) else MISSING
+
+
+def fields_present(record: Mapping[str, Any], fields: Sequence[str]) -> list[str]:
+    return [field for field in fields if lookup(record, field) is not MISSING]
 
 
 def _of_each(items: list[Any], field: str) -> Any:
@@ -168,3 +180,25 @@ def metadata_text(record: Record, field: str) -> str | None:
         return None
     text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
     return text.decode(errors="replace")
+
+
+def with_optional_fields(items: Iterator[Item], fields: Sequence[str], absent: Absent) -> Iterator[Item]:
+    """Give a record that has only some of the fields nulls for the rest, and note those in `absent`."""
+    for item in items:
+        if isinstance(item, Record) and isinstance(item.value, dict):
+            missing = [field for field in fields if lookup(item.value, field) is MISSING]
+            if len(missing) < len(fields):
+                for field in fields:
+                    if field not in missing:
+                        absent[field] = None
+                    elif field not in absent:
+                        absent[field] = no_such_field(field, field_names(item.value))
+                item.value.update(dict.fromkeys(missing))
+        yield item
+
+
+def never_found(absent: Sequence[Absent]) -> str | None:
+    """Return the message for a field that no record has, given what was noted in each file or span."""
+    notes = [note for part in absent for note in part.items()]
+    seen = {field for field, reason in notes if reason is None}
+    return next((reason for field, reason in notes if field not in seen), None)

@@ -1,28 +1,23 @@
-"""Which reader takes a file, from its name and its first bytes."""
+"""Detecting a file's format from its name and its first bytes."""
 
 import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO
 
-from lmcore.sources.readers import delimited, tfrecord
 from lmcore.sources.readers.archives import COMPRESSED_NAME
-from lmcore.sources.readers.fields import MISSING, lookup
+from lmcore.sources.readers.delimited import is_table
+from lmcore.sources.readers.fields import fields_present
 from lmcore.sources.readers.records import MAX_RECORD_BYTES, Request, Unreadable
-from lmcore.sources.readers.streams import decode, read_chunks, unix_line_ends
+from lmcore.sources.readers.streams import count_non_ascii, decode, read_chunks, unix_line_ends
+from lmcore.sources.readers.tfrecord import is_tfrecord
+from lmcore.sources.registry import READERS, Reader, reader_for_suffix
 
 HEAD_BYTES = 1 << 16
-ONE_JSON_LINE = "json line"  # one record, or one object that holds them all
-JSON_FORMATS = ("json", "jsonl", ONE_JSON_LINE)
-BINARY_FORMATS = ("parquet", "arrow", "tfrecord")
-BY_SUFFIX = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".jl", ".json"), "json"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather", ".arrows"), "arrow"),
-    ".csv": "csv",
-}
+JSON_FORMATS = ("json", "jsonl")
+BY_SUFFIX = {suffix: reader.name for reader in READERS.values() for suffix in reader.suffixes}
 # What no reader takes: (what it is and the way out, suffixes, first bytes).
 REFUSED = [
     (
@@ -53,21 +48,17 @@ MEDIAWIKI = re.compile(r"(<\?xml[^>]*>\s*)?<mediawiki\b")
 OBJECT_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
-def detect(name: str, stream: IO[bytes], request: Request) -> str:
-    """The format of a file, given its decompressed content. Leaves the stream at no particular place."""
+def detect(name: str, stream: IO[bytes], request: Request) -> tuple[str, bool]:
+    """Return the format of a decompressed file, and whether it is JSON on a single line. Moves the stream."""
     head = stream.read(HEAD_BYTES)
-    name = _plain_name(name)
+    name = plain_name(name)
     suffix = os.path.splitext(name)[1]
-    format = request.format
-    if format == "auto":
-        format = _binary_format(name, head) or BY_SUFFIX.get(suffix, "auto")
-    kind = REFUSED_SUFFIXES.get(suffix) if format == "auto" else None
-    if kind or ANY_REFUSED_START.match(head):
-        kind = kind or next(kind for kind, start in REFUSED_STARTS if start.match(head))
-        raise Unreadable(f"no reader takes this file, which is {kind}. `exclude` can leave it out")
-    if format in BINARY_FORMATS:
-        return format
+    reader = guess_reader(name, head) if request.format == "auto" else READERS[request.format]
+    _check_not_refused(suffix, head, reader)
+    if reader and reader.is_binary:
+        return reader.name, False
 
+    format = reader.name if reader else "auto"
     text = "".join(unix_line_ends(decode([head], request.encoding)))
     _check_encoding(head, text, request.encoding)
     start = text.lstrip()
@@ -76,35 +67,61 @@ def detect(name: str, stream: IO[bytes], request: Request) -> str:
             "this is a raw MediaWiki XML dump. Extract its articles with "
             "`python -m wikiextractor.WikiExtractor DUMP --json -o FOLDER`, and point `path` at FOLDER"
         )
-    if format in ("auto", "wikiextractor") and start.startswith("<doc id="):
-        return "wikiextractor"
-    if format == "wikiextractor":
-        return "jsonl" if start.startswith("{") else format
+    if format == "wikiextractor" and start.startswith("{"):
+        return "jsonl", False
     if format == "auto":
-        format = _by_content(text, suffix, request)
-    if format not in ("json", "jsonl"):
-        return format
-    is_lines = declares_lines(name, request)
-    if start.startswith("{") and len(head) == HEAD_BYTES and not start.partition("\n")[2].strip():
+        format = _format_of_text(text, suffix, request)
+    if format not in JSON_FORMATS:
+        return format, False
+
+    expects_lines = declares_lines(name, request)
+    if start.startswith("{") and not start.partition("\n")[2].strip():
+        if len(head) < HEAD_BYTES:
+            return "json", True
         stream.seek(0)
-        around = _around_first_line_end(decode(read_chunks(stream), request.encoding))
-        if around is None:
-            return "jsonl" if is_lines else "json"
-        start = "{ " + around
-    return _json_form(start, is_lines)
+        boundary = _around_first_line_end(decode(read_chunks(stream), request.encoding))
+        if boundary is None:
+            return ("jsonl" if expects_lines else "json"), False
+        if not boundary.partition("\n")[2].strip():
+            return "json", True
+        start = "{ " + boundary
+    return _json_or_lines(start, expects_lines), False
 
 
-def _plain_name(name: str) -> str:
+def guess_reader(name: str, head: bytes) -> Reader | None:
+    """Return the reader that a file's first bytes point to, or else the one that its `plain_name` does."""
+    by_suffix = reader_for_suffix(os.path.splitext(name)[1])
+    if by_suffix and by_suffix.recognizes(head):  # formats may share their first bytes, as zip and DOCX do
+        return by_suffix
+    for reader in READERS.values():
+        if reader.recognizes(head):
+            return reader
+    # TFRecord starts with a checksum, which no pattern can match.
+    return READERS["tfrecord"] if is_tfrecord(name, head) else by_suffix
+
+
+def _check_not_refused(suffix: str, head: bytes, reader: Reader | None) -> None:
+    if reader and reader.recognizes(head):
+        return
+    kind = None if reader else REFUSED_SUFFIXES.get(suffix)
+    if not kind and ANY_REFUSED_START.match(head):
+        kind = next(kind for kind, start in REFUSED_STARTS if start.match(head))
+    if kind:
+        raise Unreadable(f"no reader takes this file, which is {kind}. `exclude` can leave it out")
+
+
+def plain_name(name: str) -> str:
+    """Return a file's base name in lower case, without a suffix such as .gz."""
     return COMPRESSED_NAME.sub("", os.path.basename(name)).lower()
 
 
 def declares_lines(name: str, request: Request) -> bool:
     """Whether the recipe or the file's name says that each line is a record."""
-    return request.format == "jsonl" or _plain_name(name).endswith((".jsonl", ".ndjson", ".jsonlines", ".jl"))
+    return request.format == "jsonl" or plain_name(name).endswith(READERS["jsonl"].suffixes)
 
 
 def _around_first_line_end(chunks: Iterator[str]) -> str | None:
-    """The end of a long first line and the start of what follows. None if it is too long for a record."""
+    """Return the end of a long first line and the start of what follows, or None if it is too long for a record."""
     around, size = "", 0
     for chunk in chunks:
         size += len(chunk)
@@ -117,16 +134,6 @@ def _around_first_line_end(chunks: Iterator[str]) -> str | None:
     return around
 
 
-def _binary_format(name: str, head: bytes) -> str | None:
-    if head.startswith(b"PAR1\x15"):
-        return "parquet"
-    if head.startswith((b"ARROW1\0\0", b"\xff\xff\xff\xff")):
-        return "arrow"
-    if tfrecord.is_header(head) or re.search(r"\.tfrecords?(-\d+-of-\d+)?$", name):
-        return "tfrecord"
-    return None
-
-
 def _check_encoding(head: bytes, text: str, encoding: str) -> None:
     """Refuse the two mistakes that decode without an error, and so would garble the text silently."""
     if text.count("\0") * 10 > len(text) > 3:
@@ -137,41 +144,37 @@ def _check_encoding(head: bytes, text: str, encoding: str) -> None:
     if not encoding.startswith("utf-") and not head.startswith(b"\xef\xbb\xbf"):
         as_utf8 = head.decode(errors="replace").removesuffix("\ufffd")
         # A few bytes of a two-byte encoding can be valid UTF-8 by chance.
-        enough = 1 if encoding.startswith(("windows-", "iso-8859")) else 4
-        if "\ufffd" not in as_utf8 and len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= enough:
+        min_non_ascii = 1 if encoding.startswith(("windows-", "iso-8859")) else 4
+        if "\ufffd" not in as_utf8 and count_non_ascii(as_utf8) >= min_non_ascii:
             raise Unreadable(f"it is UTF-8, but `encoding` is {encoding}. Give it a source of its own")
 
 
-def _by_content(text: str, suffix: str, request: Request) -> str:
-    """A file whose name says nothing is plain text, unless it plainly holds the records asked for."""
-    if OBJECT_START.match(text.lstrip()):
+def _format_of_text(text: str, suffix: str, request: Request) -> str:
+    """Return the format of a file whose name says nothing: text, unless it plainly holds the records asked for."""
+    start = text.lstrip()
+    if start.startswith("<doc id="):
+        return "wikiextractor"
+    if OBJECT_START.match(start):
         if request.records or not suffix[1:].isalpha():
             return "json"
-        try:
-            first = json.loads(text.lstrip().partition("\n")[0])
-        except (ValueError, RecursionError):
-            first = None
-        if isinstance(first, dict) and (
-            not request.fields or any(lookup(first, f) is not MISSING for f in request.fields)
-        ):
-            return "json"
+        with suppress(ValueError, RecursionError):
+            first = json.loads(start.partition("\n")[0])
+            if isinstance(first, dict) and (not request.fields or fields_present(first, request.fields)):
+                return "json"
     # Excel's "Unicode text" is a table named .txt, and Spark's parts have no suffix.
     may_be_table = request.separator is None and suffix in ("", ".txt")
-    return "csv" if may_be_table and delimited.is_table(text, request) else "text"
+    return "csv" if may_be_table and is_table(text, request) else "text"
 
 
-def _json_form(start: str, is_lines: bool) -> str:
-    """Names do not tell one record a line from one array: .json.gz is often JSON Lines."""
+def _json_or_lines(start: str, expects_lines: bool) -> str:
+    """Tell JSON from JSON Lines by the first two lines. Names cannot: .json.gz is often JSON Lines."""
     first, _, rest = start.partition("\n")
     first, rest = first.rstrip(), rest.lstrip("\n")
     if first.startswith("["):
-        one_of_many_lines = first.endswith("]") and rest.startswith("{")
-        return "jsonl" if one_of_many_lines else "json"
-    if first.startswith("{") and not rest.strip():
-        return ONE_JSON_LINE
+        return "jsonl" if first.endswith("]") and rest.startswith("{") else "json"
     if first == "{":
         return "json"
-    if is_lines:
+    if expects_lines:
         return "jsonl"
     runs_on = first.startswith("{") and (first.endswith(("[", "{", ",", ":")) or rest[:1] in (",", "]", "}"))
     indented = rest[:1] in (" ", "\t", '"') and not first.endswith("}")

@@ -9,7 +9,7 @@ import pyarrow as pa
 from lmcore.base import stopping
 from lmcore.base.arrays import offsets_of
 from lmcore.sources.files import InputFile, one_thread_for_tiny_files
-from lmcore.sources.readers.json_lines import parse_block, wants_one_field
+from lmcore.sources.readers.json_lines import parse_block
 from lmcore.sources.readers.nesting import RECORDS_NAMES
 from lmcore.sources.readers.records import Request, Texts
 from lmcore.sources.readers.streams import count_lines
@@ -20,13 +20,14 @@ RECORDS_KEY = re.compile(rf'"({"|".join(RECORDS_NAMES)})"\s*:\s*\['.encode(), re
 
 
 def read(files: Sequence[InputFile], request: Request) -> tuple[pa.Array, Texts] | None:
-    """Each document's file name, and the documents. None unless all is regular: then read each file alone."""
-    suits = (
-        request.format in ("auto", "jsonl", "json")
-        and request.encoding == "utf-8"
-        and wants_one_field(request)
-    )
-    if not (suits and len(files) > 1 and all(file.name.endswith(SUFFIXES) for file in files)):
+    """Return each document's file name, and the documents. None means that each file must be read alone."""
+    if request.format not in ("auto", "jsonl", "json") or request.encoding != "utf-8":
+        return None
+    if (
+        not request.wants_one_field
+        or len(files) < 2
+        or not all(file.name.endswith(SUFFIXES) for file in files)
+    ):
         return None
     contents = []
     with one_thread_for_tiny_files(files):
@@ -43,9 +44,8 @@ def read(files: Sequence[InputFile], request: Request) -> tuple[pa.Array, Texts]
     block = b"".join(contents)
     if (text := parse_block(block, request.fields[0])) is None:
         return None
-    counts = (
-        np.ones(len(files), int) if len(text) == len(files) else np.array(list(map(count_lines, contents)))
-    )
+    one_line_each = len(text) == len(files)
+    counts = np.ones(len(files), int) if one_line_each else np.array(list(map(count_lines, contents)))
     # A file of one object may hold its records in a list, beside a field of the same name.
     if 1 in counts and LIST_OF_OBJECTS.search(block) and RECORDS_KEY.search(block):
         return None

@@ -13,7 +13,6 @@ from lmcore.sources.readers.fields import (
     matching,
     merged,
 )
-from lmcore.sources.readers.json_lines import not_an_object
 from lmcore.sources.readers.records import TOP_LEVEL, Broken, Item, Record, Request, Unreadable
 
 Keys = tuple[str, ...]  # the way to a value through objects, and through every item of a list
@@ -106,6 +105,10 @@ def as_record(line: int, value: Any, request: Request, prefix: Keys = ()) -> Rec
     for key in reversed(prefix):
         nested = {key: nested}
     return Record(line, value | nested)
+
+
+def not_an_object(value: object) -> str:
+    return f'a record should be an object such as {{"text": "..."}}, but this is {repr(value)[:40]}'
 
 
 def no_records_at(place: str, value: Any) -> str:

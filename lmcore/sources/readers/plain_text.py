@@ -3,39 +3,48 @@
 from collections.abc import Iterable, Iterator
 
 from lmcore.sources.readers.records import Record, Request
-from lmcore.sources.readers.streams import as_utf8, unix_line_ends
+from lmcore.sources.readers.streams import Content, as_utf8, unix_line_ends
 
 MAX_DOCUMENT_BYTES = 4 << 20
 
 
-def read(chunks: Iterable[str], request: Request) -> Iterator[Record]:
+def read(content: Content, request: Request) -> Iterator[Record]:
+    return split_documents(content.text(request.encoding), request)
+
+
+def split_documents(chunks: Iterable[str], request: Request) -> Iterator[Record]:
     separator = "".join(unix_line_ends([request.separator or ""])).encode()
-    held, line, any_yet = b"", 1, False
+    buffer = b""
+    line = 1
+    is_first = True
     for chunk in as_utf8(unix_line_ends(chunks)):
-        held, start = held + chunk, 0
+        buffer += chunk
+        start = 0
         while True:
-            reach = start + MAX_DOCUMENT_BYTES + len(separator)
-            if separator and (end := held.find(separator, start, reach)) >= 0:
-                after = end + len(separator)
-            elif len(held) > reach:
-                end = after = _cut(held, start)
+            limit = start + MAX_DOCUMENT_BYTES + len(separator)
+            if separator and (end := buffer.find(separator, start, limit)) >= 0:
+                next_start = end + len(separator)
+            elif len(buffer) > limit:
+                end = next_start = _cut(buffer, start)
             else:
                 break
-            yield Record(line, held[start:end])
-            line += held.count(b"\n", start, after)
-            start, any_yet = after, True
-        held = held[start:]
-    if len(held) > MAX_DOCUMENT_BYTES:
-        end = _cut(held, 0)
-        yield Record(line, held[:end])
-        held, line = held[end:], line + held.count(b"\n", 0, end)
+            yield Record(line, buffer[start:end])
+            line += buffer.count(b"\n", start, next_start)
+            start = next_start
+            is_first = False
+        buffer = buffer[start:]
+    if len(buffer) > MAX_DOCUMENT_BYTES:
+        end = _cut(buffer, 0)
+        yield Record(line, buffer[:end])
+        line += buffer.count(b"\n", 0, end)
+        buffer = buffer[end:]
     # The line end after a closing separator is not one more document.
-    if held.strip() or not (separator and any_yet):
-        yield Record(line, held)
+    if buffer.strip() or is_first or not separator:
+        yield Record(line, buffer)
 
 
 def _cut(text: bytes, start: int) -> int:
-    """The last line end within the limit; in a longer line, the last space or whole character."""
+    """Return where to cut a long document: at the last line end, space or whole character within the limit."""
     limit = start + MAX_DOCUMENT_BYTES
     for mark in (b"\n", b" "):
         if end := text.rfind(mark, start, limit) + 1:

@@ -21,6 +21,8 @@ Quotes = bool | Literal["backslash"]
 
 @dataclass(frozen=True)
 class Request:
+    """What to read from a file, and how. Its fields are part of cache keys."""
+
     fields: tuple[str, ...] = ("text",)
     format: str = "auto"
     encoding: str = "utf-8"
@@ -32,8 +34,20 @@ class Request:
     records: str | None = None  # where a JSON file keeps its records, if the recipe says
 
     @classmethod
-    def of(cls, saved: FileSettings, fields: tuple[str, ...], **others: Any) -> Self:
-        return cls(fields, saved.format, saved.encoding, quotes=saved.quotes, records=saved.records, **others)
+    def of(cls, settings: FileSettings, fields: tuple[str, ...], **others: Any) -> Self:
+        return cls(
+            fields,
+            settings.format,
+            settings.encoding,
+            quotes=settings.quotes,
+            records=settings.records,
+            **others,
+        )
+
+    @property
+    def wants_one_field(self) -> bool:
+        """Whether a reader may yield `Texts`, which hold nothing but one field's text."""
+        return len(self.fields) == 1 and not (self.whole_rows or self.metadata or self.records)
 
 
 class Span(NamedTuple):
@@ -78,9 +92,9 @@ class Unreadable(Exception):
 class UnclearRecords(Unreadable):
     """A JSON file that could keep its records in several places."""
 
-    def __init__(self, reason: str, places: Sequence[str]) -> None:
+    def __init__(self, reason: str, candidates: Sequence[str]) -> None:
         super().__init__(reason)
-        self.places = places  # values for `records`, the likeliest first
+        self.candidates = candidates  # values for `records`, the likeliest first
 
 
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MiB"

@@ -5,13 +5,13 @@ import io
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import webencodings
 
 from lmcore.base import stopping
-from lmcore.sources.readers.records import BATCH_BYTES, MAX_RECORD_BYTES, TOO_LARGE, Broken, Unreadable
+from lmcore.sources.readers.records import BATCH_BYTES, MAX_RECORD_BYTES, TOO_LARGE, Broken, Span, Unreadable
 
 CHUNK_BYTES = 1 << 20
 
@@ -19,6 +19,22 @@ CHUNK_BYTES = 1 << 20
 # refused with its line number, which a strict decoder could not give.
 BAD_CHARACTER = "\udcff"
 codecs.register_error("lmcore.mark", lambda error: (BAD_CHARACTER, getattr(error, "end")))  # noqa: B009
+
+
+class Content(NamedTuple):
+    """An open file, as a reader gets it."""
+
+    stream: IO[bytes]  # decompressed, and at its start
+    name: str
+    format: str
+    is_compressed: bool = False  # if so, seeking is slow, and seeking from the end may fail
+    is_one_line: bool = False  # known for JSON only
+    span: Span | None = None  # the part to read, for JSON Lines and Parquet only
+
+    def text(self, encoding: str) -> Iterator[str]:
+        """Decode the file from its start, in chunks."""
+        self.stream.seek(0)
+        return decode(read_chunks(self.stream), encoding)
 
 
 def read_chunks(stream: IO[bytes], limit: int = sys.maxsize) -> Iterator[bytes]:
@@ -29,12 +45,12 @@ def read_chunks(stream: IO[bytes], limit: int = sys.maxsize) -> Iterator[bytes]:
 
 
 def decode(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
-    """The byte-order mark decides, else `encoding`."""
+    """Decode by the byte-order mark if there is one, and otherwise as `encoding`."""
     return webencodings.iter_decode(chunks, encoding, errors="lmcore.mark")[0]
 
 
 def recode(chunks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
-    """As UTF-8, not yet checked. Most files are that already, and a trip through str costs as much as parsing."""
+    """Convert to UTF-8. A file that is UTF-8 passes unchecked, since decoding it costs as much as parsing."""
     first = next(chunks, b"")
     if webencodings.decode(first[:3], encoding)[1].name == "utf-8":
         return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
@@ -56,11 +72,15 @@ def count_lines(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
+def count_non_ascii(text: str) -> int:
+    return len(text) - len(text.encode("ascii", "ignore"))
+
+
 def line_blocks(chunks: Iterable[bytes], line: int = 1) -> Iterator[tuple[int, bytes] | Broken]:
-    """Runs of whole lines, each with the number of its first. Only LF ends a line."""
+    """Yield blocks of whole lines, each with the number of its first line. Only LF ends a line."""
     pending: list[bytes] = []
-    pending_bytes = line_bytes = 0
-    skipping = False
+    pending_bytes = line_bytes = 0  # in all of `pending`, and in its unfinished last line
+    skipping = False  # the rest of a line that is too long
     for chunk in chunks:
         first_end = chunk.find(b"\n")
         if not skipping and line_bytes + (first_end if first_end >= 0 else len(chunk)) > MAX_RECORD_BYTES:
@@ -68,12 +88,15 @@ def line_blocks(chunks: Iterable[bytes], line: int = 1) -> Iterator[tuple[int, b
             if before:
                 yield line, before
             line += count_lines(before)
-            pending, pending_bytes, line_bytes, skipping = [], 0, 0, True
+            pending, pending_bytes, line_bytes = [], 0, 0
+            skipping = True
             yield Broken(line, TOO_LARGE)
         if skipping:
             if first_end < 0:
                 continue
-            chunk, line, skipping = chunk[first_end + 1 :], line + 1, False
+            chunk = chunk[first_end + 1 :]
+            line += 1
+            skipping = False
         end = chunk.rfind(b"\n") + 1
         line_bytes = len(chunk) - end if end else line_bytes + len(chunk)
         pending_bytes += len(chunk)
@@ -89,7 +112,7 @@ def line_blocks(chunks: Iterable[bytes], line: int = 1) -> Iterator[tuple[int, b
 
 
 def text_lines(chunks: Iterable[str]) -> Iterator[str]:
-    """Every line with its line end, for formats whose records span lines."""
+    """Yield every line with its line end, for formats whose records span lines."""
     for block in line_blocks(as_utf8(unix_line_ends(chunks))):
         if isinstance(block, Broken):
             raise Unreadable(block.reason, block.line)

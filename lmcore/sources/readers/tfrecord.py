@@ -2,16 +2,19 @@
 
 import functools
 import itertools
+import re
 import struct
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 import google_crc32c
 
 from lmcore.base import stopping
-from lmcore.sources.readers.records import MAX_RECORD_BYTES, TOO_LARGE, Broken, Record, Unreadable
+from lmcore.sources.readers.records import MAX_RECORD_BYTES, TOO_LARGE, Broken, Record, Request, Unreadable
+from lmcore.sources.readers.streams import Content
 
 HEADER_BYTES = 12
+FILE_NAME = re.compile(r"\.tfrecords?(-\d+-of-\d+)?$")
 
 
 def _masked_crc(data: bytes) -> bytes:
@@ -19,8 +22,12 @@ def _masked_crc(data: bytes) -> bytes:
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def is_header(start: bytes) -> bool:
+def _is_header(start: bytes) -> bool:
     return len(start) >= HEADER_BYTES and _masked_crc(start[:8]) == start[8:HEADER_BYTES]
+
+
+def is_tfrecord(name: str, head: bytes) -> bool:
+    return _is_header(head) or FILE_NAME.search(name) is not None
 
 
 def frame(payload: bytes) -> bytes:
@@ -30,7 +37,7 @@ def frame(payload: bytes) -> bytes:
 
 @functools.cache
 def example_class() -> Any:
-    """tf.train.Example, declared in a private pool so that it cannot clash with TensorFlow's."""
+    """Return tf.train.Example, declared in a private pool so that it cannot clash with TensorFlow's."""
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     kinds = descriptor_pb2.FieldDescriptorProto
@@ -47,24 +54,25 @@ def example_class() -> Any:
     for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for number, (field, kind, repeated) in enumerate(fields, 1):
+            label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
             typed = (
                 {"type": kinds.TYPE_MESSAGE, "type_name": kind} if isinstance(kind, str) else {"type": kind}
             )
-            label = kinds.LABEL_REPEATED if repeated else kinds.LABEL_OPTIONAL
             message.field.add(name=field, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-def read(stream: IO[bytes]) -> Iterator[Record | Broken]:
+def read(content: Content, request: Request) -> Iterator[Record | Broken]:
     from google.protobuf.message import DecodeError
 
+    stream = content.stream
     for row in itertools.count(1):
         stopping.check()
         if not (header := stream.read(HEADER_BYTES)):
             return
-        if not is_header(header):
+        if not _is_header(header):
             raise Unreadable("a record's length is cut short or fails its checksum", row)
         (length,) = struct.unpack_from("<Q", header)
         if length > MAX_RECORD_BYTES:

@@ -2,10 +2,10 @@
 
 import html
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from lmcore.sources.readers.records import MAX_RECORD_BYTES, TOO_LARGE, Broken, Record, Request, Unreadable
-from lmcore.sources.readers.streams import text_lines
+from lmcore.sources.readers.streams import Content, text_lines
 
 # It is not XML: titles hold bare quotes and articles bare ampersands.
 OPENING = re.compile(r'<doc (\w+=".*")\s*>\s*')
@@ -13,20 +13,22 @@ ATTRIBUTE = re.compile(r'(\w+)="(.*?)"(?= \w+="|$)')
 UNCLOSED = "this <doc> has no </doc>"
 
 
-def read(chunks: Iterable[str], request: Request) -> Iterator[Record | Broken]:
-    fields: dict[str, str] | None = None
+def read(content: Content, request: Request) -> Iterator[Record | Broken]:
+    fields: dict[str, str] | None = None  # of the open <doc>
     body: list[str] = []
     start = size = 0
-    astray = False
-    for number, line in enumerate(text_lines(chunks), 1):
+    reported_stray_text = False
+    for number, line in enumerate(text_lines(content.text(request.encoding)), 1):
         if opening := OPENING.fullmatch(line):
             if fields is not None:
                 yield Broken(start, UNCLOSED)
             fields = {name: html.unescape(value) for name, value in ATTRIBUTE.findall(opening[1])}
-            body, start, size, astray = [], number, 0, False
+            body, size = [], 0
+            start = number
+            reported_stray_text = False
         elif fields is None:
-            if line.strip("\x1a \t\n") and not astray:
-                astray = True
+            if line.strip("\x1a \t\n") and not reported_stray_text:
+                reported_stray_text = True
                 yield Broken(number, "there is text outside any <doc>")
         elif line.rstrip() == "</doc>":
             yield Record(start, {**fields, "text": "".join(body).strip("\n")})

@@ -1,0 +1,56 @@
+"""The table of readers, from which the recipe's `format`, detection, reading and `init` all follow.
+
+A reader's module is imported when its first file is read, so loading a recipe imports none of them.
+"""
+
+import pkgutil
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Reader:
+    name: str  # the recipe's `format`
+    # "module:function". It takes a Content and a Request, yields Record, Texts or Broken items,
+    # and raises Unreadable for a fault of the whole file.
+    function: str
+    suffixes: tuple[str, ...] = ()  # in lower case
+    magic: bytes | None = None  # a regular expression for the first bytes, which outrank the suffix
+    is_binary: bool = False  # if so, no text encoding is checked or guessed
+
+    @cached_property
+    def read(self) -> Callable[..., Iterator[Any]]:
+        return pkgutil.resolve_name(self.function)
+
+    def recognizes(self, head: bytes) -> bool:
+        return self.magic is not None and re.match(self.magic, head, re.DOTALL) is not None
+
+
+_PACKAGE = "lmcore.sources.readers"
+READERS = {
+    reader.name: reader
+    for reader in (
+        Reader("jsonl", f"{_PACKAGE}.json_lines:read", (".jsonl", ".ndjson", ".jsonlines", ".jl")),
+        Reader("json", f"{_PACKAGE}.json_values:read", (".json",)),
+        Reader("csv", f"{_PACKAGE}.delimited:read", (".csv",)),
+        Reader("tsv", f"{_PACKAGE}.delimited:read", (".tsv", ".tab")),
+        Reader("parquet", f"{_PACKAGE}.columnar:read", (".parquet", ".pq"), rb"PAR1\x15", is_binary=True),
+        Reader(
+            "arrow",
+            f"{_PACKAGE}.columnar:read",
+            (".arrow", ".feather", ".arrows"),
+            rb"ARROW1\0\0|\xff\xff\xff\xff",
+            is_binary=True,
+        ),
+        Reader("tfrecord", f"{_PACKAGE}.tfrecord:read", (".tfrecord", ".tfrecords"), is_binary=True),
+        Reader("wikiextractor", f"{_PACKAGE}.wikiextractor:read"),
+        Reader("text", f"{_PACKAGE}.plain_text:read"),
+    )
+}
+
+
+def reader_for_suffix(suffix: str) -> Reader | None:
+    return next((reader for reader in READERS.values() if suffix in reader.suffixes), None)
