@@ -9,12 +9,12 @@ from typing import Any
 
 from flows.serve.server import prefect_api
 from lmcore.base.errors import LmcoreError
-from tasks.runtime import live
+from tasks.runtime import live, prefect_internals
 
 
 @contextmanager
 def connected() -> Iterator[Any]:
-    """The module of flows, with a server to record their runs."""
+    """Yield the module `flows.pipeline`, once there is a server to record its runs."""
     # A failure is reported once, by the command. The dashboard still gets the log.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with prefect_api() as wait_until_ready:
@@ -33,37 +33,29 @@ def connected() -> Iterator[Any]:
             wait_until_ready()
         try:
             yield pipeline
-            live.withdraw()
+            for run_id in live.runs_of_this_process():  # they have recorded their final states
+                live.untrack(run_id)
         except KeyboardInterrupt:
             _mark_cancelled()
             raise
         except (RuntimeError, httpx.HTTPError, ObjectNotFound) as error:
-            if isinstance(error, RuntimeError) and not str(error).startswith("Failed to reach API"):
+            if isinstance(error, RuntimeError) and not prefect_internals.is_unreachable_error(error):
                 raise
             raise LmcoreError(
                 f"The Prefect server at {os.environ['PREFECT_API_URL']} cannot be reached, or refused the request. "
                 "Check PREFECT_API_URL and PREFECT_API_AUTH_STRING, or unset them, and run the command again."
             ) from None
         finally:
-            _flush()
+            prefect_internals.flush_logs_and_events(timeout_seconds=2)  # while the server is still there
             gc.freeze()  # or the interpreter would search it all for garbage as it exits
 
 
 def _mark_cancelled() -> None:
-    """Prefect calls a run that got Ctrl-C crashed."""
+    """Record this process's runs as cancelled. Prefect would call a run that got Ctrl-C crashed."""
     from prefect import get_client
 
-    # `lmcore serve` sends this to a run that it sees cancelled.
+    # `lmcore serve` sends SIGTERM to a run that it sees cancelled.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     with get_client(sync_client=True) as client:
-        for run in live.own_runs():
-            live.close_run(client, run.id, cancelled=True)
-
-
-def _flush() -> None:
-    """Prefect sends task states and logs in the background, and they need the server."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    APILogWorker.drain_all(timeout=2)
-    EventsWorker.drain_all(timeout=2)
+        for run_id in live.runs_of_this_process():
+            live.close_run(client, run_id, cancelled=True)

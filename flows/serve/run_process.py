@@ -3,30 +3,24 @@
 import os
 import signal
 import sys
-import threading
 from contextlib import suppress
 from uuid import UUID
 
 from flows.serve.connection import connected
+from flows.serve.server import on_parent_exit
 from lmcore.base.errors import LmcoreError
+from tasks.runtime.prefect_internals import execute_flow_run
 
 
-def _stop_with_parent() -> None:
-    while os.read(0, 1):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
-
-
-def main(id: UUID) -> None:
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
+def main(run_id: UUID) -> None:
+    on_parent_exit(lambda: os.kill(os.getpid(), signal.SIGTERM))
     with connected() as flows:
         from prefect import get_client
-        from prefect.flow_engine import run_flow
 
         with get_client(sync_client=True) as client:
-            run = client.read_flow_run(id)
+            run = client.read_flow_run(run_id)
             flow = getattr(flows, client.read_flow(run.flow_id).name)
-        run_flow(flow, flow_run=run, return_type="state")
+        execute_flow_run(flow, run)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import select
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -12,15 +13,26 @@ from lmcore.base.errors import LmcoreError
 from tasks.runtime import live
 from tasks.runtime.home import LOOPBACK, NO_TELEMETRY, client_environment, home, server_environment
 
-START_SECONDS = 300  # the first start sets up the database, and a machine may be busy
-STOP_SECONDS = 3
-SERVING = "serving.json"
+START_TIMEOUT_SECONDS = 300  # the first start sets up the database, and a machine may be busy
+STOP_TIMEOUT_SECONDS = 3
+SERVING_FILE = "serving.json"  # holds the port of `lmcore serve`, and is locked while that runs
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
     """Return the command that runs one of our modules, whatever `flows` the user's folder or PYTHONPATH has."""
     code = "import lmcore.__main__, runpy, sys; runpy.run_module(sys.argv.pop(1), run_name='__main__')"
     return [sys.executable, "-P", "-c", code, module, *arguments]
+
+
+def on_parent_exit(callback: Callable[[], None]) -> None:
+    """Call `callback` from a thread when standard input closes, as it does even if the parent is killed."""
+
+    def watch() -> None:
+        while os.read(0, 1):
+            pass
+        callback()
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class Server:
@@ -47,36 +59,43 @@ class Server:
 
     def wait_until_ready(self) -> None:
         assert self.process.stdout
-        answered = self.ready or select.select([self.process.stdout], [], [], START_SECONDS)[0]
-        if not self.ready and not (answered and self.process.stdout.readline()):
-            said = self.log.read_bytes()[self._log_start :].decode(errors="replace").strip().splitlines()
-            raise LmcoreError(
-                f"The Prefect server did not start: {' '.join(said[-2:])[:400]} See {self.log}."
-            )
+        if self.ready:
+            return
+        readable, _, _ = select.select([self.process.stdout], [], [], START_TIMEOUT_SECONDS)
+        if not (readable and self.process.stdout.readline()):
+            log = self.log.read_bytes()[self._log_start :].decode(errors="replace").strip().splitlines()
+            raise LmcoreError(f"The Prefect server did not start: {' '.join(log[-2:])[:400]} See {self.log}.")
         self.ready = True
 
     def stop(self) -> None:
         assert self.process.stdin and self.process.stdout
         self.process.stdin.close()
         try:
-            self.process.wait(STOP_SECONDS)
+            self.process.wait(STOP_TIMEOUT_SECONDS)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
         self.process.stdout.close()
 
 
+def use_external_server() -> bool:
+    """Return whether the user has named a server of their own. Telemetry is then off unless they set it."""
+    if not os.environ.get("PREFECT_API_URL"):
+        return False
+    os.environ.update(NO_TELEMETRY | os.environ)
+    return True
+
+
 @contextmanager
 def prefect_api() -> Iterator[Callable[[], None]]:
-    """Point this process at a server. Enter before importing Prefect, and call the result before using it."""
-    if os.environ.get("PREFECT_API_URL"):
-        os.environ.update(NO_TELEMETRY | os.environ)
+    """Point this process at a server, and yield a function that waits for it. Enter before importing Prefect."""
+    if use_external_server():
         yield lambda: None
         return
-    serving = live.read_held(home() / SERVING)
-    server = None if serving and serving[1] else Server()
-    port = server.port if server else serving[0]["port"]  # type: ignore[index]
-    os.environ.update(client_environment(port) | {live.TRACKING: "1"})
+    serving, is_running = live.read_lock_file(home() / SERVING_FILE)
+    server = None if is_running else Server()
+    port = server.port if server else serving["port"]
+    os.environ.update(client_environment(port) | {live.TRACKING_VARIABLE: "1"})
     try:
         yield server.wait_until_ready if server else lambda: None
     finally:

@@ -18,6 +18,7 @@ NO_TELEMETRY = {
 
 
 def home() -> Path:
+    """Return the folder of lmcore's state, creating it if need be."""
     path = Path(os.environ.get("LMCORE_HOME") or "~/.lmcore").expanduser().absolute()
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -29,7 +30,7 @@ def home() -> Path:
 
 
 def credentials() -> str:
-    """`user:password`, made on first use, in a file that only its owner can read."""
+    """Return `user:password`. It is made on first use, in a file that only its owner can read."""
     path = home() / "auth"
     if not path.exists():
         draft = path.with_name(f"auth.{os.getpid()}")
@@ -50,14 +51,14 @@ def credentials() -> str:
 
 def client_environment(port: int) -> dict[str, str]:
     # A proxy must not see the password.
-    direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
+    no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
     return {
         **NO_TELEMETRY,
         "PREFECT_HOME": str(home()),
         "PREFECT_API_URL": f"http://{LOOPBACK}:{port}/api",
         "PREFECT_API_AUTH_STRING": credentials(),
-        "NO_PROXY": direct,
-        "no_proxy": direct,
+        "NO_PROXY": no_proxy,
+        "no_proxy": no_proxy,
     }
 
 

@@ -1,4 +1,4 @@
-"""Which runs are alive. Each holds a lock until its process ends, so none is ever wrongly taken for dead."""
+"""Tracking which runs are alive. A run holds a file lock until its process ends, so there is no timeout."""
 
 import fcntl
 import json
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import UUID
 
 from tasks.runtime.home import RECORD_EVERY_SECONDS, home
@@ -15,18 +15,18 @@ from tasks.runtime.home import RECORD_EVERY_SECONDS, home
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
 
-TRACKING = "LMCORE_TRACK_RUNS"  # set where runs are recorded by the server of LMCORE_HOME
+TRACKING_VARIABLE = "LMCORE_TRACK_RUNS"  # set where runs are recorded by the server of LMCORE_HOME
 
 
-class Live(NamedTuple):
+class TrackedRun(NamedTuple):
     id: UUID
     pid: int
     recipe: str
     alive: bool
 
 
-def hold_for_life(path: Path, content: object) -> int:
-    """Returns the descriptor that holds the lock. The file is locked before it has its name."""
+def write_and_lock(path: Path, content: object) -> int:
+    """Write JSON and return the descriptor that holds the file's lock. It is locked before it has its name."""
     path.parent.mkdir(exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -36,63 +36,65 @@ def hold_for_life(path: Path, content: object) -> int:
     return descriptor
 
 
-def read_held(path: Path) -> tuple[dict, bool] | None:
-    """What the file says, and whether its writer still lives."""
+def read_lock_file(path: Path) -> tuple[Any, bool]:
+    """Return the file's JSON, or None if it has none, and whether its writer still holds the lock."""
     with suppress(FileNotFoundError, ValueError), path.open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return json.load(file), True
         return json.load(file), False
-    return None
+    return None, False
+
+
+def _lock_path(run_id: UUID | str) -> Path:
+    return home() / "live" / str(run_id)
 
 
 def announce(flow_run_id: UUID | str, recipe: str) -> None:
-    if os.environ.get(TRACKING):
-        hold_for_life(
-            home() / "live" / str(flow_run_id), {"pid": os.getpid(), "recipe": os.path.realpath(recipe)}
-        )
+    """Mark a run as alive until this process ends."""
+    if os.environ.get(TRACKING_VARIABLE):
+        write_and_lock(_lock_path(flow_run_id), {"pid": os.getpid(), "recipe": os.path.realpath(recipe)})
 
 
-def own_runs() -> list[Live]:
-    return (
-        [run for run in announced() if run.alive and run.pid == os.getpid()]
-        if os.environ.get(TRACKING)
-        else []
-    )
+def announce_pending(run_id: UUID) -> None:
+    """Track a run that has no process yet, so that it is closed as crashed if it never gets one."""
+    os.close(write_and_lock(_lock_path(run_id), {"pid": 0, "recipe": ""}))
 
 
-def withdraw() -> None:
-    """This process's runs have recorded their own ends."""
-    for run in own_runs():
-        (home() / "live" / str(run.id)).unlink(missing_ok=True)
+def untrack(run_id: UUID) -> None:
+    _lock_path(run_id).unlink(missing_ok=True)
 
 
-def announced() -> Iterator[Live]:
+def tracked_runs() -> Iterator[TrackedRun]:
     for path in home().glob("live/[!.]*"):
-        if found := read_held(path):
-            yield Live(UUID(path.name), found[0]["pid"], found[0]["recipe"], found[1])
+        content, locked = read_lock_file(path)
+        if content:
+            yield TrackedRun(UUID(path.name), content["pid"], content["recipe"], alive=locked)
 
 
-def close_run(client: "SyncPrefectClient", id: UUID, cancelled: bool = False) -> None:
-    """Give a run whose process has ended its true state, if it could not do so itself."""
+def runs_of_this_process() -> list[UUID]:
+    if not os.environ.get(TRACKING_VARIABLE):
+        return []
+    return [run.id for run in tracked_runs() if run.alive and run.pid == os.getpid()]
+
+
+def close_run(client: "SyncPrefectClient", run_id: UUID, cancelled: bool = False) -> None:
+    """Give an ended run and its tasks their final state, if its process could not, and stop tracking it."""
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
     from prefect.exceptions import ObjectNotFound
-    from prefect.states import Cancelled, Crashed, State
+    from prefect.states import Cancelled, Crashed
 
     with suppress(ObjectNotFound):
-        state = client.read_flow_run(id).state
+        state = client.read_flow_run(run_id).state
         cancelled = bool(state and (state.is_cancelling() or (cancelled and not state.is_completed())))
         if cancelled or not (state and state.is_final()):
-            ended: State = (
-                Cancelled(message="Cancelled.")
-                if cancelled
-                else Crashed(message="Its process was killed. The next run resumes its work.")
-            )
-            client.set_flow_run_state(id, ended, force=True)
-            # Until the server has stored what it last heard of the tasks.
-            time.sleep(1.5 * RECORD_EVERY_SECONDS)
-            for task in client.read_task_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[id]))):
+            final_state = Cancelled if cancelled else Crashed
+            message = "Cancelled." if cancelled else "Its process was killed. The next run resumes its work."
+            client.set_flow_run_state(run_id, final_state(message=message), force=True)
+            time.sleep(1.5 * RECORD_EVERY_SECONDS)  # until the server has stored the tasks' last states
+            this_run = FlowRunFilter(id=FlowRunFilterId(any_=[run_id]))
+            for task in client.read_task_runs(flow_run_filter=this_run):
                 if not (task.state and task.state.is_final()):
-                    client.set_task_run_state(task.id, Cancelled() if cancelled else Crashed(), force=True)
-    (home() / "live" / str(id)).unlink(missing_ok=True)
+                    client.set_task_run_state(task.id, final_state(), force=True)
+    untrack(run_id)

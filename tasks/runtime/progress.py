@@ -21,7 +21,8 @@ from lmcore.base.terminal import printable
 from tasks.runtime.artifacts import Artifact
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-LOG_EVERY_SECONDS, SHOW_EVERY_SECONDS = 15, 2
+LOG_EVERY_SECONDS = 15
+DASHBOARD_EVERY_SECONDS = 2
 Unit = Literal["bytes", "steps"]
 
 
@@ -35,16 +36,18 @@ class Bar:
         self.progress, self.title, self.total = progress, title, total
         self.done = 0
         self._id = progress.add_task(title, total=total, detail="")
-        self._logged = self._shown = time.monotonic()
+        self._logged_at = self._shown_at = time.monotonic()
 
     def advance(self, amount: int, detail: str = "") -> None:
         self.done += amount
         self.progress.update(self._id, completed=self.done, detail=detail)
-        if self.total and self.artifact and time.monotonic() - self._shown > SHOW_EVERY_SECONDS:
-            self._shown = time.monotonic()
+        if not self.total:
+            return
+        if self.artifact and time.monotonic() - self._shown_at > DASHBOARD_EVERY_SECONDS:
+            self._shown_at = time.monotonic()
             self.artifact.show_progress(self.done / self.total, f"{self.title} {detail}".rstrip())
-        if self.total and not console.is_terminal and time.monotonic() - self._logged > LOG_EVERY_SECONDS:
-            self._logged = time.monotonic()
+        if not console.is_terminal and time.monotonic() - self._logged_at > LOG_EVERY_SECONDS:
+            self._logged_at = time.monotonic()
             say(f"{self.title}: {self.done / self.total:.0%} {detail}".rstrip())
 
 
@@ -52,12 +55,13 @@ class Bar:
 def progress_bar(
     title: str, total: int | None = None, unit: Unit | None = None, artifact: Artifact | None = None
 ) -> Iterator[Bar]:
-    """With no total, a spinner."""
+    """Show a bar while the block runs, or a spinner if there is no total."""
     amount = DownloadColumn() if unit == "bytes" else MofNCompleteColumn()
+    columns = [BarColumn(), amount, TimeRemainingColumn()] if total else [TimeElapsedColumn()]
     with Progress(
         SpinnerColumn(),
         TextColumn("{task.description}", markup=False),
-        *((BarColumn(), amount, TimeRemainingColumn()) if total else (TimeElapsedColumn(),)),
+        *columns,
         TextColumn("{task.fields[detail]}", markup=False),
         console=console,
         transient=True,

@@ -1,0 +1,54 @@
+"""Every use of a Prefect name or message that its guides do not cover. Check these when upgrading Prefect.
+
+Each import is inside its function, because Prefect is slow to import and reads its settings when it does.
+"""
+
+from typing import Any
+
+FAILURE_PREFIX = "Flow run encountered an exception: "  # opens the message of a failed run's state
+
+
+def is_unreachable_error(error: Exception) -> bool:
+    """Return whether this is the RuntimeError with which a flow says that it cannot reach the server."""
+    return str(error).startswith("Failed to reach API")
+
+
+def create_server_app(with_dashboard: bool) -> Any:
+    """Return the server's ASGI app. `prefect server start` cannot take over an open socket."""
+    from prefect.server.api.server import create_app
+
+    return create_app(ephemeral=not with_dashboard)
+
+
+def execute_flow_run(flow: Any, flow_run: Any) -> None:
+    """Carry out, in this process, a run that the server has already created."""
+    from prefect.flow_engine import run_flow
+
+    run_flow(flow, flow_run=flow_run, return_type="state")
+
+
+def flush_logs_and_events(timeout_seconds: float) -> None:
+    """Wait for the logs and task states that Prefect sends in the background."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    APILogWorker.drain_all(timeout=timeout_seconds)
+    EventsWorker.drain_all(timeout=timeout_seconds)
+
+
+def flow_run_context() -> Any:
+    """Return the current run's context, with `client`, `flow_run` and `parameters`, or None outside a run."""
+    from prefect.context import FlowRunContext
+
+    context = FlowRunContext.get()
+    return context if context and context.flow_run else None
+
+
+def parameter_schema(flow: Any) -> dict[str, Any]:
+    """Return the JSON schema from which the dashboard draws a flow's form."""
+    return flow.parameters.model_dump_for_openapi()
+
+
+def wrapped_future(future: Any) -> Any:
+    """Return the concurrent or Dask future inside a Prefect future, which itself cannot be cancelled."""
+    return future.wrapped_future
