@@ -7,7 +7,8 @@ from lmcore.commands.init.held_out import TRAINING_WORD
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers.archives import decompressed
 from lmcore.sources.readers.formats import declares_lines
-from lmcore.sources.readers.json_layout import ONE_RECORD, Layout, find_layout
+from lmcore.sources.readers.json_layout import find_layout
+from lmcore.sources.readers.json_shapes import ONE_RECORD, Layout
 from lmcore.sources.readers.json_values import outline_of_file
 from lmcore.sources.readers.reading import opened
 from lmcore.sources.readers.records import Request, UnclearRecords, Unreadable
@@ -47,7 +48,7 @@ class Wrapper:
             return doubt.candidates[0], True
         if wanted == ONE_RECORD:
             wanted = sampled
-        return (None if self._layout(request) == wanted else wanted.place), wanted != sampled
+        return (None if self._layout(request) == wanted else wanted.path), wanted != sampled
 
     def _layout(self, request: Request) -> Layout | None:
         try:

@@ -23,7 +23,7 @@ READ_BYTES = 1 << 16
 
 @contextmanager
 def decompressed(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
-    """The content of `file`. Its first bytes decide, since names such as x.parquet.gzip mislead."""
+    """Open the content of `file`. Its first bytes tell the compression, since names such as x.parquet.gzip mislead."""
     start = file.read(10)
     file.seek(0)
     match = COMPRESSED_START.match(start)
@@ -38,9 +38,8 @@ def decompressed(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
     elif match["zstd"]:
         stream = zstd.ZstdFile(file, options={zstd.DecompressionParameter.window_log_max: 31})
     else:
-        stream = io.BufferedReader(
-            _Members(file, lzma.LZMADecompressor if match["xz"] else bz2.BZ2Decompressor)
-        )
+        decompressor = lzma.LZMADecompressor if match["xz"] else bz2.BZ2Decompressor
+        stream = io.BufferedReader(_Members(file, decompressor))
     try:
         with stream:
             yield stream
@@ -51,11 +50,13 @@ def decompressed(file: IO[bytes], name: str) -> Iterator[IO[bytes]]:
 
 
 class _Members(io.RawIOBase):
-    """lzma.open and bz2.open stop without a word at a later member that is damaged or padded."""
+    """Decompresses each member of an xz or bzip2 file. lzma.open and bz2.open stop silently at a damaged one."""
 
     def __init__(self, file: IO[bytes], decompressor: Callable[[], Any]) -> None:
-        self._file, self._new = file, decompressor
-        self._member, self._position = decompressor(), 0
+        self._file = file
+        self._decompressor = decompressor
+        self._member = decompressor()
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -67,7 +68,8 @@ class _Members(io.RawIOBase):
         target = offset + (self._position if whence == io.SEEK_CUR else 0)
         if target < self._position:
             self._file.seek(0)
-            self._member, self._position = self._new(), 0
+            self._member = self._decompressor()
+            self._position = 0
         while self._position < target and self.read(min(READ_BYTES, target - self._position)):
             pass
         return self._position
@@ -81,7 +83,7 @@ class _Members(io.RawIOBase):
                     if not (more := self._file.read(READ_BYTES)):
                         return 0
                     packed = more.lstrip(b"\0")
-                self._member = self._new()
+                self._member = self._decompressor()
             elif self._member.needs_input and not (packed := self._file.read(READ_BYTES)):
                 raise EOFError("it ends before its end mark")
             if data := self._member.decompress(packed, len(buffer)):

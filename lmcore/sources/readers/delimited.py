@@ -1,4 +1,7 @@
-"""CSV and TSV as spreadsheets and scripts save them. Every cell is text, exactly as typed."""
+"""CSV and TSV as spreadsheets and scripts save them. Every cell is text, exactly as typed.
+
+csv.Sniffer will not do: it finds no header below a title, and takes prose with commas for a table.
+"""
 
 import csv
 import itertools
@@ -59,8 +62,8 @@ def read(content: Content, request: Request) -> Iterator[Record | Broken]:
     # With one column, a comma is text: a spreadsheet that delimits by semicolons leaves it unquoted.
     delimiter = header.delimiter if len(names) > 1 else NO_DELIMITER
     # Typed by hand as "a, b", the spaces belong to the delimiter.
-    typed = [line for line in top[header.line - 1 :] if line.strip()][:2]
-    spaced = len(names) > 1 and all(line.count(delimiter + " ") >= len(names) - 1 for line in typed)
+    first_rows = [line for line in top[header.line - 1 :] if line.strip()][:2]
+    spaced = len(names) > 1 and all(line.count(delimiter + " ") >= len(names) - 1 for line in first_rows)
     body = itertools.chain(top[header.line :], lines)
     for row in _rows(body, header.line + 1, delimiter, request.quotes, spaced, len(names)):
         if isinstance(row, Broken):
@@ -74,35 +77,39 @@ def read(content: Content, request: Request) -> Iterator[Record | Broken]:
         elif len(names) > 1 and cells[-1] in names and sorted(cells) == sorted(names):
             names = cells  # files joined with cat repeat their header
         elif any(names[len(cells) :]) or any(cells[len(names) :]):
-            unquoted = f". A cell that holds {delimiter!r} or a line break needs double quotes around it"
-            cause = (
-                unquoted if len(cells) > len(names) else ", so it is cut short or a line break is not quoted"
-            )
+            cause = ", so it is cut short or a line break is not quoted"
+            if len(cells) > len(names):
+                cause = f". A cell that holds {delimiter!r} or a line break needs double quotes around it"
             yield Broken(line, f"the row has {len(cells)} cells but the header has {len(names)}{cause}")
         else:
             yield Record(line, dict(zip(names, cells, strict=False)))
 
 
 def find_header(top: Sequence[str], request: Request) -> Header | None:
-    """The first line that names the fields asked for, under the delimiter that gives it most columns."""
+    """Return the first line that names the fields, split by the delimiter that gives it the most columns."""
     if not request.fields:
         return _likely_header(top, request)
-    needed = any if request.whole_rows else all
     filled = [(number, line) for number, line in enumerate(top, 1) if line.strip(DELIMITERS + " \n")]
-    for place in range(len(filled)):
-        found = [
-            header
-            for number, line in filled[place : place + 2]  # a title may hold the field's name too
-            for header in (Header(number, one, _cells(line, one)) for one in _delimiters(request))
-            if needed(matching(field, header.names) for field in request.fields)
-            and (number == filled[place][0] or _all_names(header.names))
-        ]
-        if found and found[0].line == filled[place][0]:
-            header = max(found, key=lambda one: (len(one.names), request.fields[0] in one.names))
-            # Full rows above it mean that this is a row of data which happens to hold the field's name.
-            above = [sum(map(bool, _cells(line, header.delimiter))) for _, line in filled[:place]]
-            return None if sum(width >= len(header.names) for width in above) > 2 else header
+    for index, (number, line) in enumerate(filled):
+        if not (headers := _as_headers(number, line, request)):
+            continue
+        # A title may hold the field's name too, so the next line competes if it is all names.
+        if index + 1 < len(filled):
+            headers += [
+                header for header in _as_headers(*filled[index + 1], request) if _all_names(header.names)
+            ]
+        best = max(headers, key=lambda header: (len(header.names), request.fields[0] in header.names))
+        # Full rows above it mean that this is a row of data which happens to hold the field's name.
+        widths = [sum(map(bool, _cells(above, best.delimiter))) for _, above in filled[:index]]
+        return None if sum(width >= len(best.names) for width in widths) > 2 else best
     return None
+
+
+def _as_headers(number: int, line: str, request: Request) -> list[Header]:
+    """Split a line by each delimiter, and return the results that name the fields."""
+    needed = any if request.whole_rows else all
+    headers = [Header(number, delimiter, _cells(line, delimiter)) for delimiter in _delimiters(request)]
+    return [header for header in headers if needed(matching(field, header.names) for field in request.fields)]
 
 
 def is_table(start: str, request: Request) -> bool:
@@ -120,9 +127,8 @@ def is_table(start: str, request: Request) -> bool:
         return False
     if header.delimiter != "\t" and header.delimiter + " " in top[header.line - 1]:
         return False
-    rows = _rows(
-        (line[:HEADER_CHARS] + "\n" for line in top[header.line :]), 1, header.delimiter, request.quotes
-    )
+    body = (line[:HEADER_CHARS] + "\n" for line in top[header.line :])
+    rows = _rows(body, 1, header.delimiter, request.quotes)
     widths = [len(row.value) for row in rows if isinstance(row, Record) and any(map(str.strip, row.value))]
     return len(widths) >= (1 if request.fields else 3) and set(widths) == {len(header.names)}
 
@@ -136,29 +142,25 @@ def _delimiters(request: Request) -> str:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(
-        csv.reader([line[:HEADER_CHARS].rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []
-    )
+    line = line[:HEADER_CHARS].rstrip("\n")
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def _likely_header(top: Sequence[str], request: Request) -> Header | None:
-    """With no name to look for: the first row as wide as most rows, under the delimiter they agree on."""
+    """Guess the header with no name to look for: the first row as wide as most, by the delimiter they agree on."""
     first = _cells(next((line for line in top if line.strip()), ""), NO_DELIMITER)
     if first and fold(first[0]) in USUAL_TEXT_NAMES:
         return find_header(top, replace(request, fields=(first[0],)))
     best, best_score = None, (False, 0, 0)
     for delimiter in _delimiters(request):
-        rows = [
-            row
-            for row in _rows((line[:HEADER_CHARS] for line in top), 1, delimiter, request.quotes)
-            if not isinstance(row, Broken) and any(row[1])
-        ]
+        items = _rows((line[:HEADER_CHARS] for line in top), 1, delimiter, request.quotes)
+        rows = [row for row in items if isinstance(row, Record) and any(row.value)]
         widths = Counter(len(cells) for _, cells in rows)
         for width, count in widths.items():
             score = (width > 1 and count * 2 >= len(rows), count, width)
             if score > best_score:
-                wide = [row for row in rows if len(row[1]) == width]
-                line, cells = next((row for row in wide if sum(map(bool, row[1])) > 1), wide[0])
+                wide = [row for row in rows if len(row.value) == width]
+                line, cells = next((row for row in wide if sum(map(bool, row.value)) > 1), wide[0])
                 best, best_score = Header(line, delimiter, cells), score
     return best
 
@@ -178,50 +180,54 @@ def _no_header(top: Sequence[str], request: Request) -> str:
 def _rows(
     lines: Iterable[str], line: int, delimiter: str, quotes: Quotes, spaced: bool = False, width: int = 0
 ) -> Iterator[Record | Broken]:
+    """Parse lines into lists of cells, and go on after a row whose quoting is broken."""
     source = iter(lines)
-    taken: list[str] = []  # the lines of the row being parsed
-    again: list[str] = []  # last first
+    row_lines: list[str] = []  # the lines of the row being parsed
+    pushed_back: list[str] = []  # lines to parse again, last first
 
     def feed() -> Iterator[str]:
         size = 0
-        while text := (again.pop() if again else next(source, "")):
-            size = size + len(text) if taken else len(text)
-            taken.append(text)
+        while text := (pushed_back.pop() if pushed_back else next(source, "")):
+            size = size + len(text) if row_lines else len(text)
+            row_lines.append(text)
             if size > MAX_RECORD_BYTES:
                 raise Unreadable(f"{TOO_LARGE}, or a double quote is never closed", line)
             if quotes == "backslash" and "\\" in text:
-                text = _unescape(text, delimiter, spaced, inside_cell=len(taken) > 1)
+                text = _unescape(text, delimiter, spaced, inside_cell=len(row_lines) > 1)
             yield text
 
-    dialect: dict[str, Any] = {
-        "delimiter": delimiter,
-        "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        "skipinitialspace": spaced,
-    }
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
     while True:
         try:
-            for cells in csv.reader(feed(), strict=True, **dialect):
-                if delimiter == "\t" and len(taken) > 1 and _are_whole_rows(taken, width or len(cells)):
+            reader = csv.reader(
+                feed(), delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True
+            )
+            for cells in reader:
+                if (
+                    delimiter == "\t"
+                    and len(row_lines) > 1
+                    and _are_whole_rows(row_lines, width or len(cells))
+                ):
                     raise csv.Error
                 yield Record(line, cells)
-                line += len(taken)
-                taken.clear()
+                line += len(row_lines)
+                row_lines.clear()
             return
         except csv.Error:
-            escaped = '\\"' in taken[0] and quotes is True
-            way_out = (
-                'are written \\" inside cells, set `quotes: backslash`'
-                if escaped
-                else "are ordinary characters, set `quotes: false`"
-            )
-            quoting_fault = (
-                f"a double quote is not closed, or text follows it. If this file's quotes {way_out}"
-            )
-            yield Broken(line, UNDECODABLE if BAD_CHARACTER in taken[0] else quoting_fault)
+            yield Broken(line, _quoting_fault(row_lines[0], quotes))
             # An open quote swallows the rows after it, and they are not broken.
-            again += reversed(taken[1:])
-            taken.clear()
+            pushed_back += reversed(row_lines[1:])
+            row_lines.clear()
             line += 1
+
+
+def _quoting_fault(line: str, quotes: Quotes) -> str:
+    if BAD_CHARACTER in line:
+        return UNDECODABLE
+    way_out = "are ordinary characters, set `quotes: false`"
+    if quotes is True and '\\"' in line:
+        way_out = 'are written \\" inside cells, set `quotes: backslash`'
+    return f"a double quote is not closed, or text follows it. If this file's quotes {way_out}"
 
 
 def _are_whole_rows(lines: Sequence[str], width: int) -> bool:
@@ -240,4 +246,4 @@ def _unescape(line: str, delimiter: str, spaced: bool, inside_cell: bool) -> str
         return _unescape('"' + line, delimiter, spaced, inside_cell=False)[1:]
     spaces = " *" if spaced else ""
     quoted_cell = rf'(?s)(?:^|(?<={re.escape(delimiter)})){spaces}"(?:[^"\\]+|\\.|"")*+"?'
-    return re.sub(quoted_cell, lambda cell: ESCAPE.sub(lambda one: UNESCAPED[one[0]], cell[0]), line)
+    return re.sub(quoted_cell, lambda cell: ESCAPE.sub(lambda escape: UNESCAPED[escape[0]], cell[0]), line)

@@ -1,7 +1,7 @@
 """Getting a document's text out of a record's fields."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, product
 from typing import Any
 
 from lmcore.base.errors import quoted_names
@@ -21,17 +21,18 @@ SAMPLE_ITEMS = 32  # of a list, to tell what its items are like
 
 
 def fold(name: str) -> str:
+    """Normalize a field's name, so that letter case, spaces and underscores do not matter."""
     return " ".join(name.replace("\ufeff", "").replace("_", " ").split()).casefold()
 
 
 def matching(wanted: str, names: Iterable[str]) -> list[str]:
-    """The names that spell `wanted`: exactly if any does, else apart from letter case and spaces."""
+    """Return the names that equal `wanted`, or if none does, those that equal it after `fold`."""
     names = list(names)
     return [name for name in names if name == wanted] or [n for n in names if fold(n) == fold(wanted)]
 
 
 def lookup(record: Mapping[str, Any], field: str) -> Any:
-    """A field's value, or MISSING. A dot leads into a nested record unless a key holds it."""
+    """Return a field's value, or MISSING. A dot leads into a nested record, unless it is part of a key."""
     if field in record:
         return record[field]
     if len(names := matching(field, record)) == 1:
@@ -41,7 +42,7 @@ def lookup(record: Mapping[str, Any], field: str) -> Any:
     if nested is None:
         return None
     if isinstance(nested, list):
-        return _of_each(nested, inner)
+        return _lookup_each(nested, inner)
     return lookup(nested, inner) if isinstance(nested, Mapping) else MISSING
 
 
@@ -49,35 +50,46 @@ def fields_present(record: Mapping[str, Any], fields: Sequence[str]) -> list[str
     return [field for field in fields if lookup(record, field) is not MISSING]
 
 
-def _of_each(items: list[Any], field: str) -> Any:
-    """The field of each item that has it, as in messages.content. MISSING if no item has it."""
+def split_field(record: Mapping[str, Any], field: str) -> tuple[str, str] | None:
+    """Return the key of `record` that a dotted field starts with, and the rest of the field."""
+    if field in record:
+        return field, ""
+    outer, _, inner = field.partition(".")
+    for name, rest in ((field, ""), (outer, inner)):
+        if len(keys := matching(name, record)) == 1:
+            return keys[0], rest
+    return None
+
+
+def _lookup_each(items: list[Any], field: str) -> Any:
+    """Return the field of each item that has it, as in messages.content, or MISSING if none has."""
     items = [item for item in items if item is not None]
     if items and not any(isinstance(item, Mapping) for item in items):
         return MISSING
-    found = [_of_item(item, field) for item in items]
-    if found and all(one is MISSING for one in found):
+    values = [_lookup_item(item, field) for item in items]
+    if values and all(value is MISSING for value in values):
         return MISSING
-    values: list[Any] = []
-    for one in found:
-        if isinstance(one, list):
-            values += one
-        elif one is not MISSING and one is not None:
-            values.append(one)
-    return values
+    flat: list[Any] = []
+    for value in values:
+        if isinstance(value, list):
+            flat += value
+        elif value is not MISSING and value is not None:
+            flat.append(value)
+    return flat
 
 
-def _of_item(item: Any, field: str) -> Any:
+def _lookup_item(item: Any, field: str) -> Any:
     if not isinstance(item, Mapping):
         return item
-    found = lookup(item, field)
-    if found is MISSING and field.endswith(".text"):
+    value = lookup(item, field)
+    if value is MISSING and field.endswith(".text"):
         # Among turns that are made of typed parts, a turn of plain text is often just a string.
         plain = lookup(item, field.removesuffix(".text"))
         return plain if isinstance(plain, str) else MISSING
-    if isinstance(found, list) and are_typed_parts(found):
-        texts = _of_each(found, "text")
+    if isinstance(value, list) and are_typed_parts(value):
+        texts = _lookup_each(value, "text")
         return None if texts is MISSING else texts
-    return found
+    return value
 
 
 def are_typed_parts(items: list[Any]) -> bool:
@@ -86,8 +98,8 @@ def are_typed_parts(items: list[Any]) -> bool:
     return bool(parts) and all(isinstance(part, Mapping) and "type" in part for part in parts)
 
 
-def merged(items: list[Any]) -> dict[str, Any]:
-    """One object with all the fields that the first objects of a list have, each with a value if any has one."""
+def merge_items(items: list[Any]) -> dict[str, Any]:
+    """Merge the first objects of a list into one that has all their fields. It is empty if there are none."""
     fields: dict[str, Any] = {}
     for item in items[:SAMPLE_ITEMS]:
         if isinstance(item, Mapping):
@@ -98,22 +110,22 @@ def merged(items: list[Any]) -> dict[str, Any]:
 def field_names(record: Mapping[str, Any], depth: int = 3) -> list[str]:
     names = []
     for name, value in record.items():
-        value = merged(value) if isinstance(value, list) else value
+        value = merge_items(value) if isinstance(value, list) else value
         nested = field_names(value, depth - 1) if depth and isinstance(value, Mapping) else []
         names += [f"{name}.{inner}" for inner in nested] or [name]
     return names
 
 
-def no_such_field(field: str, found: Sequence[str]) -> str:
-    if any(BAD_CHARACTER in name for name in found):
+def no_such_field(field: str, names: Sequence[str]) -> str:
+    if any(BAD_CHARACTER in name for name in names):
         return UNDECODABLE
-    return f"there is no field {field!r}. Fields found: {quoted_names(found)}. Name the right one in `text`"
+    return f"there is no field {field!r}. Fields found: {quoted_names(names)}. Name the right one in `text`"
 
 
 def _not_in_record(field: str, record: Mapping[str, Any]) -> str:
     reason = no_such_field(field, field_names(record))
     for name, value in record.items():
-        if isinstance(value, list) and lookup(merged(value), field) is not MISSING:
+        if isinstance(value, list) and lookup(merge_items(value), field) is not MISSING:
             return f"{reason}, or set `records: {name}` if each item of that list is a document"
     return reason
 
@@ -124,31 +136,30 @@ def _values(record: Mapping[str, Any], fields: Sequence[str]) -> list[tuple[str,
         return [(fields[0], lookup(record, fields[0]))]
     values: list[tuple[str, Any]] = []
     for outer, group in groupby(fields, lambda field: field.rpartition(".")[0]):
-        found = [(field, lookup(record, field)) for field in group]
-        items = lookup(record, outer) if outer and len(found) > 1 else None
-        if isinstance(items, list) and merged(items):
-            present = [field for field, value in found if isinstance(value, list)]
-            values += [pair for pair in found if pair[0] not in present]
-            each = (
-                (field, _of_each([item], field.rpartition(".")[2])) for item in items for field in present
-            )
-            values += [pair for pair in each if pair[1] is not MISSING]
-        else:
-            values += found
+        pairs = [(field, lookup(record, field)) for field in group]
+        items = lookup(record, outer) if outer and len(pairs) > 1 else None
+        if not (isinstance(items, list) and merge_items(items)):
+            values += pairs
+            continue
+        listed = [field for field, value in pairs if isinstance(value, list)]
+        values += [(field, value) for field, value in pairs if field not in listed]
+        for item, field in product(items, listed):
+            if (value := _lookup_each([item], field.rpartition(".")[2])) is not MISSING:
+                values.append((field, value))
     return values
 
 
 def document_text(record: Record, fields: Sequence[str]) -> bytes | Broken:
-    """The record's text as UTF-8. Several fields, or a list of lines, are joined with line breaks."""
+    """Return the record's text as UTF-8. Several fields, or a list of lines, are joined with line breaks."""
     line, value = record
     pieces: list[Any] = []
     if isinstance(value, dict):
-        for field, found in _values(value, fields):
-            if found is MISSING:
+        for field, content in _values(value, fields):
+            if content is MISSING:
                 return Broken(line, _not_in_record(field, value))
-            if (not found and isinstance(found, str | bytes | None)) or found != found:  # pandas' null is NaN
-                continue
-            for piece in found if isinstance(found, list) else [found]:
+            if (not content and isinstance(content, str | bytes | None)) or content != content:
+                continue  # null, which pandas writes as NaN
+            for piece in content if isinstance(content, list) else [content]:
                 if not isinstance(piece, str | bytes | None):
                     return Broken(line, _not_text(field, piece))
                 pieces.append(piece or "")
@@ -174,7 +185,7 @@ def _not_text(field: str, value: object) -> str:
 
 
 def metadata_text(record: Record, field: str) -> str | None:
-    """As text, since a field's type may change from one record to the next."""
+    """Return a field as text, since its type may change from one record to the next."""
     value = lookup(record.value, field) if isinstance(record.value, dict) else None
     if value is MISSING or isinstance(value, dict | list | None) or value == "":
         return None

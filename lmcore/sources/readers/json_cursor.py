@@ -21,7 +21,7 @@ class Cursor:
         self.line = 1
 
     def peek(self) -> str:
-        """The next character that is not a space, or nothing at the end of the file."""
+        """Return the next character that is not a space, or an empty string at the end of the file."""
         while not (match := NOT_SPACE.search(self.text, self.position)):
             self._advance(len(self.text))
             if not self._extend():
@@ -29,36 +29,36 @@ class Cursor:
         self._advance(match.start())
         return match[0]
 
-    def take(self, expected: str) -> None:
-        if (found := self.peek()) != expected:
-            problem = f"expected {expected!r} but found {found!r}" if found else "the file is cut short"
+    def expect(self, expected: str) -> None:
+        if (actual := self.peek()) != expected:
+            problem = f"expected {expected!r} but found {actual!r}" if actual else "the file is cut short"
             raise Unreadable(f"it is not valid JSON ({problem})", self.line)
         self.position += 1
 
     def items(self) -> Iterator[int]:
         """Stop at each item of the array that starts here. The caller reads the item."""
-        self.take("[")
+        self.expect("[")
         number = 0
         while self.peek() != "]":
             yield number
             number += 1
             if self.peek() != "]":
-                self.take(",")
-        self.take("]")
+                self.expect(",")
+        self.expect("]")
 
     def members(self) -> Iterator[str]:
         """Yield each key of the object that starts here. The caller reads the key's value."""
-        self.take("{")
+        self.expect("{")
         while (start := self.peek()) != "}":
             if start != '"':
-                self.take('"')
+                self.expect('"')
             _, key = self.value()
-            self.take(":")
+            self.expect(":")
             self.peek()
             yield key
             if self.peek() != "}":
-                self.take(",")
-        self.take("}")
+                self.expect(",")
+        self.expect("}")
 
     def entries(self) -> Iterator[int | str]:
         return self.members() if self.peek() == "{" else self.items()
@@ -81,7 +81,7 @@ class Cursor:
         return value
 
     def value(self) -> tuple[int, Any]:
-        """The value that starts here, and its line."""
+        """Read the value that starts here, and return its line and the value."""
         while True:
             try:
                 value, end = DECODER.raw_decode(self.text, self.position)
@@ -106,15 +106,15 @@ class Cursor:
         self.position = position
 
     def _extend(self) -> bool:
-        """Double what is held, so that parsing a long value again and again stays linear."""
-        held = len(self.text) - self.position
-        if held > MAX_RECORD_BYTES:
+        """Double the unread text, so that parsing a long value again and again stays linear."""
+        unread = len(self.text) - self.position
+        if unread > MAX_RECORD_BYTES:
             raise Unreadable(TOO_LARGE, self.line)
         pieces, added = [], 0
         for chunk in self.chunks:
             pieces.append(chunk)
             added += len(chunk)
-            if added > min(held, MAX_RECORD_BYTES - held):
+            if added > min(unread, MAX_RECORD_BYTES - unread):
                 break
         if added:
             self.text, self.position = "".join([self.text[self.position :], *pieces]), 0

@@ -8,17 +8,17 @@ from itertools import zip_longest
 from typing import IO, Any
 
 from lmcore.base.errors import quoted_names
-from lmcore.sources.readers.fields import SAMPLE_ITEMS
+from lmcore.sources.readers.fields import SAMPLE_ITEMS, split_field
 from lmcore.sources.readers.json_cursor import Cursor
-from lmcore.sources.readers.json_layout import MAX_DEPTH, Layout, Sample
-from lmcore.sources.readers.nesting import Keys, as_record, first_step, no_records_at, spelled_prefix
+from lmcore.sources.readers.json_shapes import MAX_DEPTH, JsonObject, Layout, ListOutline
+from lmcore.sources.readers.nesting import Keys, as_record, field_prefix, no_records_at
 from lmcore.sources.readers.records import BATCH_BYTES, Broken, Record, Request, Unreadable
 
 OUTLINE_KEYS = 1000  # of an object; and as many cells of a row, or names of columns
 OUTLINE_CHARS = 1000  # of a string
 
 
-def read_outline(cursor: Cursor, into: dict[str, Any]) -> None:
+def read_outline(cursor: Cursor, into: JsonObject) -> None:
     """Read an object of any size, and keep the start of each part in `into`, even if its syntax then fails."""
     try:
         _outline(cursor, into, OUTLINE_KEYS, 0)
@@ -26,41 +26,41 @@ def read_outline(cursor: Cursor, into: dict[str, Any]) -> None:
         raise Unreadable("the JSON is nested too deeply", cursor.line) from None
 
 
-def _outline(cursor: Cursor, into: dict[str, Any] | Sample, most: int, depth: int) -> None:
+def _outline(cursor: Cursor, into: JsonObject | ListOutline, max_entries: int, depth: int) -> None:
     for number, key in enumerate(cursor.entries()):
-        if isinstance(into, Sample):
+        if isinstance(into, ListOutline):
             into.length += 1
-        if number >= most:
+        if number >= max_entries:
             cursor.skip()
             continue
         start = cursor.peek()
         value: Any
         if start in ("{", "["):
-            value = {} if start == "{" else Sample()
+            value = {} if start == "{" else ListOutline()
         else:
             value = cursor.value()[1]
             value = value[:OUTLINE_CHARS] if isinstance(value, str) else value
-        if isinstance(into, Sample):
+        if isinstance(into, ListOutline):
             into.append(value)
         else:
             into[str(key)] = value
-        if isinstance(value, dict | Sample):
-            inner_most = OUTLINE_KEYS if start == "{" or key == "columns" else SAMPLE_ITEMS
-            _outline(cursor, value, inner_most if depth < 2 * MAX_DEPTH else 0, depth + 1)
+        if isinstance(value, dict | ListOutline):
+            inner_limit = OUTLINE_KEYS if start == "{" or key == "columns" else SAMPLE_ITEMS
+            _outline(cursor, value, inner_limit if depth < 2 * MAX_DEPTH else 0, depth + 1)
 
 
 def read(cursor: Cursor, layout: Layout, request: Request) -> Iterator[Record | Broken]:
-    prefix = spelled_prefix(layout.keys, request)
-    for miss in _arrive(cursor, layout.keys):
-        if miss:
-            yield miss
+    prefix = field_prefix(layout.keys, request)
+    for broken in _seek(cursor, layout.keys):
+        if broken:
+            yield broken
             continue
         rows = _from_columns(cursor, layout, request) if layout.kind == "columns" else _rows(cursor, layout)
         for row in rows:
             yield row if isinstance(row, Broken) else as_record(row.line, row.value, request, prefix)
 
 
-def _arrive(cursor: Cursor, keys: Keys) -> Iterator[Broken | None]:
+def _seek(cursor: Cursor, keys: Keys) -> Iterator[Broken | None]:
     """Yield None with the cursor at each list or object that `keys` lead to, or say why they lead nowhere."""
     start = cursor.peek()
     if start not in ("{", "["):
@@ -71,17 +71,18 @@ def _arrive(cursor: Cursor, keys: Keys) -> Iterator[Broken | None]:
         yield None
     elif start == "[":
         for _ in cursor.items():
-            yield from _arrive(cursor, keys)
+            yield from _seek(cursor, keys)
     else:
-        line, found = cursor.line, {}
+        line = cursor.line
+        seen = {}
         for key in cursor.members():
-            found[key] = True
+            seen[key] = True
             if key == keys[0]:
-                yield from _arrive(cursor, keys[1:])
+                yield from _seek(cursor, keys[1:])
             else:
                 cursor.skip()
-        if keys[0] not in found:
-            yield Broken(line, no_records_at(keys[0], found))
+        if keys[0] not in seen:
+            yield Broken(line, no_records_at(keys[0], seen))
 
 
 def _rows(cursor: Cursor, layout: Layout) -> Iterator[Record | Broken]:
@@ -96,10 +97,10 @@ def _rows(cursor: Cursor, layout: Layout) -> Iterator[Record | Broken]:
 
 
 def _from_columns(cursor: Cursor, layout: Layout, request: Request) -> Iterator[Record]:
-    """A row's cells lie far apart, so each column goes to a temporary file, and those are read side by side."""
-    prefix = ".".join(spelled_prefix(layout.keys, request)) + "."
+    """Yield the rows of a table of columns. A row's cells lie far apart, so each column goes to a temporary file."""
+    prefix = ".".join(field_prefix(layout.keys, request)) + "."
     steps = [
-        first_step(dict.fromkeys(layout.names), field.removeprefix(prefix))
+        split_field(dict.fromkeys(layout.names), field.removeprefix(prefix))
         for field in (*request.fields, *request.metadata)
     ]
     wanted = [step[0] for step in steps if step]

@@ -1,12 +1,12 @@
 """A JSON array, objects spread over several lines, or one object that holds the records."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from lmcore.sources.readers import json_lines, json_tables
 from lmcore.sources.readers.formats import declares_lines
 from lmcore.sources.readers.json_cursor import Cursor
-from lmcore.sources.readers.json_layout import ONE_RECORD, find_layout
+from lmcore.sources.readers.json_layout import find_layout
+from lmcore.sources.readers.json_shapes import ONE_RECORD, JsonObject
 from lmcore.sources.readers.nesting import as_record, not_an_object, unnest
 from lmcore.sources.readers.records import Broken, Item, Record, Request, Unreadable
 from lmcore.sources.readers.streams import Content
@@ -21,7 +21,7 @@ def read(content: Content, request: Request) -> Iterator[Item]:
     is_line = content.is_one_line and declares_lines(content.name, request)
     line = cursor.line
     whole = cursor.buffered_value()
-    outline: dict[str, Any] = whole or {}
+    outline: JsonObject = whole or {}
     try:
         if whole is None:
             json_tables.read_outline(cursor, outline)
@@ -44,17 +44,17 @@ def read(content: Content, request: Request) -> Iterator[Item]:
         yield from unnest(top_level_values(Cursor(content.text(request.encoding)), request), request)
 
 
-def outline_of_file(chunks: Iterable[str]) -> dict[str, Any] | None:
+def outline_of_file(chunks: Iterable[str]) -> JsonObject | None:
     """Return the outline of a file that is one object, and None for any other file."""
     cursor = Cursor(chunks)
     if cursor.peek() != "{":
         return None
-    outline: dict[str, Any] = {}
+    outline: JsonObject = {}
     json_tables.read_outline(cursor, outline)
     return None if cursor.peek() else outline
 
 
-def _holds_records(outline: dict[str, Any], request: Request, is_line: bool) -> bool:
+def _holds_records(outline: JsonObject, request: Request, is_line: bool) -> bool:
     try:
         return find_layout(outline, request, is_line) != ONE_RECORD
     except Unreadable:
