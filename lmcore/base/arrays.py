@@ -15,10 +15,12 @@ class Ragged(NamedTuple):
 
 
 def single(column: pa.ChunkedArray) -> pa.Array:
+    """Return a column as one array, copying only if it has several chunks."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def string_bytes(text: pa.LargeStringArray | pa.LargeBinaryArray) -> Ragged:
+    """Return each string's bytes."""
     _, offset_buffer, data = text.buffers()
     if not len(text):
         return Ragged(np.zeros(1, np.int64), np.zeros(0, np.uint8))
@@ -33,11 +35,12 @@ def list_values(column: pa.ChunkedArray) -> Ragged:
 
 
 def offsets_of(lengths: "np.typing.ArrayLike") -> np.ndarray:
+    """Return where each of these rows starts, and then where the last one ends."""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
 
 
 def code_points(utf8: np.ndarray) -> np.ndarray:
-    """ASCII is its own code points, and comes back as it is."""
+    """Decode UTF-8 into code points. ASCII is returned as it is, still as uint8."""
     if utf8.max(initial=0) < 0x80:
         return utf8
     return np.frombuffer(str(utf8.data, "utf-8").encode("utf-32-le"), "<u4")

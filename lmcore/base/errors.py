@@ -5,18 +5,14 @@ import errno
 from collections.abc import Iterable
 
 from lmcore.base.redaction import redact
+from lmcore.base.urls import is_url
 
+# What a message about a damaged file advises.
 MENDING = "`lmcore prepare` rebuilds the current version's files, but not an older one's."
 
-LASTING_ERRORS = {
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EROFS,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-}
+PERMANENT_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG}
 # Not FileExistsError, which os.makedirs also raises when it fails to look at a folder that is there.
-LASTING_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 # When a connection fails, the clients under fsspec raise errors of their own that are no OSError.
 STORAGE_CLIENTS = ("botocore", "aiobotocore", "aiohttp", "httpx", "httpx2", "httpcore")
 
@@ -61,23 +57,23 @@ def is_storage_client_error(error: BaseException) -> bool:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether an error is the kind that trying again can get past."""
+    """Return whether trying again may get past this error."""
     if isinstance(error, OSError):
-        return not isinstance(error, LASTING_KINDS) and error.errno not in LASTING_ERRORS
+        return not isinstance(error, PERMANENT_ERRORS) and error.errno not in PERMANENT_ERRNOS
     return is_storage_client_error(error)
 
 
 def is_decoding_error(error: BaseException) -> bool:
-    """Arrow reports damaged content as a bare OSError. One from the storage below has a number or a subclass."""
+    """Return whether Arrow found damaged content. An I/O error would have an errno or be a subclass."""
     return type(error) is OSError and error.errno is None
 
 
-def unknown(kind: str, found: object, known: Iterable[str]) -> str:
-    """Word the refusal of a name: the nearest known one, then all of them."""
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Return the message for an unknown name, with the nearest known one and then all of them."""
     names = list(known)
-    nearest = difflib.get_close_matches(str(found), names, n=1)
+    nearest = difflib.get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return f"unknown {kind} {found!r}.{hint} Known: {', '.join(names) or 'none'}."
+    return f"unknown {kind} {name!r}.{hint} Known: {', '.join(names) or 'none'}."
 
 
 def quoted_names(names: Iterable[object], limit: int = 20) -> str:
@@ -88,9 +84,8 @@ def quoted_names(names: Iterable[object], limit: int = 20) -> str:
 
 
 def matches_nothing(path: str) -> str:
-    return f"The path {path} matches no file." + " Relative paths start at the recipe's folder." * (
-        "://" not in path
-    )
+    hint = "" if is_url(path) else " Relative paths start at the recipe's folder."
+    return f"The path {path} matches no file.{hint}"
 
 
 def needs_extra(what: str, extra: str) -> str:

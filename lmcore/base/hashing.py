@@ -9,7 +9,7 @@ READ_BYTES = 1 << 20
 
 
 def digest(*values: object) -> str:
-    """A 128-bit key for JSON values; the order of a mapping's keys does not matter."""
+    """Return a 128-bit hash of JSON values. The order of a mapping's keys does not matter."""
     return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 

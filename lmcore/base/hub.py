@@ -1,19 +1,19 @@
 """Fetching files from the Hugging Face hub."""
 
-import errno
 from collections.abc import Sequence
 from pathlib import Path
 
-from lmcore.base.errors import InputError
+from lmcore.base.errors import InputError, UnavailableError
 from lmcore.base.settings import HUB_NAME
 
 MODEL_FILES = ("*.json", "*.jinja", "merges.txt")
-SAFETENSORS, PICKLED_WEIGHTS = "*.safetensors", "pytorch_model*.bin"
+SAFETENSORS = "*.safetensors"
+PICKLED_WEIGHTS = "pytorch_model*.bin"
 TIMEOUT_SECONDS = 10
 
 
 def hub_folder(name: str, patterns: Sequence[str], kind: str, revision: str | None = None) -> Path:
-    """The local folder of a repository's files that match `patterns`."""
+    """Download a repository's files that match `patterns`, and return their folder. `kind` is for messages."""
     if not HUB_NAME.fullmatch(name):
         raise InputError(f"There is no {kind} at {name}: no such folder.")
     from huggingface_hub import snapshot_download
@@ -26,10 +26,10 @@ def hub_folder(name: str, patterns: Sequence[str], kind: str, revision: str | No
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         status = getattr(getattr(error, "response", None), "status_code", None)
         if revision and status not in (401, 403, 404):  # it was there, so this is worth another try
-            raise OSError(errno.EHOSTUNREACH, f"Cannot fetch {name} from the hub now ({cause})") from None
-        at = f" (revision {revision})" if revision else ""
+            raise UnavailableError(f"Cannot fetch {name} from the hub now ({cause})") from None
+        at_revision = f" (revision {revision})" if revision else ""
         raise InputError(
-            f"There is no {kind} at {name!r}{at}: no such folder, and the hub did not provide it ({cause})"
+            f"There is no {kind} at {name!r}{at_revision}: no such folder, and the hub did not provide it ({cause})"
         ) from None
 
 

@@ -4,10 +4,12 @@ import itertools
 import os
 import re
 
+from lmcore.base.urls import is_web
+
 SECRET_NAME = re.compile(
     r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|AUTH|CREDENTIALS?|SAS)(_|$)", re.IGNORECASE
 )
-SHORTEST_SECRET = 8  # a shorter value, such as "true", would blank out ordinary words
+MIN_SECRET_CHARS = 8  # a shorter value, such as "true", would blank out ordinary words
 USER_IN_URL = re.compile(r"(?<=://)[^/\s?]+@")
 # Off the web, a ? with no = after it is part of a glob.
 QUERY_IN_URL = re.compile(r"(https?://[^\s?'\"]+|://[^\s?'\"]+(?=\?[^\s'\",]*=))\?([^\s'\",]*[^\s'\",.:\]}])")
@@ -15,8 +17,9 @@ BARE_URL_IN_LIST = re.compile(r"([\[,]\s*|:\s+)(\w+://(?:\$\{\w+\}|[^\s,\]}])+)"
 
 
 def secrets() -> list[str]:
-    named = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
-    return [value for value in named if len(value) >= SHORTEST_SECRET and not os.path.exists(value)]
+    """Return the values of the environment variables that are named like credentials, paths aside."""
+    values = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
+    return [value for value in values if len(value) >= MIN_SECRET_CHARS and not os.path.exists(value)]
 
 
 def hide(text: str, values: list[str]) -> str:
@@ -26,6 +29,7 @@ def hide(text: str, values: list[str]) -> str:
 
 
 def redact(message: str) -> str:
+    """Replace secrets, and each URL's user and query, with ***."""
     message = hide(message, secrets())
     return QUERY_IN_URL.sub(r"\1?***", USER_IN_URL.sub("***@", message))
 
@@ -36,7 +40,7 @@ def without_user(url: str) -> str:
 
 def public_url(url: str) -> str:
     """Return the part of a URL that may be stored. On the web, a query is often a credential."""
-    if not url.startswith(("http://", "https://")):
+    if not is_web(url):
         return without_user(url)
     return hide(without_user(url).partition("?")[0], secrets())
 

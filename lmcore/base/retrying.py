@@ -1,4 +1,4 @@
-"""Trying again after an error that may pass."""
+"""Trying again after a transient error."""
 
 import time
 from collections.abc import Callable
@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def retrying(work: Callable[[], T]) -> T:
+    """Return what `work` returns, calling it again after each pause while it fails with a transient error."""
     for pause in PAUSES_SECONDS:
         try:
             return work()

@@ -19,55 +19,56 @@ from pydantic import (
 )
 
 from lmcore.base.errors import InputError, unknown
+from lmcore.base.urls import is_url
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 class Settings(BaseModel):
+    """The base of every section: frozen, refusing unknown keys, and refusing true or false as a number."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _check_keys(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return given
+    def _check_keys(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
         if cls.model_config["extra"] == "forbid":
-            for key in given:
+            for key in data:
                 if key not in cls.model_fields:
                     raise ValueError(unknown("key", key, cls.model_fields))
         for key, field in cls.model_fields.items():
-            if isinstance(given.get(key), bool) and not re.search("bool|Settings", str(field.annotation)):
-                raise ValueError(f"{key} cannot be {str(given[key]).lower()}")
+            if isinstance(data.get(key), bool) and not re.search("bool|Settings", str(field.annotation)):
+                raise ValueError(f"{key} cannot be {str(data[key]).lower()}")
         # null asks for a key's default.
-        return {
-            key: value for key, value in given.items() if value is not None or key not in cls.model_fields
-        }
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
 
 
 S = TypeVar("S", bound=Settings)
 
 
-def parse(kind: type[S], given: object, where: str, folder: Path | None = None) -> S:
-    """Check settings. `where` opens the error message, and relative paths start at `folder`."""
+def parse(settings_class: type[S], data: object, where: str, folder: Path | None = None) -> S:
+    """Validate settings. `where` opens the error message, and relative paths start at `folder`."""
     try:
-        return kind.model_validate(given, context={"folder": folder})
+        return settings_class.model_validate(data, context={"folder": folder})
     except ValidationError as error:
-        problems = "\n".join(f"  {_describe(problem)}" for problem in error.errors())
+        problems = "\n".join(f"  {_describe_problem(problem)}" for problem in error.errors())
         raise InputError(f"{where}:\n{problems}") from None
 
 
-def parse_section(kind: type[S], config: Mapping[str, Any], name: str) -> S:
-    """One section of a recipe-shaped mapping, whose other sections are none of our business."""
-    if name not in config and (near := difflib.get_close_matches(name, list(config), n=1, cutoff=0.8)):
-        raise InputError(unknown("section", near[0], [name]))
-    if name not in config and (loose := [key for key in config if key in kind.model_fields]):
-        raise InputError(f"The settings should be nested, as in {{{name!r}: {{{loose[0]!r}: ...}}}}.")
-    return parse(kind, config.get(name) or {}, f"The {name} settings are wrong")
+def parse_section(settings_class: type[S], config: Mapping[str, Any], name: str) -> S:
+    """Validate one section of a mapping that is shaped like a recipe, and ignore the others."""
+    if name not in config and (similar := difflib.get_close_matches(name, list(config), n=1, cutoff=0.8)):
+        raise InputError(unknown("section", similar[0], [name]))
+    if name not in config and (misplaced := [key for key in config if key in settings_class.model_fields]):
+        raise InputError(f"The settings should be nested, as in {{{name!r}: {{{misplaced[0]!r}: ...}}}}.")
+    return parse(settings_class, config.get(name) or {}, f"The {name} settings are wrong")
 
 
-def _describe(problem: Mapping[str, Any]) -> str:
+def _describe_problem(problem: Mapping[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
@@ -81,6 +82,8 @@ def _describe(problem: Mapping[str, Any]) -> str:
 
 
 def one_of(kind: str, names: tuple[str, ...]) -> AfterValidator:
+    """Return a validator that accepts only `names`, and suggests the nearest one."""
+
     def check(name: str) -> str:
         if name not in names:
             raise ValueError(unknown(kind, name, names))
@@ -89,7 +92,7 @@ def one_of(kind: str, names: tuple[str, ...]) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _expand(path: str) -> str:
+def _expand_variables(path: str) -> str:
     def lookup(match: re.Match[str]) -> str:
         # An empty value would quietly turn ${DATA}/books into /books.
         if not os.environ.get(match[1]):
@@ -105,13 +108,14 @@ def _expand(path: str) -> str:
 
 
 def _resolve(path: str, info: ValidationInfo) -> str:
-    path = _expand(path).removeprefix("file://")
+    path = _expand_variables(path).removeprefix("file://")
     folder = (info.context or {}).get("folder") or ""
-    return path if "://" in path else os.path.abspath(os.path.join(folder, path))
+    return path if is_url(path) else os.path.abspath(os.path.join(folder, path))
 
 
 def _resolve_unless_hub_name(path: str, info: ValidationInfo) -> str:
-    local, name = _resolve(path, info), _expand(path)
+    local = _resolve(path, info)
+    name = _expand_variables(path)
     return name if HUB_NAME.fullmatch(name) and not os.path.exists(local) else local
 
 
@@ -119,6 +123,6 @@ def _as_list(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
-RecipePath = Annotated[str, AfterValidator(_resolve)]
+RecipePath = Annotated[str, AfterValidator(_resolve)]  # a URL, or a path from the recipe's folder
 PathOrHubName = Annotated[str, AfterValidator(_resolve_unless_hub_name)]  # a path is absolute afterwards
 OneOrMany = BeforeValidator(_as_list)

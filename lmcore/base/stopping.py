@@ -26,12 +26,12 @@ def check() -> None:
 @contextmanager
 def everything() -> Iterator[None]:
     """Ask all work to stop, for as long as the caller waits for it."""
-    already = requested.is_set()
+    was_requested = requested.is_set()
     requested.set()
     try:
         yield
     finally:
-        if not already:
+        if not was_requested:
             requested.clear()
 
 
@@ -43,21 +43,18 @@ def deferring_signals() -> Iterator[None]:
         return
     received: list[int] = []
 
-    def put_back() -> None:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
-
     def defer(number: int, frame: object) -> None:
         received.append(number)
         requested.set()
         # SIGTERM stays deferred: a scheduler sends it to every process, and torchrun passes on its own too.
-        signal.signal(signal.SIGINT, earlier[signal.SIGINT])
+        signal.signal(signal.SIGINT, previous[signal.SIGINT])
 
-    earlier = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
-        put_back()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
         if received:
             requested.clear()
             signal.raise_signal(received[0])

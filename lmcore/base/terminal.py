@@ -7,6 +7,7 @@ UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud80
 
 
 def printable(text: object) -> str:
+    """Return the text with its unsafe characters written as escapes."""
     return UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 

@@ -7,10 +7,20 @@ from typing import Any, NamedTuple
 
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.turns import Kind, Turn
-from lmcore.chat.values import FILE_KEYS, Given, RowError, as_media, as_text, described, present, several
+from lmcore.chat.values import (
+    FILE_KEYS,
+    Media,
+    RowError,
+    as_media,
+    as_text,
+    describe_value,
+    several,
+    without_absent,
+)
 
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
+# How LLaVA marks where a picture or clip goes.
 TAG = re.compile(
     r"""\n?<(image|video)>
     (?! `(?!\w) | \ (?:tag|element)s?\b | (?:(?!<\1>).)*</\1> )  # not one that is plainly talked about
@@ -19,129 +29,137 @@ TAG = re.compile(
 )
 
 
-class Place(NamedTuple):
+class Placeholder(NamedTuple):
     """Where a turn shows one of the row's pictures and clips."""
 
     kind: Kind
     number: int | None = None  # among the row's media of that kind; by default the next
 
 
+Piece = str | Media | Placeholder
+
+
 class _Message(NamedTuple):
     role: str
-    pieces: list[str | Given | Place]
+    pieces: list[Piece]
     trained: bool
 
 
-def read_conversation(value: Any, listed: list[Given], keys: OtherKeys) -> tuple[list[Turn], list[Given]]:
-    """`listed` are the row's media. They come back with the items' own, in the order of the turns."""
-    messages = [_message(fields, keys) for fields in _as_list(value)]
-    asking = [message for message in messages if message.role == "user"]
-    if not asking:
+def read_conversation(value: Any, row_media: list[Media], keys: OtherKeys) -> tuple[list[Turn], list[Media]]:
+    """Return the turns, and in their order the media of both the row's columns and the messages' items."""
+    messages = [_read_message(fields, keys) for fields in _parse_messages(value)]
+    user_messages = [message for message in messages if message.role == "user"]
+    if not user_messages:
         raise RowError("the conversation has no turn by the user")
-    marking = _marking_tags([piece for message in asking for piece in message.pieces], listed)
-    for message in asking:
-        message.pieces[:] = [part for piece in message.pieces for part in _split_at_tags(piece, marking)]
-    if all(isinstance(piece, str) for message in asking for piece in message.pieces):
-        asking[0].pieces[:0] = [Place(kind) for kind, _ in listed]
-    return _fill_places(messages, listed)
+    user_pieces = [piece for message in user_messages for piece in message.pieces]
+    tags = _placeholder_tags(user_pieces, row_media)
+    for message in user_messages:
+        message.pieces[:] = [part for piece in message.pieces for part in _split_at_tags(piece, tags)]
+    # With no placeholder at all, the media open the first question.
+    if all(isinstance(piece, str) for message in user_messages for piece in message.pieces):
+        user_messages[0].pieces[:0] = [Placeholder(kind) for kind, _ in row_media]
+    return _fill_placeholders(messages, row_media)
 
 
-def count_places(prompt: str, listed: list[Given]) -> int:
-    """How many of a prompt's tags mark a place for the row's media."""
-    return sum(isinstance(part, Place) for part in _split_at_tags(prompt, _marking_tags([prompt], listed)))
+def count_placeholders(prompt: str, row_media: list[Media]) -> int:
+    """Count the tags in a prompt that stand for the row's media."""
+    parts = _split_at_tags(prompt, _placeholder_tags([prompt], row_media))
+    return sum(isinstance(part, Placeholder) for part in parts)
 
 
-def read_media(kind: Kind, value: Any, keys: OtherKeys) -> Given:
+def read_media(kind: Kind, value: Any, keys: OtherKeys) -> Media:
     if isinstance(value, dict):
-        keys.of_file(_without(present(value), *FILE_KEYS), kind)
+        keys.check_file(_without(without_absent(value), *FILE_KEYS), kind)
     return as_media(kind, value)
 
 
-def _as_list(messages: Any) -> list[dict[str, Any]]:
+def _parse_messages(messages: Any) -> list[dict[str, Any]]:
     if isinstance(messages, str):  # a CSV cell
         try:
             messages = json.loads(messages)
         except (ValueError, RecursionError):
             raise RowError("its messages are text that is not JSON") from None
-    if isinstance(messages, dict) and all(isinstance(column, list) for column in present(messages).values()):
-        columns = present(messages)
+    columns = without_absent(messages) if isinstance(messages, dict) else {}
+    if columns and all(isinstance(column, list) for column in columns.values()):
         if len(set(map(len, columns.values()))) > 1:
             raise RowError("its messages are given as columns of different lengths")
         messages = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-    if not messages or not isinstance(messages, list) or not all(isinstance(one, dict) for one in messages):
+    if not messages or not isinstance(messages, list) or not all(isinstance(item, dict) for item in messages):
         raise RowError("its messages should be a list of {role, content} or {from, value}")
-    return [present(message) for message in messages]
+    return [without_absent(message) for message in messages]
 
 
-def _message(fields: dict[str, Any], keys: OtherKeys) -> _Message:
+def _read_message(fields: dict[str, Any], keys: OtherKeys) -> _Message:
     speaker = fields.get("role") or fields.get("from")
     if (role := ROLES.get(str(speaker).lower())) is None:
-        raise RowError(f"a turn has the role {described(speaker)}, but only {', '.join(ROLES)} are known")
+        raise RowError(
+            f"a turn has the role {describe_value(speaker)}, but only {', '.join(ROLES)} are known"
+        )
     content = fields.get("content", fields.get("value"))
     others = _without(fields, "role", "from", "content")
     if others.get("value") == content:
         others = _without(others, "value")
-    trained = keys.of_message(others, role)
-    pieces = [piece for item in several(content) if (piece := _item(item, role, keys))]
+    trained = keys.check_message(others, role)
+    pieces = [piece for item in several(content) if (piece := _read_item(item, role, keys))]
     if role == "assistant" and not pieces:
         raise RowError("a turn by the assistant has no text, or only calls a tool")
     return _Message(role, pieces, trained)
 
 
-def _item(item: Any, role: str, keys: OtherKeys) -> str | Given | Place | None:
+def _read_item(item: Any, role: str, keys: OtherKeys) -> Piece | None:
     if not isinstance(item, dict):
         return as_text(item, "content")
-    fields = present(item)
+    fields = without_absent(item)
     name = str(fields.pop("type", None) or next((key for key in KINDS if key in fields), "text"))
     if name == "text":
-        keys.of_item(_without(fields, "text"), "text")
+        keys.check_item(_without(fields, "text"), "text")
         return as_text(fields.get("text"), "content")
     if name not in KINDS or role != "user":
         raise RowError(
-            f"a turn by the {role} holds {described(name)}, which Qwen3-VL's template has no place for"
+            f"a turn by the {role} holds {describe_value(name)}, which Qwen3-VL's template has no place for"
         )
     kind = KINDS[name]
     source = next((key for key in (kind, f"{kind}_url", *FILE_KEYS) if key in fields), None)
     if source:
-        keys.of_item(_without(fields, source), kind)
+        keys.check_item(_without(fields, source), kind)
         return read_media(kind, fields[source], keys)
     number = fields.pop("index", None)
     if not (number is None or isinstance(number, int)):
-        raise RowError(f"its {kind} has the index {described(number)}, which is not a whole number")
-    keys.of_item(fields, kind)
-    return Place(kind, number)
+        raise RowError(f"its {kind} has the index {describe_value(number)}, which is not a whole number")
+    keys.check_item(fields, kind)
+    return Placeholder(kind, number)
 
 
 def _without(fields: dict[str, Any], *names: str) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key not in names}
 
 
-def _marking_tags(pieces: Sequence[str | Given | Place], listed: list[Given]) -> set[str]:
-    """The tags that stand for the row's media. Others are text, as in a question about HTML."""
+def _placeholder_tags(pieces: Sequence[Piece], row_media: list[Media]) -> set[str]:
+    """Return the names of the tags that stand for the row's media. Others are text, as in HTML."""
     texts = [piece for piece in pieces if isinstance(piece, str)]
-    placed = sum(isinstance(piece, Place) or piece in listed for piece in pieces)
-    marking: set[str] = {kind for kind, _ in listed} if placed < len(listed) else set()
-    if "video" in marking and not any(tag[1] == "video" for text in texts for tag in TAG.finditer(text)):
-        marking.add("image")  # LLaVA marks the place of a clip with <image> too
-    return marking
+    placed = sum(isinstance(piece, Placeholder) or piece in row_media for piece in pieces)
+    tags: set[str] = {kind for kind, _ in row_media} if placed < len(row_media) else set()
+    if "video" in tags and not any(tag[1] == "video" for text in texts for tag in TAG.finditer(text)):
+        tags.add("image")  # LLaVA marks the place of a clip with <image> too
+    return tags
 
 
-def _split_at_tags(piece: str | Given | Place, marking: set[str]) -> list[str | Given | Place]:
+def _split_at_tags(piece: Piece, tags: set[str]) -> list[Piece]:
     if not isinstance(piece, str):
         return [piece]
-    parts: list[str | Given | Place] = []
-    done = 0
+    parts: list[Piece] = []
+    position = 0
     for tag in TAG.finditer(piece):
-        if tag[1] in marking or _stands_apart(tag):
-            parts += [piece[done : tag.start()], Place(KINDS[tag[1]])]
-            done = tag.end()
-    return [part for part in [*parts, piece[done:]] if part]
+        if tag[1] in tags or _stands_apart(tag):
+            parts += [piece[position : tag.start()], Placeholder(KINDS[tag[1]])]
+            position = tag.end()
+    return [part for part in [*parts, piece[position:]] if part]
 
 
 def _stands_apart(tag: re.Match[str]) -> bool:
-    """Whether a tag opens or ends its text and is no word of a sentence.
+    """Return whether a tag opens or ends its text and is no word of a sentence.
 
-    Such a tag marks a place even if the row has nothing for it, so a row that lost its picture is refused.
+    Such a tag is a placeholder even if the row has nothing for it, so a row that lost its picture is refused.
     """
     before, after = tag.string[: tag.start()], tag.string[tag.end() :]
     if before and after:
@@ -151,33 +169,34 @@ def _stands_apart(tag: re.Match[str]) -> bool:
     return not before or tag[0].startswith("\n") or before.rstrip().endswith((".", "?", "!"))
 
 
-def _fill_places(messages: list[_Message], listed: list[Given]) -> tuple[list[Turn], list[Given]]:
-    waiting, turns = list(listed), []
-    shown: list[Given] = []
+def _fill_placeholders(messages: list[_Message], row_media: list[Media]) -> tuple[list[Turn], list[Media]]:
+    unplaced = list(row_media)
+    turns = []
+    ordered: list[Media] = []
     for role, pieces, trained in messages:
         content: list[str | int] = []
         for piece in pieces:
             if isinstance(piece, str):
                 content.append(piece)
                 continue
-            given = piece if isinstance(piece, Given) else _media_for(piece, listed, waiting)
-            if given in waiting:
-                waiting.remove(given)
-            content.append(len(shown))
-            shown.append(given)
+            media = piece if isinstance(piece, Media) else _media_for(piece, row_media, unplaced)
+            if media in unplaced:
+                unplaced.remove(media)
+            content.append(len(ordered))
+            ordered.append(media)
         turns.append(Turn(role, content, trained))
-    if waiting:
+    if unplaced:
         raise RowError(
-            f"the row gives {len(waiting)} more {waiting[0].kind} than the conversation has places for"
+            f"the row gives {len(unplaced)} more {unplaced[0].kind} than the conversation has places for"
         )
-    return turns, shown
+    return turns, ordered
 
 
-def _media_for(place: Place, listed: list[Given], waiting: list[Given]) -> Given:
-    if place.number is None:
-        fitting = [one for one in waiting if one.kind == place.kind] or waiting
+def _media_for(placeholder: Placeholder, row_media: list[Media], unplaced: list[Media]) -> Media:
+    if placeholder.number is None:
+        candidates = [item for item in unplaced if item.kind == placeholder.kind] or unplaced
     else:
-        fitting = [one for one in listed if one.kind == place.kind][place.number :]
-    if not fitting:
-        raise RowError(f"the conversation has a place for one more {place.kind} than the row gives")
-    return fitting[0]
+        candidates = [item for item in row_media if item.kind == placeholder.kind][placeholder.number :]
+    if not candidates:
+        raise RowError(f"the conversation has a place for one more {placeholder.kind} than the row gives")
+    return candidates[0]

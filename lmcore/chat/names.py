@@ -6,21 +6,21 @@ from lmcore.base.hashing import digest
 from lmcore.base.redaction import public_url, without_user
 
 URL = re.compile(r"[a-zA-Z][\w+.-]+://")
-ABSOLUTE = re.compile(r"[/\\]|[a-zA-Z]:[/\\]|file:")
+ABSOLUTE_PATH = re.compile(r"[/\\]|[a-zA-Z]:[/\\]|file:")
 
 
 def stored_name(location: str) -> str:
-    """A file's location as a key in the cache. URLs that differ only in their query keep different names."""
+    """Return a file's location as a key in the cache. URLs that differ only in their query get different keys."""
     if not URL.match(location):
         return location
-    public, whole = public_url(location), without_user(location)
-    return public if public == whole else f"{public}#{digest(whole)[:16]}"
+    public, with_query = public_url(location), without_user(location)
+    return public if public == with_query else f"{public}#{digest(with_query)[:16]}"
 
 
 def shown(name: str) -> str:
-    """A path or URL as bad_records.jsonl may hold it."""
+    """Return a path or URL as bad_records.jsonl may hold it, with no credentials or absolute folder."""
     if URL.match(name) or "=" in name.partition("?")[2]:
         name = without_user(name).partition("?")[0]
-    if ABSOLUTE.match(name):
+    if ABSOLUTE_PATH.match(name):
         name = ".../" + re.split(r"[/\\]", name)[-1]
     return name[:200]

@@ -19,12 +19,13 @@ TOKEN = re.compile(
     | \d+(?:[.,:/]\d+)+\w* | \w+(?:(?!{CLITIC})(?:[&'’]|\.(?=[a-z\d]))\w+)* | \.{{2,}} | -{{2,}} | \S""",
     re.VERBOSE,
 )
-LAST_LATIN, MOST_OTHER_SCRIPT = 0x2FF, 0.2
+LAST_LATIN = 0x2FF
+MAX_NON_LATIN_SHARE = 0.2
 
 
 class Words(NamedTuple):
-    offsets: np.ndarray  # of each document
-    ids: np.ndarray
+    offsets: np.ndarray  # where each document starts in `ids`
+    ids: np.ndarray  # one for each word, equal for equal words
     spellings: pa.Array  # by id
 
 
@@ -33,48 +34,47 @@ def as_numpy(array: pa.Array) -> np.ndarray:
 
 
 def per_document(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    sums, filled = np.zeros(len(offsets) - 1, np.int64), np.flatnonzero(np.diff(offsets))
-    if len(filled):
+    """Sum `values` over each document."""
+    sums = np.zeros(len(offsets) - 1, np.int64)
+    if len(filled := np.flatnonzero(np.diff(offsets))):
         sums[filled] = np.add.reduceat(values, offsets[filled], dtype=np.int64)
     return sums
 
 
-def pieces(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
+def flatten_lists(lists: pa.Array) -> tuple[np.ndarray, pa.Array]:
     offsets = as_numpy(lists.offsets).astype(np.int64)
     return offsets - offsets[0], lists.flatten()
 
 
 def may_be_english(text: pa.LargeStringArray) -> np.ndarray:
-    """False where over a fifth of the characters are in another script than Latin."""
+    """Return for each document whether at most a fifth of its characters are in another script than Latin."""
     points = code_points(string_bytes(text).values)
     if points.dtype == np.uint8:
         return np.ones(len(text), bool)
-    # Between these are Vietnamese, punctuation and symbols; past them, emoji.
-    other = (
-        (points > LAST_LATIN)
-        & ((points < 0x1E00) | (points >= 0x2E80))
-        & ((points < 0x1F000) | (points >= 0x20000))
-    )
+    vietnamese_or_symbol = (points >= 0x1E00) & (points < 0x2E80)
+    emoji = (points >= 0x1F000) & (points < 0x20000)
+    non_latin = (points > LAST_LATIN) & ~(vietnamese_or_symbol | emoji)
     lengths = as_numpy(pc.utf8_length(text))
-    return per_document(other, offsets_of(lengths)) <= MOST_OTHER_SCRIPT * lengths
+    return per_document(non_latin, offsets_of(lengths)) <= MAX_NON_LATIN_SHARE * lengths
 
 
 def split_words(text: pa.LargeStringArray) -> Words:
-    """Arrow splits at spaces, and only each distinct piece is then split further."""
-    offsets, chunks = pieces(pc.utf8_split_whitespace(text))
+    """Split documents into words. Arrow splits at spaces, and the slow pattern sees each distinct chunk once."""
+    offsets, chunks = flatten_lists(pc.utf8_split_whitespace(text))
     distinct = chunks.dictionary_encode()
-    parts = [
-        [chunk] if chunk.isalpha() else TOKEN.findall(chunk) for chunk in distinct.dictionary.to_pylist()
-    ]
+    spellings = distinct.dictionary.to_pylist()
+    parts = [[chunk] if chunk.isalpha() else TOKEN.findall(chunk) for chunk in spellings]
     tokens = pa.array(itertools.chain.from_iterable(parts), pa.large_string()).dictionary_encode()
-    within = Ragged(offsets_of([len(part) for part in parts]), as_numpy(tokens.indices))
-    which = as_numpy(distinct.indices)
-    counts = np.diff(within.offsets)[which]
+    chunk_words = Ragged(offsets_of([len(part) for part in parts]), as_numpy(tokens.indices))
+    chunk_ids = as_numpy(distinct.indices)
+    counts = np.diff(chunk_words.offsets)[chunk_ids]
     ends = offsets_of(counts)
-    ids = within.values[np.repeat(within.offsets[which] - ends[:-1], counts) + np.arange(ends[-1])]
+    ids = chunk_words.values[
+        np.repeat(chunk_words.offsets[chunk_ids] - ends[:-1], counts) + np.arange(ends[-1])
+    ]
     return Words(ends[offsets], ids, tokens.dictionary)
 
 
-def first_reason(tests: dict[str, np.ndarray]) -> np.ndarray:
-    """For each document, the name of the first test that it fails, or ""."""
-    return np.select(list(tests.values()), list(tests), "").astype(object)
+def first_reason(failures: dict[str, np.ndarray]) -> np.ndarray:
+    """Return for each document the name of the first rule that it fails, or ""."""
+    return np.select(list(failures.values()), list(failures), "").astype(object)

@@ -8,16 +8,16 @@ import pyarrow as pa
 
 from lmcore.base import stopping
 from lmcore.base.arrays import Ragged
-from lmcore.cleaning.shingles import ODD, mix, shingles, word_hashes
+from lmcore.cleaning.shingles import odd_multipliers, shingles, word_hashes
 
 SHINGLE_WORDS = 3
 HASHES = 128
 COLUMNS = HASHES // 8  # as uint64, each a band of 8 hashes
-MULTIPLIERS = (mix(np.arange(1, HASHES + 1, dtype=np.uint64) * ODD) | np.uint64(1)).astype(np.uint32)
-SHINGLES_AT_ONCE = 1 << 16  # within the processor's cache, since each is visited 128 times
-PAIRS_AT_ONCE = 1 << 15
+MULTIPLIERS = odd_multipliers(HASHES).astype(np.uint32)
+SHINGLES_PER_CHUNK = 1 << 16  # within the processor's cache, since each is visited 128 times
+PAIRS_PER_CHUNK = 1 << 15
 NARROW_BANDS_BELOW = 0.8  # bands of 8 would miss too many pairs under this similarity
-MOST_ROUNDS = 16
+MAX_ROUNDS = 16
 # Among many texts that are a little alike, some look very alike by chance. So an estimate is trusted only if it
 # is this many standard errors over the threshold, and the texts themselves decide the rest.
 SURE_MARGIN = 3.5
@@ -30,78 +30,81 @@ def shingles_of(text: pa.LargeStringArray) -> Ragged:
 
 
 def signatures(text: pa.LargeStringArray, text_hashes: np.ndarray) -> np.ndarray:
-    """(documents, 128) uint8. One byte of each minimum tells two of them apart 255 times in 256."""
+    """Return (documents, 128) uint8. One byte of each minimum tells two of them apart 255 times in 256."""
     offsets, values = shingles_of(text)
     wordless = np.flatnonzero(np.diff(offsets) == 0)  # these are like nothing but their own copies
     values = np.insert(values, offsets[wordless], text_hashes[wordless]).astype(np.uint32)
     starts = offsets[:-1] + np.searchsorted(wordless, np.arange(len(text)))
     minima = np.full((HASHES, len(text)), np.iinfo(np.uint32).max, np.uint32)
-    for start in range(0, len(values), SHINGLES_AT_ONCE):
-        chunk = values[start : start + SHINGLES_AT_ONCE]
+    for start in range(0, len(values), SHINGLES_PER_CHUNK):
+        chunk = values[start : start + SHINGLES_PER_CHUNK]
         rows = slice(np.searchsorted(starts, start, "right") - 1, np.searchsorted(starts, start + len(chunk)))
-        within = np.maximum(starts[rows] - start, 0)
+        chunk_starts = np.maximum(starts[rows] - start, 0)
         for row, multiplier in zip(minima, MULTIPLIERS, strict=True):
-            np.minimum(row[rows], np.minimum.reduceat(chunk * multiplier, within), out=row[rows])
+            np.minimum(row[rows], np.minimum.reduceat(chunk * multiplier, chunk_starts), out=row[rows])
     return np.ascontiguousarray((minima * np.uint32(0x9E3779B1) >> 24).astype(np.uint8).T)
 
 
 def find_near_copies(
     table: np.ndarray, candidates: np.ndarray, similarity: float, measure: Measure
 ) -> np.ndarray:
-    """For each row of `table`, the earlier candidate that it is a near copy of and that stays, or -1.
+    """Return for each row of `table` the earlier, kept candidate that it is a near copy of, or -1.
 
-    `table` is the signatures as (documents, COLUMNS) uint64. A document goes only for one that stays, so a chain
-    of small edits cannot take away two texts that are unlike.
+    `table` is the signatures as (documents, COLUMNS) uint64. Only a kept document can be an original, so a
+    chain of small edits cannot remove two texts that are unlike.
     """
-    stayed = np.full(len(table), -1, candidates.dtype)
-    for _ in range(MOST_ROUNDS):
-        like = _earliest_alike(table, candidates, similarity, measure)
-        matched = np.flatnonzero(like < len(table)).astype(candidates.dtype)
-        certain = like[like[matched]] == len(table)
-        stayed[matched[certain]] = like[matched[certain]]
+    originals = np.full(len(table), -1, candidates.dtype)
+    for _ in range(MAX_ROUNDS):
+        earliest = _earliest_similar(table, candidates, similarity, measure)
+        matched = np.flatnonzero(earliest < len(table)).astype(candidates.dtype)
+        certain = earliest[earliest[matched]] == len(table)
+        originals[matched[certain]] = earliest[matched[certain]]
         if certain.all():
             break
         # The rest resemble one that may itself go, so they are compared again with all that are left of their kind.
-        candidates = np.union1d(matched[~certain], like[matched[certain]])
-    return stayed
+        candidates = np.union1d(matched[~certain], earliest[matched[certain]])
+    return originals
 
 
-def _earliest_alike(
+def _earliest_similar(
     table: np.ndarray, candidates: np.ndarray, similarity: float, measure: Measure
 ) -> np.ndarray:
-    """len(table) where there is none."""
-    like = np.full(len(table), len(table), candidates.dtype)
-    needed = HASHES * (similarity + (1 - similarity) / 256)
-    sure = needed + SURE_MARGIN * math.sqrt(HASHES * similarity * (1 - similarity))
-    doubtful = np.zeros(0, np.int64)  # each pair as one number
+    """Return for each row the earliest similar candidate before it, or len(table) if there is none."""
+    earliest = np.full(len(table), len(table), candidates.dtype)
+    min_agreeing = HASHES * (similarity + (1 - similarity) / 256)
+    sure_agreeing = min_agreeing + SURE_MARGIN * math.sqrt(HASHES * similarity * (1 - similarity))
+    unsure_pairs = np.zeros(0, np.int64)  # each pair as one number
     bands = table.view(np.uint32) if similarity < NARROW_BANDS_BELOW else table
     as_bytes = table.view(np.uint8)
     for band in range(bands.shape[1]):
         keys = bands[candidates, band]
         order = candidates[np.argsort(keys, kind="stable")]
         keys.sort()
-        opens = np.concatenate([[True], keys[1:] != keys[:-1]])
+        opens_bucket = np.concatenate([[True], keys[1:] != keys[:-1]])
         del keys
-        firsts = np.maximum.accumulate(np.arange(len(opens), dtype=order.dtype) * opens)
-        found = [doubtful]
-        for start in range(0, len(order), PAIRS_AT_ONCE):
+        bucket_starts = np.arange(len(order), dtype=order.dtype)
+        bucket_starts[~opens_bucket] = 0
+        np.maximum.accumulate(bucket_starts, out=bucket_starts)
+        new_unsure = [unsure_pairs]
+        for start in range(0, len(order), PAIRS_PER_CHUNK):
             stopping.check()
-            places = start + np.flatnonzero(~opens[start : start + PAIRS_AT_ONCE])
-            # With its bucket's first and with its neighbour, which keeps a huge bucket linear.
-            for others in (order[firsts[places]], order[places - 1]):
-                rows = order[places]
-                new = others < like[rows]
+            positions = start + np.flatnonzero(~opens_bucket[start : start + PAIRS_PER_CHUNK])
+            # A row is compared only with its bucket's first and its neighbour, so a huge bucket takes linear time.
+            for others in (order[bucket_starts[positions]], order[positions - 1]):
+                rows = order[positions]
+                new = others < earliest[rows]
                 rows, others = rows[new], others[new]
                 agreeing = (as_bytes[rows] == as_bytes[others]).sum(1)
-                alike, unsure = agreeing > sure, (agreeing >= needed) & (agreeing <= sure)
-                like[rows[alike]] = others[alike]
-                found.append(rows[unsure].astype(np.int64) * len(table) + others[unsure])
-        doubtful = np.unique(np.concatenate(found))
-        del order, opens, firsts
+                similar = agreeing > sure_agreeing
+                unsure = (agreeing >= min_agreeing) & ~similar
+                earliest[rows[similar]] = others[similar]
+                new_unsure.append(rows[unsure].astype(np.int64) * len(table) + others[unsure])
+        unsure_pairs = np.unique(np.concatenate(new_unsure))
+        del order, opens_bucket, bucket_starts
 
-    pairs = np.stack(np.divmod(doubtful, len(table)), axis=1)
-    pairs = pairs[pairs[:, 1] < like[pairs[:, 0]]]
+    pairs = np.stack(np.divmod(unsure_pairs, len(table)), axis=1)
+    pairs = pairs[pairs[:, 1] < earliest[pairs[:, 0]]]
     if len(pairs):
         rows, others = pairs[measure(pairs) >= similarity].T
-        np.minimum.at(like, rows, others)
-    return like
+        np.minimum.at(earliest, rows, others)
+    return earliest

@@ -31,9 +31,9 @@ def jaccard(batches: Iterable[pa.LargeStringArray], pairs: np.ndarray) -> np.nda
             file.seek(8 * int(starts[document]))
             return np.frombuffer(file.read(8 * counts[document]), np.uint64)
 
-        found = np.zeros(len(pairs))
-        for place, (one, other) in enumerate(pairs):
+        similarities = np.zeros(len(pairs))
+        for index, (first, second) in enumerate(pairs):
             stopping.check()
-            shared = len(np.intersect1d(read(one), read(other), assume_unique=True))
-            found[place] = shared / max(1, counts[one] + counts[other] - shared)
-        return found
+            shared = len(np.intersect1d(read(first), read(second), assume_unique=True))
+            similarities[index] = shared / max(1, counts[first] + counts[second] - shared)
+        return similarities

@@ -1,4 +1,4 @@
-"""A number of passes over a split, in batches."""
+"""Cutting a number of epochs over a split into batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Passes:
         return -(-self.per_epoch * self.epochs // self.batch_size)
 
     def batches(self, start: int = 0, stride: int = 1) -> Iterator[tuple[int, int]]:
-        """The first sample and the size of each. The last may be smaller."""
+        """Yield each batch's first sample and size. The last batch may be smaller."""
         total = self.per_epoch * self.epochs
         for first in range(start * self.batch_size, total, stride * self.batch_size):
             yield first, min(self.batch_size, total - first)

@@ -25,7 +25,7 @@ class StoredSample(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def _group(store: Store, path: str, group: int) -> pa.Table:
+def _cached_group(store: Store, path: str, group: int) -> pa.Table:
     return read_group(store, path, group)
 
 
@@ -45,34 +45,34 @@ class SampleReader:
         self._first_row = offsets_of([file.rows for file in self.files])
         self._rows = np.arange(self._first_row[-1])
         if answered_only and any(file.answered < file.rows for file in self.files):
-            self._rows = np.flatnonzero(np.concatenate(list(self._answered())))
+            self._rows = np.flatnonzero(np.concatenate(list(self._has_answer())))
         self._order: tuple[int, np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def row(self, number: int) -> dict[str, Any]:
-        """A sample without its pixels."""
+        """Return a sample's row, which points to its pixels but does not hold them."""
         epoch, index = divmod(number, len(self))
         if self.seed is not None and (self._order is None or self._order[0] != epoch):
             self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(len(self))
         row = int(self._rows[self._order[1][index] if self._order else index])
-        place = int(np.searchsorted(self._first_row, row, "right")) - 1
-        group, within = divmod(row - int(self._first_row[place]), self.files[place].rows_a_group)
-        return _group(self.store, self.files[place].path, group).slice(within, 1).to_pylist()[0]
+        file_index = int(np.searchsorted(self._first_row, row, "right")) - 1
+        file = self.files[file_index]
+        group, within = divmod(row - int(self._first_row[file_index]), file.rows_a_group)
+        return _cached_group(self.store, file.path, group).slice(within, 1).to_pylist()[0]
 
     def sample(self, number: int) -> StoredSample:
         row = self.row(number)
         visuals = [
-            visual_at(_group(self.store, at["file"], at["row_group"]), at["row"]) for at in row["media"]
+            visual_at(_cached_group(self.store, media["file"], media["row_group"]), media["row"])
+            for media in row["media"]
         ]
         encoded = Encoded(np.array(row["input_ids"], np.int64), np.array(row["is_answer"], bool))
         return StoredSample(encoded, visuals, row["path"], row["line"])
 
-    def _answered(self) -> Iterator[np.ndarray]:
+    def _has_answer(self) -> Iterator[np.ndarray]:
         for file in self.files:
             for group in range(-(-file.rows // file.rows_a_group)):
-                yield (
-                    read_group(self.store, file.path, group, ["answer_tokens"])["answer_tokens"].to_numpy()
-                    > 0
-                )
+                table = read_group(self.store, file.path, group, ["answer_tokens"])
+                yield table["answer_tokens"].to_numpy() > 0

@@ -12,13 +12,13 @@ from lmcore.dataset.passes import Passes
 
 
 def worker_stride() -> tuple[int, int]:
-    """Which batch this DataLoader worker starts with, and how many it then skips ahead."""
+    """Return this DataLoader worker's first batch, and the step to its next."""
     worker = get_worker_info()
     return (worker.id, worker.num_workers) if worker else (0, 1)
 
 
 class TorchBatches(IterableDataset):
-    """Under `DataLoader(batches, batch_size=None, num_workers=n)`, the workers give the same batches in turn."""
+    """Batches of windows. `DataLoader(batches, batch_size=None)` gives the same with any number of workers."""
 
     def __init__(self, mixture: Mixture, passes: Passes) -> None:
         self.mixture, self.passes = mixture, passes

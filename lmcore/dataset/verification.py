@@ -7,36 +7,39 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmcore.base.arrays import list_values, open_parquet
+from lmcore.base.arrays import list_values
 from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.machine import available_cores
 from lmcore.base.retrying import retrying
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.leak_check import check_splits
-from lmcore.dataset.manifest import SampleFile, TokenFile
-from lmcore.dataset.windows import reporting_damage
+from lmcore.dataset.manifest import SampleFile, SourceEntry, TokenFile, VisionEntry
+from lmcore.dataset.windows import open_shard
 from lmcore.storage.store import StoredFile
 
 
 def find_problems(dataset: Dataset) -> list[str]:
+    """Return a line for each way in which a version differs from its manifest, or trains on what it holds out."""
     files = dataset.manifest.files
 
     def first_problem(file: StoredFile) -> str | None:
         return retrying(lambda: next(_check_file(dataset, file), None))
 
     with ThreadPoolExecutor(available_cores()) as pool:
-        found = list(pool.map(first_problem, files))
-    problems = [f"{file.path}: {problem}" for file, problem in zip(files, found, strict=True) if problem]
+        results = list(pool.map(first_problem, files))
+    problems = [f"{file.path}: {problem}" for file, problem in zip(files, results, strict=True) if problem]
     listed = {file.path for file in files}
     strays = [name for name in dataset.store.walk(".") if name.endswith(".parquet") and name not in listed]
-    whole = not problems
+    files_are_intact = not problems
     problems += [f"{name}: it is not in the manifest, but a glob would read it" for name in strays]
-    return [*problems, *_check_counts(dataset), *(check_splits(dataset) if whole else ())]
+    problems += _check_counts(dataset)
+    if files_are_intact:
+        problems += check_splits(dataset)
+    return problems
 
 
-def _groups(dataset: Dataset, file: StoredFile, columns: list[str]) -> Iterator[pa.Table]:
-    with reporting_damage(dataset.store, file.path), dataset.store.open(file.path) as stream:
-        parquet = open_parquet(stream)
+def _row_groups(dataset: Dataset, file: StoredFile, columns: list[str]) -> Iterator[pa.Table]:
+    with open_shard(dataset.store, file.path) as parquet:
         for group in range(parquet.num_row_groups):
             yield parquet.read_row_group(group, columns, use_threads=False)
 
@@ -50,9 +53,9 @@ def _check_file(dataset: Dataset, file: StoredFile) -> Iterator[str]:
         if actual.checksum != file.checksum:
             yield "its checksum is wrong"
         if file.path == "vocab/tokenizer.json":
-            found = dataset.tokenizer.vocab_size, dataset.tokenizer.end_of_text
-            if found != (vocabulary.size, vocabulary.end_of_text):
-                yield f"its size and end-of-text id are {found}, which is not what the manifest says"
+            saved = dataset.tokenizer.vocab_size, dataset.tokenizer.end_of_text
+            if saved != (vocabulary.size, vocabulary.end_of_text):
+                yield f"its size and end-of-text id are {saved}, which is not what the manifest says"
         if isinstance(file, TokenFile | SampleFile):
             yield from _check_ids(dataset, file)
     except FileNotFoundError:
@@ -62,10 +65,12 @@ def _check_file(dataset: Dataset, file: StoredFile) -> Iterator[str]:
 
 
 def _check_ids(dataset: Dataset, file: TokenFile | SampleFile) -> Iterator[str]:
-    vocabulary, is_text = dataset.manifest.vocabulary, isinstance(file, TokenFile)
+    vocabulary = dataset.manifest.vocabulary
+    is_text = isinstance(file, TokenFile)
     media = {stored.path for stored in dataset.manifest.media}
-    rows, sizes = 0, []
-    for table in _groups(dataset, file, ["input_ids"] if is_text else ["input_ids", "media"]):
+    rows = 0
+    sizes = []
+    for table in _row_groups(dataset, file, ["input_ids"] if is_text else ["input_ids", "media"]):
         offsets, ids = list_values(table["input_ids"])
         rows += len(table)
         sizes.append(len(ids))
@@ -83,17 +88,16 @@ def _check_ids(dataset: Dataset, file: TokenFile | SampleFile) -> Iterator[str]:
 
 def _check_counts(dataset: Dataset) -> Iterator[str]:
     manifest = dataset.manifest
-    cut_in_two = manifest.settings["split"]["by"] == "tail"  # at most one document a file
-    parts = [
-        (f"source {name}", counts, manifest.token_files(source=name))
+    sources: list[tuple[str, SourceEntry | VisionEntry, int]] = [
+        (f"source {name}", counts, sum(file.rows for file in manifest.token_files(source=name)))
         for name, counts in manifest.sources.items()
     ]
-    for name, counts, files in [
-        *parts,
-        *([("vision", manifest.vision, manifest.samples)] if manifest.vision else []),
-    ]:
+    if manifest.vision:
+        sources.append(("vision", manifest.vision, sum(file.rows for file in manifest.samples)))
+    for name, counts, rows in sources:
         if counts.read != counts.kept + (dropped := sum(counts.dropped.values())):
             yield f"{name}: {counts.read:,} read is not {counts.kept:,} kept plus {dropped:,} dropped"
-        rows = sum(file.rows for file in files)  # type: ignore[attr-defined]
-        if not counts.kept <= rows <= counts.kept + cut_in_two * counts.files:
+        # A split by tail may cut one document of each file in two.
+        extra_rows = counts.files if manifest.settings["split"]["by"] == "tail" else 0
+        if not counts.kept <= rows <= counts.kept + extra_rows:
             yield f"{name}: {counts.kept:,} were kept, but its shards have {rows:,} rows"

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from lmcore.base.arrays import Ragged, list_values, offsets_of, open_parquet
 from lmcore.base.errors import MENDING, DamagedError, is_decoding_error
@@ -30,12 +31,14 @@ class Windows(NamedTuple):
 
     @property
     def positions(self) -> np.ndarray:
-        """(windows, seq_length), restarting at each document."""
+        """The position of each input token in its document, shaped (windows, seq_length)."""
         steps = np.arange(self.ids.shape[1] - 1)
-        return steps - np.maximum.accumulate(self.starts[:, :-1] * steps, axis=1)
+        return steps - np.maximum.accumulate(np.where(self.starts[:, :-1], steps, 0), axis=1)
 
 
 class _Block(NamedTuple):
+    """A stretch of the ring that is in memory, and the order in which its windows are taken."""
+
     key: tuple[int, int]  # epoch, number
     ids: np.ndarray
     starts: np.ndarray
@@ -43,20 +46,25 @@ class _Block(NamedTuple):
 
 
 def read_group(store: Store, path: str, group: int, columns: list[str] | None = None) -> pa.Table:
-    """Read one row group. A passing error is tried again here, so that it costs a training no steps."""
+    """Read one row group. A transient error is tried again here, so that it costs a training no steps."""
 
     def read() -> pa.Table:
-        with reporting_damage(store, path), store.open(path) as stream:
-            return open_parquet(stream).read_row_group(group, columns, use_threads=False)
+        with open_shard(store, path) as parquet:
+            return parquet.read_row_group(group, columns, use_threads=False)
 
     return retrying(read)
 
 
+def read_ids(store: Store, path: str, group: int) -> Ragged:
+    return list_values(read_group(store, path, group, ["input_ids"])["input_ids"])
+
+
 @contextmanager
-def reporting_damage(store: Store, path: str) -> Iterator[None]:
-    """Turn the errors of a missing or damaged Parquet file into DamagedError, and leave all others as they are."""
+def open_shard(store: Store, path: str) -> Iterator[pq.ParquetFile]:
+    """Open a version's Parquet file. If it is missing or damaged, opening or reading raises DamagedError."""
     try:
-        yield
+        with store.open(path) as stream:
+            yield open_parquet(stream)
     except (OSError, pa.ArrowException) as error:
         damaged = isinstance(error, FileNotFoundError | pa.ArrowException) or is_decoding_error(error)
         if not damaged or isinstance(error, MemoryError):
@@ -69,8 +77,7 @@ class WindowStream:
 
     def __init__(self, store: Store, files: Sequence[TokenFile], seq_length: int, seed: int | None) -> None:
         self.store, self.files, self.length, self.seed = store, files, seq_length, seed
-        counts = [len(file.row_groups) for file in files]
-        self._first_group = offsets_of(counts)
+        self._first_group = offsets_of([len(file.row_groups) for file in files])
         self._group_tokens = np.fromiter(chain.from_iterable(file.row_groups for file in files), np.uint32)
         self.tokens = int(self._group_tokens.sum())
         # In stored order, the last window runs on into the first, so that validation can cover every token.
@@ -81,13 +88,14 @@ class WindowStream:
         self._last_read: tuple[int, Ragged] | None = None
 
     def take(self, first: int, count: int) -> Windows:
+        """Return `count` windows, from the one with the number `first`."""
         ids = np.empty((count, self.length + 1), np.int64)
         starts = np.empty(ids.shape, bool)
         done = 0
         while done < count:
             epoch, index = divmod(first + done, self.per_epoch)
             number, within = divmod(index, self._per_block)
-            block = self._load(epoch, number)
+            block = self._load_block(epoch, number)
             chosen = block.order[within : within + count - done]
             for source, target in ((block.ids, ids), (block.starts, starts)):
                 rows = np.lib.stride_tricks.sliding_window_view(source, self.length + 1)[:: self.length]
@@ -96,63 +104,65 @@ class WindowStream:
         return Windows(ids, starts)
 
     def pieces_of(self, window: int) -> list[tuple[TokenFile, int, int, int]]:
-        """Where a window's tokens are: file, row group, and the start and end within that group."""
+        """Return where a window's tokens are: file, row group, and the start and end within that group."""
         epoch, index = divmod(window, self.per_epoch)
         number, within = divmod(index, self._per_block)
-        place = number * self._per_block + int(self._order(epoch, number)[within])
-        pieces = self._pieces(epoch, place * self.length, self.length + 1)
+        in_ring = number * self._per_block + int(self._window_order(epoch, number)[within])
+        pieces = self._pieces(epoch, in_ring * self.length, self.length + 1)
         return [(*self._locate(group), start, end) for group, start, end in pieces]
 
     def _locate(self, group: int) -> tuple[TokenFile, int]:
         file = int(np.searchsorted(self._first_group, group, "right")) - 1
         return self.files[file], group - int(self._first_group[file])
 
-    def _order(self, epoch: int, number: int) -> np.ndarray:
+    def _window_order(self, epoch: int, number: int) -> np.ndarray:
         count = min(self._per_block, self.per_epoch - number * self._per_block)
         if self.seed is None:
             return np.arange(count)
         return np.random.default_rng([self.seed, epoch, number + 1]).permutation(count)
 
+    def _start_epoch(self, epoch: int) -> None:
+        self._ring_epoch = epoch
+        self._ring = np.arange(len(self._group_tokens), dtype=np.uint32)
+        self._offset = 0
+        if self.seed is not None:
+            rng = np.random.default_rng([self.seed, epoch, 0])
+            rng.shuffle(self._ring)
+            self._offset = int(rng.integers(self.length)) if epoch else 0
+        self._ring_starts = offsets_of(self._group_tokens[self._ring])
+
     def _pieces(self, epoch: int, start: int, count: int) -> list[tuple[int, int, int]]:
+        """Return the row group, start and end of each piece of these tokens of the ring."""
         if epoch != self._ring_epoch:
-            self._ring_epoch, self._ring, self._offset = (
-                epoch,
-                np.arange(len(self._group_tokens), dtype=np.uint32),
-                0,
-            )
-            if self.seed is not None:
-                random = np.random.default_rng([self.seed, epoch, 0])
-                random.shuffle(self._ring)
-                self._offset = int(random.integers(self.length)) if epoch else 0
-            self._ring_starts = offsets_of(self._group_tokens[self._ring])
+            self._start_epoch(epoch)
         pieces = []
         position = start + self._offset
         while count:
             position %= self.tokens
-            place = int(np.searchsorted(self._ring_starts, position, "right")) - 1
-            taken = min(count, int(self._ring_starts[place + 1]) - position)
-            within = position - int(self._ring_starts[place])
-            pieces.append((int(self._ring[place]), within, within + taken))
-            position, count = position + taken, count - taken
+            index = int(np.searchsorted(self._ring_starts, position, "right")) - 1
+            taken = min(count, int(self._ring_starts[index + 1]) - position)
+            within = position - int(self._ring_starts[index])
+            pieces.append((int(self._ring[index]), within, within + taken))
+            position += taken
+            count -= taken
         return pieces
 
-    def _load(self, epoch: int, number: int) -> _Block:
+    def _load_block(self, epoch: int, number: int) -> _Block:
         if self._block is None or self._block.key != (epoch, number):
-            order = self._order(epoch, number)
+            order = self._window_order(epoch, number)
             ids = np.empty(len(order) * self.length + 1, np.uint32)
             starts = np.zeros(len(ids), bool)
             done = 0
             for group, start, end in self._pieces(epoch, number * self._per_block * self.length, len(ids)):
-                offsets, values = self._read(group)
+                offsets, values = self._read_group(group)
                 ids[done : done + end - start] = values[start:end]
                 starts[offsets[(offsets >= start) & (offsets < end)] - start + done] = True
                 done += end - start
             self._block = _Block((epoch, number), ids, starts, order)
         return self._block
 
-    def _read(self, group: int) -> Ragged:
+    def _read_group(self, group: int) -> Ragged:
         if self._last_read is None or self._last_read[0] != group:
             file, within = self._locate(group)
-            table = read_group(self.store, file.path, within, ["input_ids"])
-            self._last_read = (group, list_values(table["input_ids"]))
+            self._last_read = group, read_ids(self.store, file.path, within)
         return self._last_read[1]

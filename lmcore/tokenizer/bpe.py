@@ -15,9 +15,9 @@ from lmcore.tokenizer.settings import END_OF_TEXT, RESERVED_TOKENS
 from lmcore.tokenizer.tokenizer import Tokenizer
 
 SEPARATOR = END_OF_TEXT.encode()
-LONGEST_PIECE = 2048
+MAX_PIECE_BYTES = 2048
 # The trainer prints to stdout and cannot be interrupted, so it gets a process of its own.
-TRAINER = """
+TRAINER_SCRIPT = """
 import json, sys, gigatoken
 sample, separator, size, result = sys.argv[1:]
 source = gigatoken.TextFileSource([sample], separator=separator)
@@ -28,34 +28,36 @@ with open(result, "w") as file:
 
 
 def byte_alphabet() -> list[str]:
-    """The visible character that stands for each byte in a byte-level vocabulary."""
+    """Return the visible character that stands for each byte in a byte-level vocabulary."""
     visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     stand_ins = iter(range(0x100, 0x200))
     return [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
 
 
 def train_bpe(sample: Iterable[bytes], vocab_size: int) -> Tokenizer:
-    """Bytes come first, then merges, then the reserved tokens. Little text gives fewer than asked for."""
+    """Train a vocabulary of bytes, then merges, then the reserved tokens. Little text gives a smaller one."""
     alphabet = byte_alphabet()
     merges = [
         ("".join(alphabet[byte] for byte in left), "".join(alphabet[byte] for byte in right))
         for left, right in _find_merges(sample, vocab_size - len(RESERVED_TOKENS))
     ]
     tokens = dict.fromkeys([*alphabet, *(left + right for left, right in merges)])
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({t: i for i, t in enumerate(tokens)}, merges))
+    vocab = {token: index for index, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(list(RESERVED_TOKENS))
     return Tokenizer(backend, END_OF_TEXT)
 
 
-def _pieces(document: bytes) -> Iterator[bytes]:
-    """Cut at spaces where there are any. The trainer's time grows with the square of a word's length."""
+def _split_document(document: bytes) -> Iterator[bytes]:
+    """Cut a document, at spaces if it can. The trainer's time grows with the square of a word's length."""
     start = 0
-    while len(document) - start > LONGEST_PIECE:
-        end = document.rfind(b" ", start + 1, start + LONGEST_PIECE)
-        end = end if end > 0 else start + LONGEST_PIECE
-        while document[end] & 0xC0 == 0x80:
+    while len(document) - start > MAX_PIECE_BYTES:
+        end = document.rfind(b" ", start + 1, start + MAX_PIECE_BYTES)
+        if end < 0:
+            end = start + MAX_PIECE_BYTES
+        while document[end] & 0xC0 == 0x80:  # within a character
             end -= 1
         yield document[start:end]
         start = end
@@ -66,8 +68,8 @@ def _find_merges(sample: Iterable[bytes], size: int) -> list[tuple[bytes, bytes]
     with tempfile.TemporaryDirectory() as folder:
         text, result, log = (Path(folder, name) for name in ("sample.txt", "merges.json", "log"))
         with text.open("wb") as file:
-            file.writelines(piece + SEPARATOR for document in sample for piece in _pieces(document))
-        command = [sys.executable, "-P", "-c", TRAINER, str(text), END_OF_TEXT, str(size), str(result)]
+            file.writelines(piece + SEPARATOR for document in sample for piece in _split_document(document))
+        command = [sys.executable, "-P", "-c", TRAINER_SCRIPT, str(text), END_OF_TEXT, str(size), str(result)]
         with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as trainer:
             while trainer.poll() is None:
                 if stopping.requested.wait(0.02):

@@ -1,8 +1,7 @@
-"""The one seam between documents and ids: the fastest engine that gives the reference's ids."""
+"""Encoding documents with the fastest engine that gives the same ids as `tokenizers`, the reference."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -12,11 +11,11 @@ from lmcore.base.arrays import Ragged, string_bytes
 from lmcore.base.errors import LmcoreError
 from lmcore.tokenizer.bpe import byte_alphabet
 from lmcore.tokenizer.chars import BYTE_TOKENS, CharTable
-from lmcore.tokenizer.reference import ReferenceEngine
+from lmcore.tokenizer.reference import Encode, ReferenceEngine
 from lmcore.tokenizer.settings import Engine
-from lmcore.tokenizer.tokenizer import Tokenizer
+from lmcore.tokenizer.tokenizer import Tokenizer, added_tokens
 
-TRIPWIRE_SHARE = 0.0005  # the reference is so much slower that this adds a twentieth
+SPOT_CHECK_SHARE = 0.0005  # of the text; the reference is so slow that this adds a twentieth to the time
 # An engine that gets one of these wrong is not used for that tokenizer.
 PROBES = [
     "It's 12345.678, isn't it? I'LL see  two   spaces\tand\r\n\r\n  lines\n\n1 ",
@@ -32,17 +31,10 @@ class DocumentEncoder:
         self.dtype = np.dtype(np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32)
         self._begin = np.array(tokenizer.begin_ids, self.dtype).tobytes()
         self._end = np.array([tokenizer.end_of_text], self.dtype).tobytes()
-        spec = tokenizer.plain_spec
         self._reference = ReferenceEngine(tokenizer.plain).encode
-        self._fast = self._fastest(spec, tokenizer) if engine == "auto" else None
+        self._fast = self._fast_engine(tokenizer) if engine == "auto" else None
         self.engine = "fast" if self._fast else "reference"
-
-        # Tokens that hold a lone byte of a character for which the vocabulary has nothing better.
-        lone_bytes = BYTE_TOKENS if spec["model"].get("byte_fallback") else []
-        if "ByteLevel" in json.dumps(spec["pre_tokenizer"]):
-            lone_bytes = byte_alphabet()[0x80:]
-        ids = np.array(sorted(tokenizer.vocab[t] for t in lone_bytes if t in tokenizer.vocab), np.int64)
-        self._fallback_runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1) if len(ids) else []
+        self._fallback_ranges = _fallback_ranges(tokenizer)
 
     def encode(self, text: pa.LargeStringArray) -> Ragged:
         offsets, ids = (self._fast or self._reference)(text)
@@ -55,38 +47,34 @@ class DocumentEncoder:
         return Ragged(offsets // width, joined.view(self.dtype))
 
     def count_fallback(self, ids: np.ndarray) -> int:
-        runs = self._fallback_runs
-        if len(runs) > 4:
-            return int(np.isin(ids, np.concatenate(runs), kind="table").sum())
+        """Count the ids that are one byte of a character for which the vocabulary has nothing better."""
+        ranges = self._fallback_ranges
+        if len(ranges) > 4:
+            return int(np.isin(ids, np.concatenate(ranges), kind="table").sum())
         # Unsigned, so an id below a run wraps round to a large number.
-        return sum(int(np.count_nonzero(ids - ids.dtype.type(run[0]) < len(run))) for run in runs)
+        return sum(int(np.count_nonzero(ids - ids.dtype.type(span[0]) < len(span))) for span in ranges)
 
-    def _fastest(self, spec: dict, tokenizer: Tokenizer) -> Callable[[pa.LargeStringArray], Ragged] | None:
-        if CharTable.suits(spec):
+    def _fast_engine(self, tokenizer: Tokenizer) -> Encode | None:
+        spec = tokenizer.plain_spec
+        if CharTable.supports(spec):
             return CharTable(spec["model"]["vocab"]).encode
         from lmcore.tokenizer.fast import FastEngine
 
-        with suppress(ValueError):
-            fast = FastEngine(spec)
+        added = [f"a {token} b{token}c" for token in added_tokens(tokenizer.backend)[:300]]
+        try:
+            encode = partial(FastEngine(spec).encode, reference=self._reference)
+            return encode if self._agrees(encode, PROBES + added) else None
+        except ValueError:
+            return None
 
-            def encode(text: pa.LargeStringArray) -> Ragged:
-                return fast.encode(text, self._reference)
-
-            added = [
-                f"a {t.content} b{t.content}c" for t in tokenizer.backend.get_added_tokens_decoder().values()
-            ]
-            if self._agrees(encode, PROBES + added[:300]):
-                return encode
-        return None
-
-    def _agrees(self, engine: Callable[[pa.LargeStringArray], Ragged], texts: list[str]) -> bool:
+    def _agrees(self, engine: Encode, texts: list[str]) -> bool:
         array = pa.array(texts, pa.large_string())
         return all(map(np.array_equal, engine(array), self._reference(array)))
 
     def check_agreement(self, samples: list[str]) -> None:
-        """The tripwire. `samples` are from `tripwire_sample`."""
+        """Raise an error if the engines disagree on `samples`, which are from `tripwire_sample`."""
         if self._fast and not self._agrees(self._fast, samples):
-            wrong = next((one for one in samples if not self._agrees(self._fast, [one])), samples[0])
+            wrong = next((text for text in samples if not self._agrees(self._fast, [text])), samples[0])
             raise LmcoreError(
                 f"The fast engine and tokenizers disagree on text that starts {wrong[:60]!r}. Nothing was "
                 "published. Set `tokenizer.engine: reference` to use tokenizers alone, which is slower."
@@ -94,5 +82,16 @@ class DocumentEncoder:
 
 
 def tripwire_sample(text: pa.LargeStringArray) -> str:
+    """Return a short stretch from the middle of a batch, on which to compare the engines."""
     utf8 = string_bytes(text).values
-    return utf8[len(utf8) // 2 :][: 64 + int(len(utf8) * TRIPWIRE_SHARE)].tobytes().decode(errors="ignore")
+    return utf8[len(utf8) // 2 :][: 64 + int(len(utf8) * SPOT_CHECK_SHARE)].tobytes().decode(errors="ignore")
+
+
+def _fallback_ranges(tokenizer: Tokenizer) -> list[np.ndarray]:
+    """Return the ids of the byte-fallback tokens, in runs of consecutive ids."""
+    spec, vocab = tokenizer.plain_spec, tokenizer.vocab
+    tokens = BYTE_TOKENS if spec["model"].get("byte_fallback") else []
+    if "ByteLevel" in json.dumps(spec["pre_tokenizer"]):
+        tokens = byte_alphabet()[0x80:]
+    ids = np.array(sorted(vocab[token] for token in tokens if token in vocab), np.int64)
+    return np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1) if len(ids) else []

@@ -2,7 +2,6 @@
 
 import json
 import unicodedata
-from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 import tokenizers
 
 from lmcore.base.arrays import Ragged, string_bytes
+from lmcore.tokenizer.reference import Encode
 
 # Letters and digits that are new in Unicode 17. gigatoken knows them and tokenizers does not, so the two
 # split text around them differently.
@@ -25,16 +25,15 @@ NEWER_LETTERS = (
 
 
 class FastEngine:
-    """Raises ValueError for a tokenizer that it cannot run."""
+    """Encodes with gigatoken. Making one raises ValueError for a tokenizer that it cannot run."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
         """`spec` is a tokenizer.json whose special tokens no text can spell."""
         normalizer = spec["normalizer"]
         self.nfc = normalizer == {"type": "NFC"}
         steps = normalizer.get("normalizers", [normalizer]) if normalizer and not self.nfc else []
-        if spec["model"]["type"] != "BPE" or any(
-            step["type"] not in ("Prepend", "Replace") for step in steps
-        ):
+        needs_tables = any(step["type"] not in ("Prepend", "Replace") for step in steps)
+        if spec["model"]["type"] != "BPE" or needs_tables:
             raise ValueError("only BPE, with no normalizer that depends on Unicode tables but NFC")
         added = [token for token in spec["added_tokens"] if not token["special"]]
         self.added = [token["content"] for token in added]
@@ -52,40 +51,37 @@ class FastEngine:
         except Exception as error:
             raise ValueError(str(error)) from None
 
-    def encode(self, text: pa.LargeStringArray, reference: Callable[[pa.LargeStringArray], Ragged]) -> Ragged:
-        original = text
-        text, doubtful = self._prepare(text)
-        if not doubtful.any():
-            return self._encode(text)
-        parts = [self._encode(text.filter(~doubtful)), reference(original.filter(doubtful))]
+    def encode(self, text: pa.LargeStringArray, reference: Encode) -> Ragged:
+        """Encode the documents, leaving to `reference` those on which gigatoken might differ from it."""
+        max_bytes = _max_bytes(text)
+        unsafe = _has_newer_letters(text, max_bytes)
+        normalized = text
+        if self.nfc:
+            normalized, has_added_token = self._apply_nfc(text, np.flatnonzero(max_bytes >= 0x80))
+            unsafe |= has_added_token
+        if not unsafe.any():
+            return self._encode(normalized)
+        parts = [self._encode(normalized.filter(~unsafe)), reference(text.filter(unsafe))]
         lists = [pa.LargeListArray.from_arrays(*part) for part in parts]
-        order = np.argsort(np.argsort(doubtful, kind="stable"))
-        merged = pa.concat_arrays(lists).take(order)
+        original_order = np.argsort(np.argsort(unsafe, kind="stable"))
+        merged = pa.concat_arrays(lists).take(original_order)
         return Ragged(merged.offsets.to_numpy(), merged.values.to_numpy())
 
-    def _prepare(self, text: pa.LargeStringArray) -> tuple[pa.LargeStringArray, np.ndarray]:
-        """The text as gigatoken should see it, and which documents it should not see at all."""
-        offsets, utf8 = string_bytes(text)
-        doubtful, highest = np.zeros(len(text), bool), np.zeros(len(text), np.uint8)
-        if len(filled := np.flatnonzero(np.diff(offsets))):
-            highest[filled] = np.maximum.reduceat(utf8, offsets[filled])
-        rows = np.flatnonzero(highest >= 0xE0)
-        if len(rows) and len(suspects := rows[_may_have_newer_letters(text.take(rows))]):
-            found = pc.match_substring_regex(text.take(suspects), NEWER_LETTERS)
-            doubtful[suspects] = found.to_numpy(zero_copy_only=False)
-        rows = np.flatnonzero(highest >= 0x80)
-        changed, replacements = np.zeros(len(text), bool), []
-        for row, document in zip(rows, text.take(rows).to_pylist(), strict=True) if self.nfc else ():
+    def _apply_nfc(self, text: pa.LargeStringArray, rows: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        """Normalize these rows, and also return which of the changed ones spell an added token."""
+        changed, has_added_token = np.zeros((2, len(text)), bool)
+        replacements = []
+        for row, document in zip(rows, text.take(rows).to_pylist(), strict=True):
             # Python's tables are newer than the reference's, so what is normal here is normal there.
             if not unicodedata.is_normalized("NFC", document):
                 normal = _normalize(document)
-                # Added tokens are found before text is normalized.
-                doubtful[row] |= any(token in document or token in normal for token in self.added)
+                # The reference finds added tokens before it normalizes.
+                has_added_token[row] = any(token in document or token in normal for token in self.added)
                 changed[row] = True
                 replacements.append(normal)
         if replacements:
             text = pc.replace_with_mask(text, changed, pa.array(replacements, pa.large_string()))
-        return text, doubtful
+        return text, has_added_token
 
     def _encode(self, text: pa.LargeStringArray) -> Ragged:
         offsets, utf8 = string_bytes(text)
@@ -102,17 +98,29 @@ class FastEngine:
         return Ragged(np.asarray(ids.offsets.data), np.asarray(ids.content.data))
 
 
-def _may_have_newer_letters(text: pa.LargeStringArray) -> np.ndarray:
-    """For each document, none of them empty. Most Chinese has none of their three first bytes in UTF-8."""
+def _max_bytes(text: pa.LargeStringArray) -> np.ndarray:
+    """Return each document's highest byte."""
     offsets, utf8 = string_bytes(text)
-    return (
-        np.maximum.reduceat(((utf8 == 0xE0) | (utf8 == 0xEA) | (utf8 == 0xF0)).view(np.uint8), offsets[:-1])
-        > 0
-    )
+    highest = np.zeros(len(text), np.uint8)
+    if len(filled := np.flatnonzero(np.diff(offsets))):
+        highest[filled] = np.maximum.reduceat(utf8, offsets[filled])
+    return highest
+
+
+def _has_newer_letters(text: pa.LargeStringArray, max_bytes: np.ndarray) -> np.ndarray:
+    """Return which documents hold NEWER_LETTERS. The slow search skips those with none of their first bytes."""
+    result = np.zeros(len(text), bool)
+    if not len(rows := np.flatnonzero(max_bytes >= 0xE0)):
+        return result
+    offsets, utf8 = string_bytes(text.take(rows))
+    is_first_byte = (utf8 == 0xE0) | (utf8 == 0xEA) | (utf8 == 0xF0)  # most Chinese has none of these
+    if len(rows := rows[np.maximum.reduceat(is_first_byte.view(np.uint8), offsets[:-1]) > 0]):
+        result[rows] = pc.match_substring_regex(text.take(rows), NEWER_LETTERS).to_numpy(zero_copy_only=False)
+    return result
 
 
 def _normalize(document: str) -> str:
-    """Line by line, since few lines need it and the reference is slow. Nothing composes with a line feed."""
+    """Apply NFC only to the lines that need it, since the reference is slow. Nothing composes with \\n."""
     nfc = tokenizers.normalizers.NFC()
     lines = document.split("\n")
     return "\n".join(

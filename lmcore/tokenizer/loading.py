@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from lmcore.base.errors import InputError, unknown
 from lmcore.base.hub import hub_folder
-from lmcore.tokenizer.tokenizer import END_OF_TEXT_KEY, Tokenizer
+from lmcore.tokenizer.tokenizer import END_OF_TEXT_KEY, Tokenizer, added_tokens
 
 FILES = (
     "tokenizer.json",
@@ -24,14 +24,15 @@ FILES = (
     "chat_template.json",
 )
 NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+# The usual spellings of the token that ends a document, and of the one that ends a turn of a chat.
 DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|return|>")
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-# The classes whose vocab.json and merges.txt can be loaded, and the tokens each has without being told.
 ROBERTA_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
+# The classes whose vocab.json and merges.txt can be loaded, and the default special tokens of each.
 CLASS_TOKENS = {
     "GPT2Tokenizer": {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"},
     "GPTNeoXTokenizer": {"eos_token": "<|endoftext|>", "pad_token": "<|padding|>"},
@@ -49,23 +50,25 @@ def load_tokenizer(folder_or_hub_name: str | os.PathLike[str], end_of_text: str 
         path = hub_folder(str(folder_or_hub_name), [*FILES, "config.json"], "tokenizer")
     folder = path if path.is_dir() else path.parent
     config = _read_config(folder)
-    whole = path if path.is_file() and path.name not in FILES else folder / "tokenizer.json"
-    if whole.exists():
+    json_file = path if path.is_file() and path.name not in FILES else folder / "tokenizer.json"
+    if json_file.exists():
         try:
-            backend = tokenizers.Tokenizer.from_str(_read_text(whole))
+            backend = tokenizers.Tokenizer.from_str(_read_text(json_file))
         except Exception as error:  # tokenizers raises nothing narrower
-            raise InputError(f"{whole} is not a tokenizer.json that tokenizers can load: {error}") from None
+            raise InputError(
+                f"{json_file} is not a tokenizer.json that tokenizers can load: {error}"
+            ) from None
     else:
         backend = _from_vocab_and_merges(folder, config)
     _add_missing_tokens(backend, config, folder)
     if end_of_text is not None and backend.token_to_id(end_of_text) is None:
-        added = [token.content for token in backend.get_added_tokens_decoder().values()][:20]
+        added = added_tokens(backend)[:20]
         raise InputError(f"tokenizer.end_of_text: {unknown('token', end_of_text, added)}")
-    kept = (*NAMED_TOKENS, "chat_template", "model_max_length")
+    kept_keys = (*NAMED_TOKENS, "chat_template", "model_max_length")
     return Tokenizer(
         backend,
-        end_of_text or _end_of_text(backend, config),
-        {key: config[key] for key in kept if config.get(key) is not None},
+        end_of_text or _choose_end_of_text(backend, config),
+        {key: config[key] for key in kept_keys if config.get(key) is not None},
     )
 
 
@@ -128,16 +131,19 @@ def _from_vocab_and_merges(folder: Path, config: dict[str, Any]) -> tokenizers.T
         backend = tokenizers.Tokenizer(models.BPE(vocab, merges))
     except Exception as error:
         raise InputError(f"{folder}: merges.txt does not fit vocab.json: {error}") from None
-    qwen = name == "Qwen2Tokenizer"
-    split = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=not qwen)
-    qwen_split = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(QWEN_PATTERN), "isolated"), split])
-    backend.pre_tokenizer = qwen_split if qwen else split
+    is_qwen = name == "Qwen2Tokenizer"
+    byte_level = pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=not is_qwen)
+    if is_qwen:
+        split = pre_tokenizers.Split(Regex(QWEN_PATTERN), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, byte_level])
+    else:
+        backend.pre_tokenizer = byte_level
     backend.decoder = decoders.ByteLevel()
-    if qwen or name == "GPTNeoXTokenizer":
+    if is_qwen or name == "GPTNeoXTokenizer":
         backend.normalizer = normalizers.NFC()
 
     _add_missing_tokens(backend, config, folder)
-    wraps = name in ("RobertaTokenizer", "BartTokenizer")
+    wraps = name in ("RobertaTokenizer", "BartTokenizer")  # these put <s> and </s> around a text
     before = [config["bos_token"]] if config.get("add_bos_token", wraps) and config.get("bos_token") else []
     after = [config["eos_token"]] if config.get("add_eos_token", wraps) and config.get("eos_token") else []
     if before or after:
@@ -149,38 +155,39 @@ def _from_vocab_and_merges(folder: Path, config: dict[str, Any]) -> tokenizers.T
 
 
 def _add_missing_tokens(backend: tokenizers.Tokenizer, config: dict[str, Any], folder: Path) -> None:
-    """tokenizers numbers added tokens as they come, so add them in order and check the result."""
+    """Add the tokens that only the other files name. tokenizers picks their ids, so those are checked."""
     named = [config.get(key) for key in NAMED_TOKENS] + list(config.get("additional_special_tokens") or [])
     special = [token["content"] if isinstance(token, dict) else token for token in named if token]
-    stated: dict[int, Any] = {
-        index: {"content": content, "special": content in special}
-        for content, index in _read_json(folder / "added_tokens.json").items()
-    } | {int(index): token for index, token in (config.get("added_tokens_decoder") or {}).items()}
-    present = {token.content for token in backend.get_added_tokens_decoder().values()}
+    declared: dict[int, Any] = {}
+    for content, index in _read_json(folder / "added_tokens.json").items():
+        declared[index] = {"content": content, "special": content in special}
+    for index, token in (config.get("added_tokens_decoder") or {}).items():
+        declared[int(index)] = token
+    present = set(added_tokens(backend))
     flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
     backend.add_tokens(
         [
             AddedToken(token["content"], **{flag: token[flag] for flag in flags if flag in token})
-            for _, token in sorted(stated.items())
+            for _, token in sorted(declared.items())
             if token["content"] not in present
         ]
     )
-    for index, token in stated.items():
+    for index, token in declared.items():
         if (actual := backend.token_to_id(token["content"])) != index:
             raise InputError(
                 f"{folder}: the added token {token['content']!r} should have id {index}, but the vocabulary "
                 f"leaves it {actual}. Do tokenizer_config.json and the vocabulary belong together?"
             )
-    present |= {token["content"] for token in stated.values()}
+    present |= {token["content"] for token in declared.values()}
     # A single character that ends documents, such as a line break, must stay usable as text.
-    ordinary = {config.get(END_OF_TEXT_KEY)}
-    backend.add_special_tokens(
-        [t for t in special if t not in present | ordinary and backend.token_to_id(t) is not None]
-    )
+    present.add(config.get(END_OF_TEXT_KEY, ""))
+    missing = [token for token in special if token not in present and backend.token_to_id(token) is not None]
+    backend.add_special_tokens(missing)
 
 
-def _end_of_text(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> str | None:
-    added = {token.content for token in backend.get_added_tokens_decoder().values()}
+def _choose_end_of_text(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> str | None:
+    """Return the token that ends documents. A chat model's eos_token ends turns, so it comes last."""
+    added = set(added_tokens(backend))
     usual = [token for token in DOCUMENT_ENDS if token in added]
     declared = config.get("eos_token")
     choices = [config.get(END_OF_TEXT_KEY), None if declared in TURN_ENDS else declared, *usual, declared]

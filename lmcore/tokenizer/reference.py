@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +15,8 @@ PIECE_CHARS = 1 << 18  # tokenizers needs over 100 bytes of memory for each char
 CONTEXT_CHARS = 256
 WORD_END = re.compile(r"(?<=\w)[ \n，。]")
 
+Encode = Callable[[pa.LargeStringArray], Ragged]  # an engine: from documents to their ids
+
 
 class ReferenceEngine:
     def __init__(self, plain: tokenizers.Tokenizer) -> None:
@@ -22,19 +24,20 @@ class ReferenceEngine:
 
     def encode(self, text: pa.LargeStringArray) -> Ragged:
         rows: list[list[np.ndarray]] = [[] for _ in range(len(text))]
-        waiting: list[tuple[int, str]] = []
+        pending: list[tuple[int, str]] = []
         chars = 0
 
         def flush() -> None:
             stopping.check()
-            for (row, _), ids in zip(waiting, self._ids([piece for _, piece in waiting]), strict=True):
+            for (row, _), ids in zip(pending, self._ids([piece for _, piece in pending]), strict=True):
                 rows[row].append(np.array(ids, np.uint32))
-            waiting.clear()
+            pending.clear()
 
         for row, document in enumerate(text.to_pylist()):
             for piece in self._pieces(document):
-                waiting.append((row, piece))
-                if (chars := chars + len(piece)) >= 2 * PIECE_CHARS:
+                pending.append((row, piece))
+                chars += len(piece)
+                if chars >= 2 * PIECE_CHARS:
                     chars = 0
                     flush()
         flush()
@@ -48,10 +51,9 @@ class ReferenceEngine:
         """Cut a long document at the ends of words, where that changes no id."""
         start, search_from = 0, PIECE_CHARS
         while search_from < len(document) - CONTEXT_CHARS:
-            ends = WORD_END.finditer(document, search_from, search_from + PIECE_CHARS)
-            cut = next(
-                (m.start() for m in itertools.islice(ends, 20) if self._can_cut(document, m.start())), 0
-            )
+            matches = WORD_END.finditer(document, search_from, search_from + PIECE_CHARS)
+            word_ends = (match.start() for match in itertools.islice(matches, 20))
+            cut = next((end for end in word_ends if self._can_cut(document, end)), 0)
             if cut:
                 yield document[start:cut]
                 start = cut
@@ -60,12 +62,9 @@ class ReferenceEngine:
 
     def _can_cut(self, document: str, cut: int) -> bool:
         left, right = document[cut - CONTEXT_CHARS : cut], document[cut : cut + CONTEXT_CHARS]
-        together = self.plain.encode(left + right, add_special_tokens=False)
+        joined = self.plain.encode(left + right, add_special_tokens=False)
         left_ids, right_ids = self._ids([left, right])
         # Models never look across the words that text is first split into, so such a boundary is safe.
-        words, count = together.word_ids, len(left_ids)
-        return (
-            together.ids == left_ids + right_ids
-            and 0 < count < len(words)
-            and words[count - 1] != words[count]
-        )
+        words, count = joined.word_ids, len(left_ids)
+        between_words = 0 < count < len(words) and words[count - 1] != words[count]
+        return between_words and joined.ids == left_ids + right_ids

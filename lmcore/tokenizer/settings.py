@@ -24,8 +24,8 @@ RESERVED_TOKENS = (
     "<|image_pad|>",
     "<|video_pad|>",
 )
-SMALLEST_VOCABULARY = 256 + len(RESERVED_TOKENS)
-LARGEST_VOCABULARY = 1 << 22
+MIN_VOCAB_SIZE = 256 + len(RESERVED_TOKENS)
+MAX_VOCAB_SIZE = 1 << 22
 DEFAULT_BPE_SIZE = 32768
 Engine = Literal["auto", "reference"]
 
@@ -33,7 +33,7 @@ Engine = Literal["auto", "reference"]
 class TokenizerSettings(Settings):
     type: Annotated[str, one_of("tokenizer type", ("bpe", "char", "pretrained"))] = "bpe"
     path: PathOrHubName | None = None
-    vocab_size: int | None = Field(None, ge=SMALLEST_VOCABULARY, le=LARGEST_VOCABULARY)
+    vocab_size: int | None = Field(None, ge=MIN_VOCAB_SIZE, le=MAX_VOCAB_SIZE)
     sample_bytes: int = Field(64 << 20, ge=1024, le=1 << 40)
     seed: int = Field(0, ge=0)
     end_of_text: str | None = None
@@ -41,7 +41,7 @@ class TokenizerSettings(Settings):
     engine: Engine = "auto"
 
     @model_validator(mode="after")
-    def _keys_suit_type(self) -> Self:
+    def _check_keys_for_type(self) -> Self:
         if self.type == "pretrained" and not self.path:
             raise ValueError("type: pretrained needs path, a tokenizer's folder or hub name")
         if self.type == "bpe" and self.path:

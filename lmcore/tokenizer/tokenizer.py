@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 END_OF_TEXT_KEY = "lmcore_end_of_text"  # eos_token may instead be what ends a chat turn
 
 
+def added_tokens(backend: tokenizers.Tokenizer) -> list[str]:
+    return [token.content for token in backend.get_added_tokens_decoder().values()]
+
+
 class Tokenizer:
     """A `tokenizers` tokenizer that never truncates or pads, and knows what ends a document.
 
@@ -48,7 +52,7 @@ class Tokenizer:
 
     @cached_property
     def begin_ids(self) -> list[int]:
-        """What the tokenizer puts before every text, as its model expects."""
+        """The ids that the tokenizer puts before every text, as its model expects."""
         encoding = self.backend.encode("a")
         sequences = encoding.sequence_ids
         return encoding.ids[: sequences.index(0)] if 0 in sequences else []
@@ -64,7 +68,7 @@ class Tokenizer:
 
     @cached_property
     def plain_spec(self) -> dict[str, Any]:
-        """tokenizer.json with no way to spell a special token."""
+        """The content of tokenizer.json, changed so that no text can spell a special token."""
         return plain_spec(json.loads(self.json), self.end_of_text_token)
 
     @cached_property
@@ -72,13 +76,13 @@ class Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(self.plain_spec))
 
     def token_id(self, token: str) -> int:
-        found = self.backend.token_to_id(token)
-        if found is None:
+        index = self.backend.token_to_id(token)
+        if index is None:
             raise InputError(f"The tokenizer has no token {token}.")
-        return found
+        return index
 
     def encode(self, text: str, add_special_tokens: bool = True, parse_special: bool = True) -> list[int]:
-        """With `parse_special=False`, text that spells a special token gets ordinary ids."""
+        """Return the ids of a text. With `parse_special=False`, a special token's spelling gets ordinary ids."""
         if not isinstance(text, str):
             raise InputError(f"encode takes one string, but got a {type(text).__name__}.")
         backend = self.backend if parse_special else self.plain
@@ -99,7 +103,7 @@ class Tokenizer:
     def decode(
         self, ids: "Sequence[int] | np.ndarray | torch.Tensor", skip_special_tokens: bool = True
     ) -> str:
-        """Takes a list, an array or a tensor, shaped (n,) or (1, n)."""
+        """Return the text of ids in a list, an array or a tensor, shaped (n,) or (1, n)."""
         flat: Any = ids.tolist() if hasattr(ids, "tolist") else list(ids)
         if len(flat) == 1 and isinstance(flat[0], list):
             flat = flat[0]
@@ -107,11 +111,12 @@ class Tokenizer:
             raise InputError(
                 f"decode takes one row of ids below {self.vocab_size}, but got {str(flat)[:60]}."
             )
-        flat = flat if min(flat, default=0) >= 0 else [id for id in flat if id >= 0]  # labels hold -100
+        if min(flat, default=0) < 0:  # labels hold -100
+            flat = [id for id in flat if id >= 0]
         return self.backend.decode(flat, skip_special_tokens=skip_special_tokens)
 
     def files(self) -> dict[str, bytes]:
-        """A folder's worth of files that `load_tokenizer`, tokenizers and AutoTokenizer all load."""
+        """Return the files of a folder that `load_tokenizer`, tokenizers and AutoTokenizer all load."""
         config = {
             "eos_token": self.end_of_text_token,
             "pad_token": self.end_of_text_token,

@@ -17,15 +17,15 @@ class Decoded(NamedTuple):
 
 
 @contextmanager
-def decoding(file: IO[bytes], damaged: str) -> Iterator[IO[bytes]]:
+def decoding(file: IO[bytes], message: str) -> Iterator[IO[bytes]]:
     """Give a decoder its stream. An error of `file` passes unchanged, and any other becomes a MediaError.
 
     The type of an error does not tell which it is: Pillow raises OSError for damage, and so does a bucket
-    for a timeout. `damaged` starts the MediaError's message.
+    for a timeout. `message` starts the MediaError's message.
     """
-    watched = None if type(file) is io.BytesIO else _QuietFile(file)
+    watched = None if type(file) is io.BytesIO else _NonRaisingFile(file)
     try:
-        with blaming_the_file(damaged):
+        with as_media_error(message):
             yield cast(IO[bytes], watched) if watched else file
     finally:
         # Also after a success, since a decoder may make do with the part that it got.
@@ -34,7 +34,7 @@ def decoding(file: IO[bytes], damaged: str) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def blaming_the_file(damaged: str) -> Iterator[None]:
+def as_media_error(message: str) -> Iterator[None]:
     """Turn whatever a decoder raises into a MediaError. On odd files they raise errors of any type."""
     try:
         yield
@@ -43,18 +43,19 @@ def blaming_the_file(damaged: str) -> Iterator[None]:
         if isinstance(error, LmcoreError) or type(error) is MemoryError:
             raise
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        raise MediaError(f"{damaged} ({cause})") from None
+        raise MediaError(f"{message} ({cause})") from None
 
 
-class _QuietFile(WatchedFile):
-    """Reads as ended after an error, since FFmpeg's callbacks cannot raise one.
+class _NonRaisingFile(WatchedFile):
+    """Keeps an error and then reads as empty, since FFmpeg's callbacks cannot raise one.
 
     Positions and sizes come from the file's own headers, so wrong ones never reach the real stream.
     """
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
-        self._position, self._size = 0, file.seek(0, os.SEEK_END)
+        self._position = 0
+        self._size = file.seek(0, os.SEEK_END)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         start = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
@@ -62,12 +63,12 @@ class _QuietFile(WatchedFile):
         return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        left = self._size - self._position
-        if self.error or left <= 0:
+        remaining = self._size - self._position
+        if self.error or remaining <= 0:
             return b""
         try:
             self.file.seek(self._position)
-            data = self.file.read(left if size is None or size < 0 else min(size, left))
+            data = self.file.read(remaining if size is None or size < 0 else min(size, remaining))
         except Exception as error:
             self.error = error
             return b""

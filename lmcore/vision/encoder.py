@@ -24,19 +24,17 @@ Source = str | os.PathLike[str] | bytes
 
 
 class VisionEncoder:
-    """`settings` are the recipe's: size, max_pixels, fps, groups, timestamps, max_length, and so on."""
+    """Turns a text, picture or clip into a sample. `settings` are keys of the recipe's `vision`."""
 
     def __init__(self, tokenizer: Tokenizer | str | os.PathLike[str], **settings: Any) -> None:
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else load_tokenizer(tokenizer)
-        self.settings = _checked(settings)
+        self.settings = _parse_settings(settings)
         self._layout = Layout(self.tokenizer, self.settings)
         self.pads = pad_ids(self.tokenizer)
 
     def text(self, text: str, instruction: str | None = None) -> Sample:
-        chosen = next(
-            one for one in (instruction, self.settings.instruction, DEFAULT_INSTRUCTION) if one is not None
-        )
-        return self._sample(simple_turns(0, text, None, chosen), [])
+        default = DEFAULT_INSTRUCTION if self.settings.instruction is None else self.settings.instruction
+        return self._sample(simple_turns(0, text, None, default if instruction is None else instruction), [])
 
     def image(
         self,
@@ -48,7 +46,7 @@ class VisionEncoder:
         turns = with_instruction(simple_turns(1, prompt, answer, instruction), self.settings)
         if isinstance(source, Image.Image):
             return self._sample(turns, [load_picture(source, self.settings).visual])
-        with _opened(source) as file:
+        with _open_source(source) as file:
             return self._sample(turns, [load_picture(file, self.settings).visual])
 
     def video(
@@ -59,12 +57,12 @@ class VisionEncoder:
         answer: str | None = None,
         instruction: str | None = None,
     ) -> Sample:
-        """`groups` takes twice that many evenly spaced frames, in place of the settings' choice."""
-        settings = (
-            self.settings if groups is None else _checked(self.settings.for_encoder() | {"groups": groups})
-        )
+        """Encode a clip. `groups` takes twice that many evenly spaced frames, in place of the settings' choice."""
+        settings = self.settings
+        if groups is not None:
+            settings = _parse_settings(settings.for_encoder() | {"groups": groups})
         turns = with_instruction(simple_turns(1, prompt, answer, instruction), settings)
-        with _opened(source) as file:
+        with _open_source(source) as file:
             clip = load_clip(file, settings, max_clip_tokens(turns, ["video"], settings))
             return self._sample(turns, [clip.visual])
 
@@ -77,12 +75,12 @@ def pad_ids(tokenizer: Tokenizer) -> PadIds:
     return PadIds(tokenizer.token_id(PADS["image"]), tokenizer.token_id(PADS["video"]), padding)
 
 
-def _checked(settings: dict[str, Any]) -> EncoderSettings:
+def _parse_settings(settings: dict[str, Any]) -> EncoderSettings:
     return parse(EncoderSettings, settings, "The vision settings are wrong")
 
 
 @contextmanager
-def _opened(source: Source) -> Iterator[IO[bytes]]:
+def _open_source(source: Source) -> Iterator[IO[bytes]]:
     name = "The given bytes" if isinstance(source, bytes) else source
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as file:

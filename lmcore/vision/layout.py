@@ -12,16 +12,12 @@ from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.geometry import Shape, timestamp
 from lmcore.vision.settings import DEFAULT_INSTRUCTION, TOKEN_SIDE, EncoderSettings
 
-PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-TURN_START, TURN_END, VISION_START, VISION_END = (
-    "<|im_start|>",
-    "<|im_end|>",
-    "<|vision_start|>",
-    "<|vision_end|>",
-)
+PADS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}  # the model puts pixels in their place
+TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
+VISION_START, VISION_END = "<|vision_start|>", "<|vision_end|>"
 CONTROL_TOKENS = (*PADS.values(), VISION_START, VISION_END, TURN_START, TURN_END)
 TURN_OVERHEAD = 16  # the most tokens that a turn's marks and role take
-ROOM_FOR_TEXT = 512
+MIN_TEXT_TOKENS = 512  # reserved beside any clip, so that editing a short caption does not change its frames
 
 
 class Encoded(NamedTuple):
@@ -30,26 +26,28 @@ class Encoded(NamedTuple):
 
 
 class TooLongError(InputError):
-    """A sample is never truncated, since that could cut a picture."""
+    """A sample has more tokens than max_length. It is never truncated, since that could cut a picture."""
 
 
 def with_instruction(turns: list[Turn], settings: EncoderSettings) -> list[Turn]:
-    """A sample's own instruction wins, then the setting. The default is only for a sample with no prompt."""
-    prompted = any(isinstance(piece, str) for turn in turns if turn.role == "user" for piece in turn.content)
-    instruction = (
-        settings.instruction if prompted or settings.instruction is not None else DEFAULT_INSTRUCTION
-    )
+    """Add a system turn if there is none. The default instruction is only for a sample with no prompt."""
+    instruction = settings.instruction
+    if instruction is None and not list(texts_of([turn for turn in turns if turn.role == "user"])):
+        instruction = DEFAULT_INSTRUCTION
     return [Turn("system", [instruction]), *turns] if instruction and turns[0].role != "system" else turns
 
 
+def max_picture_pixels(settings: EncoderSettings) -> int:
+    return settings.size**2 if settings.size else settings.max_pixels
+
+
 def max_clip_tokens(turns: Sequence[Turn], kinds: Sequence[str], settings: EncoderSettings) -> int:
-    """The tokens that each clip may take. Text counts by its bytes, so the answer suits any vocabulary."""
+    """Return the tokens that each clip may take. Text counts as a token a byte, so no tokenizer is needed."""
     text = sum(len(piece.encode()) for piece in texts_of(turns)) + TURN_OVERHEAD * (len(turns) + 1)
-    # The same allowance for all short texts, so that editing a caption does not change its clip.
-    text = max(text, min(ROOM_FOR_TEXT, settings.max_length // 4))
-    pictures = kinds.count("image") * ((settings.size or 0) ** 2 or settings.max_pixels) // TOKEN_SIDE**2
-    room = max(settings.max_length - text - pictures - 2 * len(kinds), settings.max_length // 16)
-    return room // max(1, kinds.count("video"))
+    text = max(text, min(MIN_TEXT_TOKENS, settings.max_length // 4))
+    pictures = kinds.count("image") * max_picture_pixels(settings) // TOKEN_SIDE**2
+    max_tokens = max(settings.max_length - text - pictures - 2 * len(kinds), settings.max_length // 16)
+    return max_tokens // max(1, kinds.count("video"))
 
 
 class Layout:
@@ -64,26 +62,25 @@ class Layout:
         self.id = {token: tokenizer.token_id(token) for token in needed}
 
     def encode(self, turns: Sequence[Turn], shapes: Sequence[Shape]) -> Encoded:
-        """A conversation that ends on the user's turn gets the start of the assistant's."""
+        """Return a conversation's ids. One that ends on the user's turn gets the start of the assistant's."""
         ids: list[int] = []
         answers = []
         for role, content, trained in turns:
             start = len(ids) + 1
-            ids += self._ids(
-                [self.id[TURN_START], f"{role}\n", *self._content(content, shapes), self.id[TURN_END]]
-            )
+            pieces = self._content(content, shapes)
+            ids += self._ids([self.id[TURN_START], f"{role}\n", *pieces, self.id[TURN_END]])
             if role == "assistant" and trained:
                 # The answer's first token may have merged with the line break before it.
-                opening = self._ids([f"{role}\n"])
-                same = next((n for n, id in enumerate(opening) if ids[start + n] != id), len(opening))
-                answers.append(slice(start + same, len(ids)))
+                header = self._ids([f"{role}\n"])
+                skip = next((n for n, id in enumerate(header) if ids[start + n] != id), len(header))
+                answers.append(slice(start + skip, len(ids)))
             ids += self._ids(["\n"])
         if turns[-1].role != "assistant":
             ids += self._ids([self.id[TURN_START], "assistant\n"])
         if self.settings.append_end_of_text:
             ids.append(self.id[END_OF_TEXT])
         if len(ids) > self.settings.max_length:
-            pads = sum(shape.groups * shape.tokens_a_group for shape in shapes)
+            pads = sum(shape.tokens for shape in shapes)
             raise TooLongError(
                 f"the sample has {len(ids)} tokens ({pads} for pictures), but max_length is "
                 f"{self.settings.max_length}. Raise max_length, or lower max_pixels, size or groups"
@@ -94,20 +91,22 @@ class Layout:
         return Encoded(np.array(ids, np.int64), is_answer)
 
     def _content(self, content: Sequence[str | int], shapes: Sequence[Shape]) -> Iterator[str | int]:
-        """Text, and the ids of control tokens."""
+        """Yield a turn's text, and the ids of the control tokens that stand for its media."""
         for piece in content:
             if isinstance(piece, str):
                 yield piece
                 continue
             shape = shapes[piece]
-            stamped = shape.kind == "video" and self.settings.timestamps
-            for text in map(timestamp, shape.times) if stamped else [""]:
-                pads = [self.id[PADS[shape.kind]]] * shape.tokens_a_group * (1 if stamped else shape.groups)
-                yield text
-                yield from (self.id[VISION_START], *pads, self.id[VISION_END])
+            start, pad, end = self.id[VISION_START], self.id[PADS[shape.kind]], self.id[VISION_END]
+            if shape.kind == "video" and self.settings.timestamps:
+                for seconds in shape.times:
+                    yield timestamp(seconds)
+                    yield from (start, *[pad] * shape.tokens_per_group, end)
+            else:
+                yield from (start, *[pad] * shape.tokens, end)
 
     def _ids(self, pieces: Sequence[str | int]) -> list[int]:
-        """Neighbouring texts are encoded as one, as the reference's single string would be."""
+        """Encode the texts among `pieces`. Neighbours are joined first, as in transformers' single string."""
         ids: list[int] = []
         text = ""
         for piece in pieces:

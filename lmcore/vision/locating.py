@@ -3,15 +3,17 @@
 import errno
 import itertools
 import os
+from os.path import splitext
 from typing import NamedTuple
 
 from lmcore.base.errors import InputError
+from lmcore.base.urls import is_url, is_web
 from lmcore.chat.names import shown, stored_name
 from lmcore.chat.values import kind_of
 from lmcore.sources.files import InputFile, Listing, describe_file
-from lmcore.storage.remote import is_web
 
 TABLE_SUFFIXES = (".jsonl", ".csv", ".tsv", ".parquet")
+NOT_FOUND_ERRNOS = (errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
 class NoFileError(Exception):
@@ -22,21 +24,22 @@ class NoFileError(Exception):
         self.reason, self.folders = reason, folders
 
 
-class Sorted(NamedTuple):
+class FilesByRole(NamedTuple):
     tables: list[InputFile]
-    loose: list[tuple[InputFile, InputFile | None]]  # media, and its caption
-    unused: list[InputFile]  # media that only a table can bring in, and files that describe none
+    loose: list[tuple[InputFile, InputFile | None]]  # each picture or clip that is a sample, and its caption
+    unused: list[InputFile]  # media that count only if a table names them, and files that go with none
 
 
-def sort_files(listing: Listing) -> Sorted:
+def sort_files(listing: Listing) -> FilesByRole:
+    """Sort a source's files into tables, media with their captions, and the rest."""
     media = [file for file in listing.files if kind_of(file.name)]
     if not media:
-        return Sorted(listing.files, [], [])
-    stems = {stem for file in media for stem in (os.path.splitext(file.name)[0], file.name)}
+        return FilesByRole(listing.files, [], [])
+    stems = {stem for file in media for stem in (splitext(file.name)[0], file.name)}
     captions: dict[str, InputFile] = {}
     tables, unused = [], []
     for file in listing.files:
-        stem, suffix = os.path.splitext(file.name)
+        stem, suffix = splitext(file.name)
         if kind_of(file.name):
             continue
         if suffix.lower() == ".txt" and stem in stems and stem not in captions:
@@ -45,14 +48,12 @@ def sort_files(listing: Listing) -> Sorted:
             unused.append(file)
         else:
             tables.append(file)
-    pairs = [
-        (file, captions.get(file.name) or captions.get(os.path.splitext(file.name)[0])) for file in media
-    ]
+    pairs = [(file, captions.get(file.name) or captions.get(splitext(file.name)[0])) for file in media]
     paired = {caption for _, caption in pairs}
     unused += [caption for caption in captions.values() if caption not in paired]
     # Beside a table, a picture with no caption of its own is there for the table's sake.
     unused += [file for file, caption in pairs if tables and not caption]
-    return Sorted(tables, [(file, caption) for file, caption in pairs if caption or not tables], unused)
+    return FilesByRole(tables, [(file, caption) for file, caption in pairs if caption or not tables], unused)
 
 
 def locate(name: str, table: InputFile, root: str | None) -> InputFile:
@@ -85,23 +86,23 @@ def locate(name: str, table: InputFile, root: str | None) -> InputFile:
 
 
 def _path_within(folder: str, name: str, allowed: list[str]) -> str | None:
-    """Where `name` leads from `folder`, or None if that is outside all of the allowed folders."""
-    if "://" in folder:
+    """Return where `name` leads from `folder`, or None if that is outside all of the allowed folders."""
+    if is_url(folder):
         if ".." in name.split("/") or name.startswith("/"):
             return None
         base, mark, query = folder.partition("?") if is_web(folder) else (folder, "", "")
         return f"{base.rstrip('/')}/{name}{mark}{query}"
-    path = _resolved(os.path.join(folder, name))
-    inside = any(path.startswith(os.path.join(_resolved(one), "")) for one in allowed)
+    path = _real_path(os.path.join(folder, name))
+    inside = any(path.startswith(os.path.join(_real_path(root), "")) for root in allowed)
     return path if inside else None
 
 
-def _resolved(path: str) -> str:
-    """Strictly where it can, since `realpath` otherwise takes a link that it cannot read for a plain name."""
+def _real_path(path: str) -> str:
+    """Resolve links, strictly if it can: `realpath` otherwise takes an unreadable link for a plain name."""
     try:
         return os.path.realpath(path, strict=True)
     except OSError as error:
-        if not _means_absent(error):
+        if not _is_not_found(error):
             raise
         return os.path.realpath(path)
 
@@ -110,17 +111,13 @@ def _file_at(path: str) -> InputFile | None:
     try:
         return describe_file(path, stored_name(path))
     except OSError as error:
-        if not _means_absent(error):
+        if not _is_not_found(error):
             raise
     except InputError:
-        if "://" in path:  # a refusal by the server; on a disk it is a folder or a pipe, and so no file
+        if is_url(path):  # a refusal by the server; on a disk it is a folder or a pipe, and so no file
             raise
     return None
 
 
-def _means_absent(error: OSError) -> bool:
-    return isinstance(error, FileNotFoundError) or error.errno in (
-        errno.ENOTDIR,
-        errno.ENAMETOOLONG,
-        errno.ELOOP,
-    )
+def _is_not_found(error: OSError) -> bool:
+    return isinstance(error, FileNotFoundError) or error.errno in NOT_FOUND_ERRNOS

@@ -1,4 +1,4 @@
-"""Pictures as people see them: upright, in 8-bit sRGB, with transparency on white."""
+"""Decoding pictures as a viewer shows them: upright, in 8-bit sRGB, with transparency on white."""
 
 import warnings
 from contextlib import suppress
@@ -9,7 +9,7 @@ import xxhash
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 
 from lmcore.vision.colours import as_rgb
-from lmcore.vision.decoding import Decoded, blaming_the_file, decoding
+from lmcore.vision.decoding import Decoded, as_media_error, decoding
 from lmcore.vision.geometry import MediaError, Shape, Visual, image_shape
 from lmcore.vision.settings import EncoderSettings
 
@@ -18,7 +18,7 @@ MAX_SOURCE_PIXELS = 150_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM", "JPEG2000")
 DAMAGED = "the picture is damaged"
 HASHED_SIDE = 128  # a hash of every pixel would add a tenth to the time that a photograph takes
-UPRIGHT = {
+TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -41,7 +41,7 @@ def too_many_pixels() -> MediaError:
 
 def load_picture(source: IO[bytes] | Image.Image, settings: EncoderSettings) -> Decoded:
     if isinstance(source, Image.Image):
-        with blaming_the_file(DAMAGED):
+        with as_media_error(DAMAGED):
             return _decode(source, settings)
     with decoding(source, DAMAGED) as file:
         return _decode(_open(file), settings)
@@ -71,17 +71,17 @@ def _decode(picture: Image.Image, settings: EncoderSettings) -> Decoded:
         raise too_many_pixels()
     picture.load()
     profile = picture.info.get("icc_profile")
-    if (turn := _turn_upright(picture)) is not None:
-        picture = picture.transpose(turn)
+    if (transposition := _exif_transposition(picture)) is not None:
+        picture = picture.transpose(transposition)
     shape = image_shape(picture.height, picture.width, settings)
     pixels = resized(as_rgb(picture, profile if isinstance(profile, bytes) else None), shape)
     return Decoded(Visual(shape, pixels[None]), source_hash(picture))
 
 
-def _turn_upright(picture: Image.Image) -> Image.Transpose | None:
-    """Not `exif_transpose`, which also writes the other tags back, and fails on any of the wrong type."""
+def _exif_transposition(picture: Image.Image) -> Image.Transpose | None:
+    """Return what turns the picture upright. `exif_transpose` fails on any other tag of the wrong type."""
     try:
-        return UPRIGHT.get(int(picture.getexif().get(ExifTags.Base.Orientation, 1)))
+        return TRANSPOSE_BY_ORIENTATION.get(int(picture.getexif().get(ExifTags.Base.Orientation, 1)))
     except Exception:  # broken metadata does not spoil the pixels
         return None
 

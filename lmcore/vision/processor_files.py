@@ -3,7 +3,7 @@
 import json
 
 from lmcore.vision.geometry import GROUP_FRAMES, MIN_CLIP_PIXELS, MIN_IMAGE_PIXELS, PATCH_SIDE
-from lmcore.vision.layout import max_clip_tokens
+from lmcore.vision.layout import PADS, max_clip_tokens, max_picture_pixels
 from lmcore.vision.settings import DEFAULT_INSTRUCTION, TOKEN_SIDE, EncoderSettings
 
 SETTINGS_FILE = "lmcore_vision.json"
@@ -36,9 +36,10 @@ CHAT_TEMPLATE = """\
 """
 
 
-def processor_files(settings: EncoderSettings, own_template: object) -> dict[str, str]:
-    """`own_template` is the tokenizer's chat template, which is kept if it can show pictures."""
-    most = settings.size**2 if settings.size else settings.max_pixels
+def processor_files(settings: EncoderSettings, tokenizer_template: object) -> dict[str, str]:
+    """Return each file's text. The tokenizer's own chat template is kept if it can show pictures."""
+    max_pixels = max_picture_pixels(settings)
+    min_pixels = max_pixels if settings.size else min(MIN_IMAGE_PIXELS, max_pixels)
     shared = {
         "processor_class": "Qwen3VLProcessor",
         "patch_size": PATCH_SIDE,
@@ -49,35 +50,33 @@ def processor_files(settings: EncoderSettings, own_template: object) -> dict[str
     }
     image = shared | {
         "image_processor_type": "Qwen2VLImageProcessor",
-        "size": {
-            "shortest_edge": most if settings.size else min(MIN_IMAGE_PIXELS, most),
-            "longest_edge": most,
-        },
+        "size": {"shortest_edge": min_pixels, "longest_edge": max_pixels},
     }
     clip_pixels = max_clip_tokens([], ["video"], settings) * TOKEN_SIDE**2 * GROUP_FRAMES
     video = shared | {
         "video_processor_type": "Qwen3VLVideoProcessor",
         "size": {"shortest_edge": MIN_CLIP_PIXELS, "longest_edge": clip_pixels},
         "cap_pixels_per_frame": True,
-        "max_video_tokens": most // TOKEN_SIDE**2,
-        **(
-            {"num_frames": GROUP_FRAMES * settings.groups, "fps": None}
-            if settings.groups
-            else {"fps": settings.fps}
-        ),
+        "max_video_tokens": max_pixels // TOKEN_SIDE**2,
     }
-    given = settings.instruction
-    instructions = {
-        "with_prompt": given or "",
-        "without_prompt": DEFAULT_INSTRUCTION if given is None else given,
-    }
-    template = "".join(
-        f"{{%- set {k} = {json.dumps(v, ensure_ascii=False)} %}}\n" for k, v in instructions.items()
-    )
-    keep_own = isinstance(own_template, str) and "<|image_pad|>" in own_template and given is None
+    if settings.groups:
+        video |= {"num_frames": GROUP_FRAMES * settings.groups, "fps": None}
+    else:
+        video |= {"fps": settings.fps}
+    instruction = settings.instruction
+    if instruction is None and isinstance(tokenizer_template, str) and PADS["image"] in tokenizer_template:
+        template = tokenizer_template
+    else:
+        template = _jinja_set("with_prompt", instruction or "")
+        template += _jinja_set("without_prompt", DEFAULT_INSTRUCTION if instruction is None else instruction)
+        template += CHAT_TEMPLATE
     return {
         "preprocessor_config.json": json.dumps(image, indent=2),
         "video_preprocessor_config.json": json.dumps(video, indent=2),
-        "chat_template.jinja": str(own_template) if keep_own else template + CHAT_TEMPLATE,
+        "chat_template.jinja": template,
         SETTINGS_FILE: json.dumps(settings.for_encoder(), indent=2),
     }
+
+
+def _jinja_set(name: str, value: str) -> str:
+    return f"{{%- set {name} = {json.dumps(value, ensure_ascii=False)} %}}\n"

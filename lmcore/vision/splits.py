@@ -31,21 +31,22 @@ def assign_splits(sets: Collection[MediaSet], share: float) -> dict[MediaSet, Sp
     2. A training set is left out if it has a picture that is held out alone.
     3. A held-out set is left out if it has a picture that still trains.
     """
-    several = {one.sources for one in sets if len(one.sources) > 1}
-    uses = Counter(source for sources in several for source in sources)
+    multiple = {media.sources for media in sets if len(media.sources) > 1}
+    uses = Counter(source for sources in multiple for source in sources)
     common = {source for source, count in uses.items() if count > COMMON_AFTER_SETS}
-    held = {one for one in sets if _is_held_out(one.sources, share) and common.isdisjoint(one.sources)}
-    held_alone = {source for one in held if len(one.sources) == 1 for source in one.sources}
+    candidates = (media for media in sets if _is_held_out(media.sources, share))
+    held_out = {media for media in candidates if common.isdisjoint(media.sources)}
+    held_out_alone = {source for media in held_out if len(media.sources) == 1 for source in media.sources}
 
     splits: dict[MediaSet, Split | None] = dict.fromkeys(sets)
     trained: set[int] = set()
-    for one in splits:
-        if one not in held and held_alone.isdisjoint(one.sources):
-            splits[one] = "train"
-            trained.update(one.sources, one.stored)
-    for one in held:
-        if trained.isdisjoint(one.hashes):
-            splits[one] = "validation"
+    for media in splits:
+        if media not in held_out and held_out_alone.isdisjoint(media.sources):
+            splits[media] = "train"
+            trained.update(media.sources, media.stored)
+    for media in held_out:
+        if trained.isdisjoint(media.hashes):
+            splits[media] = "validation"
     return splits
 
 

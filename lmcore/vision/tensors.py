@@ -21,14 +21,15 @@ class PadIds(NamedTuple):
 
 
 def pixel_values(visuals: Sequence[Visual]) -> torch.Tensor:
-    """From -1 to 1."""
-    return (
-        torch.from_numpy(np.concatenate([patches(visual) for visual in visuals])).float().div_(127.5).sub_(1)
-    )
+    """Return the patches of all the visuals, scaled to run from -1 to 1."""
+    pixels = np.concatenate([patches(visual) for visual in visuals])
+    return torch.from_numpy(pixels).float().div_(127.5).sub_(1)
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One conversation with its pixels. Each tensor is made when it is asked for."""
+
     encoded: Encoded
     visuals: Sequence[Visual]
     pads: PadIds
@@ -47,9 +48,8 @@ class Sample:
 
     @property
     def position_ids(self) -> torch.Tensor:
-        return torch.from_numpy(
-            positions(self.visual_mask.numpy(), [visual.shape for visual in self.visuals])
-        )
+        shapes = [visual.shape for visual in self.visuals]
+        return torch.from_numpy(positions(self.visual_mask.numpy(), shapes))
 
     @property
     def labels(self) -> torch.Tensor:
@@ -64,21 +64,21 @@ class Sample:
         return torch.tensor([visual.shape.grid for visual in self.visuals]) if self.visuals else None
 
     def first_exchange(self) -> tuple["Sample", np.ndarray]:
-        """The sample up to its first answer, and that answer's ids."""
+        """Return the sample up to its first answer, and that answer's ids."""
         ids, is_answer = self.encoded
         start = int(is_answer.argmax())
-        pads = np.isin(ids[:start], self.pads[:2]).sum()
-        shown = np.cumsum([shape.groups * shape.tokens_a_group for shape, _ in self.visuals]) <= pads
+        pads = np.isin(ids[:start], [self.pads.image, self.pads.video]).sum()
+        shown = np.cumsum([visual.shape.tokens for visual in self.visuals]) <= pads
         question = Sample(Encoded(ids[:start], is_answer[:start]), self.visuals[: shown.sum()], self.pads)
         return question, ids[start:][: np.append(is_answer[start:], False).argmin()]
 
     def model_inputs(self) -> dict[str, torch.Tensor]:
-        """A batch of one, with no labels."""
+        """Return a batch of this sample alone, with no labels."""
         return {name: tensor for name, tensor in collate([self]).items() if name != "labels"}
 
 
 def collate(samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
-    """Padded on the right, with labels as transformers takes them."""
+    """Return a batch that is padded on the right, with labels as transformers takes them."""
     pads = samples[0].pads
 
     def stack(rows: list[torch.Tensor], fill: int) -> torch.Tensor:
@@ -93,9 +93,8 @@ def collate(samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
         "labels": stack([sample.labels for sample in samples], IGNORED),
     }
     for kind, (pixels_key, grid_key) in PIXEL_KEYS.items():
-        if visuals := [
-            visual for sample in samples for visual in sample.visuals if visual.shape.kind == kind
-        ]:
+        visuals = [visual for sample in samples for visual in sample.visuals if visual.shape.kind == kind]
+        if visuals:
             batch[pixels_key] = pixel_values(visuals)
             batch[grid_key] = torch.tensor([visual.shape.grid for visual in visuals])
     return batch

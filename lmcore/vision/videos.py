@@ -1,4 +1,4 @@
-"""Clips as people see them, decoding little more than the frames that are kept."""
+"""Decoding clips as a player shows them, and little more of them than the frames that are kept."""
 
 import bisect
 from collections.abc import Iterator
@@ -23,12 +23,13 @@ OPEN_OPTIONS = {
     "protocol_whitelist": "none",
 }
 # Their clocks may jump where recordings were joined. As in FFmpeg, a longer gap is taken for such a jump.
-JUMPING_FORMATS, LONGEST_GAP_SECONDS = ("mpegts", "mpeg"), 10
+JUMPING_FORMATS = ("mpegts", "mpeg")
+MAX_GAP_SECONDS = 10
 # FFmpeg's own decoders for these leave out the alpha channel.
 ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
-class _Index(NamedTuple):
+class _PacketIndex(NamedTuple):
     """What a clip's packets say, without decoding any."""
 
     frames: int
@@ -37,8 +38,8 @@ class _Index(NamedTuple):
     keyframes: list[int]
 
 
-def load_clip(source: IO[bytes], settings: EncoderSettings, room: int) -> Decoded:
-    """`room` is the number of tokens that the clip may take."""
+def load_clip(source: IO[bytes], settings: EncoderSettings, max_tokens: int) -> Decoded:
+    """Decode and resize as many evenly spaced frames as fit in `max_tokens`."""
     with decoding(source, "the clip is damaged, or not a video") as file:
         with _open(file) as container:
             index = _scan(container)
@@ -47,19 +48,20 @@ def load_clip(source: IO[bytes], settings: EncoderSettings, room: int) -> Decode
             first = next(container.decode(stream), None)
             if first is None:
                 raise MediaError("no frame of the clip can be decoded")
-            turns = _turns(first)
+            transposes = _display_transposes(first)
             rate = float(stream.average_rate or stream.guessed_rate or 24)
             size = first.height, first.width * float(stream.sample_aspect_ratio or 1)
-        height, width = size[::-1] if Image.Transpose.TRANSPOSE in turns else size
-        chosen, shape = _plan(index, rate, height, width, settings, room)
+        height, width = size[::-1] if Image.Transpose.TRANSPOSE in transposes else size
+        chosen, shape = _plan(index, rate, height, width, settings, max_tokens)
 
         # The hash takes the same frames under any settings. The first and the last are always chosen anyway.
-        hashed, hashes = {0, index.frames // 2, index.frames - 1}, []
+        hashed = {0, index.frames // 2, index.frames - 1}
+        hashes = []
         wanted = sorted(hashed.union(chosen))
         pixels = np.empty((len(chosen), shape.height, shape.width, 3), np.uint8)
         with _open(file) as container:
-            for number, frame in zip(wanted, _frames(container, index, wanted), strict=True):
-                picture = _picture(frame, turns)
+            for number, frame in zip(wanted, _read_frames(container, index, wanted), strict=True):
+                picture = _to_picture(frame, transposes)
                 if number in hashed:
                     hashes.append(source_hash(picture))
                 if number in chosen:
@@ -68,18 +70,18 @@ def load_clip(source: IO[bytes], settings: EncoderSettings, room: int) -> Decode
 
 
 def _plan(
-    index: _Index, rate: float, height: float, width: float, settings: EncoderSettings, room: int
+    index: _PacketIndex, rate: float, height: float, width: float, settings: EncoderSettings, max_tokens: int
 ) -> tuple[list[int], Shape]:
-    """The numbers of the frames to take, and their shape. `rate` is the one that the file states."""
+    """Return the numbers of the frames to take, and their shape. `rate` is the one that the file states."""
     seconds = index.seconds
     drift = np.abs(seconds - np.arange(len(seconds)) / rate).max(initial=0)
     uneven = drift > max(0.25, 2 / rate)
     if uneven:  # as screen recordings are: plan on an even clock, and take what is on screen at each tick
         rate = (len(seconds) - 1) / seconds[-1]
-    chosen, shape = plan_clip(index.frames, rate, height, width, settings, room)
+    chosen, shape = plan_clip(index.frames, rate, height, width, settings, max_tokens)
     if uneven:
         chosen = (np.searchsorted(seconds, np.array(chosen) / rate + 1e-6, "right") - 1).tolist()
-    if shape.groups * shape.tokens_a_group > settings.max_length:
+    if shape.tokens > settings.max_length:
         raise MediaError(
             f"{shape.groups} groups at {shape.width}x{shape.height} need more tokens than max_length, "
             f"{settings.max_length}. Raise max_length, or lower size or groups"
@@ -87,11 +89,11 @@ def _plan(
     return chosen, shape
 
 
-def _picture(frame: Any, turns: list[Image.Transpose]) -> Image.Image:
-    see_through = any(part.is_alpha for part in frame.format.components)
-    picture = as_rgb(Image.fromarray(frame.to_ndarray(format="rgba" if see_through else "rgb24")))
-    for turn in turns:
-        picture = picture.transpose(turn)
+def _to_picture(frame: Any, transposes: list[Image.Transpose]) -> Image.Image:
+    has_alpha = any(part.is_alpha for part in frame.format.components)
+    picture = as_rgb(Image.fromarray(frame.to_ndarray(format="rgba" if has_alpha else "rgb24")))
+    for transpose in transposes:
+        picture = picture.transpose(transpose)
     return picture
 
 
@@ -109,42 +111,45 @@ def _video_stream(container: Any) -> Any:
     return stream
 
 
-def _scan(container: Any) -> _Index:
+def _scan(container: Any) -> _PacketIndex:
     stream = _video_stream(container)
-    times, decode_times, keyframes, end = [], [], [], 0.0
+    times, decode_times, keyframes = [], [], []
+    end = 0.0
     for packet in container.demux():
         stopping.check()
         if packet.is_corrupt and packet.stream is stream:
             raise MediaError("the clip is damaged or cut short")
-        if (at := packet.dts if packet.pts is None else packet.pts) is not None and packet.time_base:
-            end = max(end, float((at + (packet.duration or 0)) * packet.time_base))
+        timestamp = packet.dts if packet.pts is None else packet.pts
+        if timestamp is not None and packet.time_base:
+            end = max(end, float((timestamp + (packet.duration or 0)) * packet.time_base))
         if packet.stream is stream and packet.size and not packet.is_discard:
             times.append(packet.pts)
             decode_times.append(packet.dts)
-            keyframes += [packet.pts] if packet.is_keyframe else []
-    stated = (container.duration or 0) / av.time_base
-    if not times or end < 0.9 * stated - 0.2:
-        raise MediaError(f"the clip is cut short: it should last {stated:.1f} s, but ends at {end:.1f} s")
-    seconds = _clock(container, stream, decode_times if None in times else times)
+            if packet.is_keyframe:
+                keyframes.append(packet.pts)
+    duration = (container.duration or 0) / av.time_base
+    if not times or end < 0.9 * duration - 0.2:
+        raise MediaError(f"the clip is cut short: it should last {duration:.1f} s, but ends at {end:.1f} s")
+    seconds = _frame_seconds(container, stream, decode_times if None in times else times)
     if None not in times and container.format.name.startswith(("mov", "matroska")):
-        return _Index(len(times), seconds, sorted(times), sorted(keyframes))
-    return _Index(len(times), seconds, [], [])
+        return _PacketIndex(len(times), seconds, sorted(times), sorted(keyframes))
+    return _PacketIndex(len(times), seconds, [], [])
 
 
-def _clock(container: Any, stream: Any, times: list[Any]) -> np.ndarray:
-    """When each frame is shown, in seconds from the first. `times` are in the order of the packets."""
+def _frame_seconds(container: Any, stream: Any, times: list[Any]) -> np.ndarray:
+    """Return when each frame is shown, in seconds from the first. `times` are in the order of the packets."""
     if None in times or not stream.time_base or min(times) == max(times):
         return np.empty(0)
     seconds = (np.array(times) - min(times)) * float(stream.time_base)
     if container.format.name in JUMPING_FORMATS:
         repeats = len(set(times)) < len(times)
-        if repeats or np.abs(np.diff(seconds)).max() > LONGEST_GAP_SECONDS:
+        if repeats or np.abs(np.diff(seconds)).max() > MAX_GAP_SECONDS:
             return np.empty(0)
     return np.sort(seconds)
 
 
 def _decode(container: Any, stream: Any) -> Iterator[Any]:
-    """The frames from where the container stands."""
+    """Decode frames from the container's current position, with their alpha channel if they have one."""
     name = ALPHA_DECODERS.get(stream.codec_context.name)
     has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
     if not (name and has_alpha):
@@ -153,9 +158,11 @@ def _decode(container: Any, stream: Any) -> Iterator[Any]:
     return (frame for packet in container.demux(stream) for frame in decoder.decode(packet))
 
 
-def _frames(container: Any, index: _Index, chosen: list[int]) -> Iterator[Any]:
+def _read_frames(container: Any, index: _PacketIndex, chosen: list[int]) -> Iterator[Any]:
+    """Yield the chosen frames in order, seeking wherever a keyframe lies before the next one."""
     stream = _video_stream(container)
-    decoded, frame, number = _decode(container, stream), None, -1
+    decoded = _decode(container, stream)
+    frame, number = None, -1  # the last one decoded
     for wanted in chosen:
         if index.keyframes and wanted > number:
             keyframe = index.keyframes[max(0, bisect.bisect_right(index.keyframes, index.times[wanted]) - 1)]
@@ -164,32 +171,31 @@ def _frames(container: Any, index: _Index, chosen: list[int]) -> Iterator[Any]:
                 decoded = _decode(container, stream)
         while number < wanted:
             stopping.check()
-            if (following := next(decoded, None)) is None:
+            if (next_frame := next(decoded, None)) is None:
                 if frame is None or index.frames - number > 3:  # a last packet or two may show nothing
                     raise MediaError(
                         f"the clip is damaged: frame {number + 1} of {index.frames} cannot be decoded"
                     )
                 break
-            frame = following
-            number = (
-                bisect.bisect_left(index.times, frame.pts)
-                if index.times and frame.pts is not None
-                else number + 1
-            )
+            frame = next_frame
+            if index.times and frame.pts is not None:
+                number = bisect.bisect_left(index.times, frame.pts)
+            else:
+                number += 1
         yield frame
 
 
-def _turns(frame: Any) -> list[Image.Transpose]:
-    """What the display matrix asks for. It maps (x, y) to (ax + cy, bx + dy), so it can mirror as well."""
+def _display_transposes(frame: Any) -> list[Image.Transpose]:
+    """Return the steps that apply the display matrix. It maps (x, y) to (ax + cy, bx + dy), so it can mirror."""
     matrix = frame.side_data.get(Type.DISPLAYMATRIX)
     if matrix is None:
         return []
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
     swapped = abs(b) > abs(a)
     across, down = (c, b) if swapped else (a, d)
-    turns = {
+    transposes = {
         Image.Transpose.TRANSPOSE: swapped,
         Image.Transpose.FLIP_LEFT_RIGHT: across < 0,
         Image.Transpose.FLIP_TOP_BOTTOM: down < 0,
     }
-    return [turn for turn, needed in turns.items() if needed]
+    return [transpose for transpose, needed in transposes.items() if needed]

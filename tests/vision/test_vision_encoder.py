@@ -231,10 +231,13 @@ def test_a_five_minute_clip_fits_by_default_in_bounded_memory(tmp_path):
 
 
 @given(st.integers(1, 10**6), st.integers(16, 4000), st.integers(16, 3000), st.integers(200, 9000))
-def test_any_clip_fits_its_room(frames, height, width, room):
+def test_any_clip_fits_max_tokens(frames, height, width, max_tokens):
     if max(height, width) < 20 * min(height, width):
-        _, shape = geometry.plan_clip(frames, 30, height, width, EncoderSettings(), room)
-        assert sum(shape.tokens_a_group + len(geometry.timestamp(time)) + 2 for time in shape.times) <= room
+        _, shape = geometry.plan_clip(frames, 30, height, width, EncoderSettings(), max_tokens)
+        assert (
+            sum(shape.tokens_per_group + len(geometry.timestamp(time)) + 2 for time in shape.times)
+            <= max_tokens
+        )
 
 
 def test_clear_errors(tmp_path, monkeypatch):

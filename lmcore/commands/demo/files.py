@@ -32,7 +32,7 @@ train: {steps: 250, seq_length: 64, batch_size: 16, eval_every: 100}
 
 
 def write_demo(folder: Path) -> None:
-    """Files that exist are left alone, so that they can be edited and run again."""
+    """Write the demo's files. Those that exist are left alone, so that they can be edited and run again."""
     if folder.exists() and not (folder / MARKER).exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} holds other files. Give `lmcore demo` a new or empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -41,11 +41,8 @@ def write_demo(folder: Path) -> None:
         " ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")
     )
     lines = "".join(json.dumps({"text": text}) + "\n" for text in paragraphs if len(text) > 80)
-    for name, content in {
-        "topics.jsonl": lines,
-        "text.yaml": TEXT_RECIPE,
-        "vision.yaml": VISION_RECIPE,
-    }.items():
+    files = {"topics.jsonl": lines, "text.yaml": TEXT_RECIPE, "vision.yaml": VISION_RECIPE}
+    for name, content in files.items():
         if not (folder / name).exists():
             (folder / name).write_text(content, encoding="utf-8")
     for name, pictures, clips, seed in (("shapes.jsonl", 1500, 500, 0), ("unseen.jsonl", 2, 2, 1)):

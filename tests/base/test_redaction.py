@@ -1,0 +1,21 @@
+import pytest
+
+from lmcore.base.redaction import public_url, redact
+
+
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("https://me:word@example.invalid/a.jsonl?sig=1", "https://example.invalid/a.jsonl"),
+        ("s3://me:word@bucket/part-?.jsonl", "s3://bucket/part-?.jsonl"),
+    ],
+)
+def test_a_public_url_has_no_user_and_on_the_web_no_query(url, expected):
+    assert public_url(url) == expected
+
+
+def test_a_message_hides_secrets_but_not_short_values(monkeypatch):
+    monkeypatch.setenv("DATA_TOKEN", "hunter2-hunter2")
+    monkeypatch.setenv("USE_AUTH", "true")
+    message = "true: hunter2-hunter2 at https://me@example.invalid/a?sig=1."
+    assert redact(message) == "true: *** at https://***@example.invalid/a?***."
