@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 
+from lmcore.base.compression import zstd
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers import read_records, tfrecord
-from lmcore.sources.readers.archives import zstd
 from lmcore.sources.readers.fields import document_text
 from lmcore.sources.readers.records import Record, Request
 
@@ -56,8 +56,8 @@ def main() -> None:
     bench = Bench(__doc__)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     tokenizer = tokenizers.Tokenizer.from_file(str(bench.gpt2() / "tokenizer.json"))
-    with (bench.shared / "data/poetry/宋末元初.csv").open(encoding="utf-8-sig", newline="") as file:
-        poems = [poem["内容"] for poem in csv.DictReader(file)]
+    with (bench.shared / "data/poetry/宋末元初.csv").open(encoding="utf-8-sig", newline="") as table:
+        poems = [poem["内容"] for poem in csv.DictReader(table)]
     pages = [
         json.loads(line)["text"]
         for line in (bench.corpus() / "part-000.jsonl").read_bytes().splitlines()[:600]
@@ -71,14 +71,14 @@ def main() -> None:
             ratios = []
             for suffix, compress in COMPRESSORS.items():
                 (path := bench.work / (name + suffix)).write_bytes(compress(content))
-                (found,), count = list_files([str(path)]).files, 0
+                (file,) = list_files([str(path)]).files
+                count = 0
                 started = time.perf_counter()
-                for item in read_records(found, Request(separator=SEPARATOR)):
-                    count += (
-                        isinstance(document_text(item, ["text"]), bytes)
-                        if isinstance(item, Record)
-                        else len(item[1])
-                    )
+                for item in read_records(file, Request(separator=SEPARATOR)):
+                    if not isinstance(item, Record):
+                        count += len(item[1])
+                    elif isinstance(document_text(item, ["text"]), bytes):
+                        count += 1
                 ratios.append(f"{encoding / (time.perf_counter() - started):.0f}")
                 assert count == len(texts), (path, count)
                 path.unlink()

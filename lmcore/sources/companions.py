@@ -13,19 +13,8 @@ ABOUT_THE_FOLDER = re.compile(
     re.IGNORECASE,
 )
 # Endings are tested apart, since a pattern that starts with .* is slow over many files.
-ENDINGS = (
-    ":zone.identifier",
-    ".crc",
-    ".md5",
-    ".sha1",
-    ".sha256",
-    ".lock",
-    ".crdownload",
-    ".bak",
-    ".orig",
-    ".tmp",
-    "~",
-)
+CHECKSUM_ENDINGS = (".crc", ".md5", ".sha1", ".sha256")
+LEFTOVER_ENDINGS = (":zone.identifier", ".lock", ".crdownload", ".bak", ".orig", ".tmp", "~")
 COMPANION = re.compile(
     r"""_success | _(common_)?metadata | _(started|committed)_\d+ | _delta_log | _temporary
     | dataset_(info|infos|dict)\.json | citation\.cff | (md5|sha\d+)sums(\.txt)?
@@ -39,7 +28,7 @@ DATASET_COMPANION = re.compile(r"state\.json|features\.json|cache-[0-9a-f_of]+\.
 def is_companion(entry: Entry, siblings: Collection[str]) -> bool:
     return bool(
         entry.name.startswith(".")
-        or entry.name.lower().endswith(ENDINGS)
+        or entry.name.lower().endswith(CHECKSUM_ENDINGS + LEFTOVER_ENDINGS)
         or COMPANION.fullmatch(entry.name)
         or (not entry.is_folder and ABOUT_THE_FOLDER.fullmatch(entry.name))
         or ("dataset_info.json" in siblings and DATASET_COMPANION.fullmatch(entry.name))
@@ -47,7 +36,7 @@ def is_companion(entry: Entry, siblings: Collection[str]) -> bool:
 
 
 def stale_shards(entries: Sequence[Entry], names: Collection[str]) -> set[str]:
-    """Saving a Hugging Face dataset over a larger one leaves shards that are no longer part of it."""
+    """Return the shards left behind when a Hugging Face dataset was saved over a larger one."""
     if "state.json" not in names or "dataset_info.json" not in names:
         return set()
     state = next(entry for entry in entries if entry.name == "state.json")

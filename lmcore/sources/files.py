@@ -14,14 +14,15 @@ from lmcore.base.redaction import redact
 from lmcore.storage.remote import UNRELIABLE, explaining_remote_errors, filesystem, is_web, remote_stamp
 from lmcore.storage.store import stamp_of
 
-READ_WHOLE_BYTES, TINY_BYTES = 1 << 16, 1 << 14
+READ_WHOLE_BYTES = 1 << 16
+TINY_BYTES = 1 << 14
 
-_turn = threading.Lock()
+_tiny_files_lock = threading.Lock()
 
 
 class Details(NamedTuple):
     size: int
-    stamp: str
+    stamp: str  # changes when the file does
     can_seek: bool = True  # without fetching the whole file
     inode: str | None = None  # of a local file that has several hard links
 
@@ -42,9 +43,8 @@ class InputFile:
 
             return web.open_file(self.location, self.size, self.can_seek)
         fs, path = filesystem(self.location)
-        return fs.open(
-            path, "rb", **({"block_size": 8 << 20, "size": self.size} if "s3" in fs.protocol else {})
-        )
+        options = {"block_size": 8 << 20, "size": self.size} if "s3" in fs.protocol else {}
+        return fs.open(path, "rb", **options)
 
     def read(self) -> bytes:
         """Read all of a small file. One that has grown fails `check_unchanged`."""
@@ -64,9 +64,8 @@ class InputFile:
                 unchanged = stamp_of(os.stat(self.location)) == self.stamp
             else:
                 now = details_of(self.location)
-                unchanged = now.size == self.size and (
-                    now.stamp == self.stamp or self.stamp.endswith(UNRELIABLE)
-                )
+                same_stamp = now.stamp == self.stamp or self.stamp.endswith(UNRELIABLE)
+                unchanged = same_stamp and now.size == self.size
         except FileNotFoundError:
             unchanged = False
         if not unchanged:
@@ -85,13 +84,10 @@ def changed(location: str) -> FileChangedError:
 
 
 def one_thread_for_tiny_files(files: Sequence[InputFile]) -> AbstractContextManager[object]:
-    """Threads that each go through many tiny files pass Python's lock at every one, and are slower than one."""
-    tiny = (
-        len(files) > 100
-        and "://" not in files[0].location
-        and sum(f.size for f in files) < len(files) * TINY_BYTES
-    )
-    return _turn if tiny else nullcontext()
+    """Return a lock if the files are many and tiny. Threads would pass the GIL at each, and be slower than one."""
+    are_many = len(files) > 100 and "://" not in files[0].location
+    are_tiny = are_many and sum(file.size for file in files) < len(files) * TINY_BYTES
+    return _tiny_files_lock if are_tiny else nullcontext()
 
 
 def describe_file(location: str, name: str) -> InputFile:
@@ -100,17 +96,17 @@ def describe_file(location: str, name: str) -> InputFile:
 
 
 def as_utf8_name(name: str) -> str:
-    """A file name need not be valid UTF-8, but a Parquet string must."""
+    """Escape the bytes of a file name that are not UTF-8, which a Parquet string cannot hold."""
     return name if name.isascii() else os.fsencode(name).decode(errors="backslashreplace")
 
 
 def shown_location(location: str) -> str:
-    """A file's location as valid text, and with no credentials."""
+    """Return a file's location as valid text, and with no credentials."""
     return redact(location) if "://" in location else as_utf8_name(location)
 
 
 def details_of(location: str) -> Details:
-    """Raises FileNotFoundError only for a file that is not there."""
+    """Return a file's size and stamp. FileNotFoundError means that it is not there, and nothing else."""
     if "://" not in location:
         status = os.stat(location)
         if not stat.S_ISREG(status.st_mode):
@@ -120,8 +116,8 @@ def details_of(location: str) -> Details:
     if is_web(location):
         from lmcore.sources import web
 
-        found = web.describe(location)
-        return Details(found.size, found.stamp, found.has_ranges)
+        file = web.describe(location)
+        return Details(file.size, file.stamp, file.has_ranges)
     fs, path = filesystem(location)
     with explaining_remote_errors(location):
         info = fs.info(path)

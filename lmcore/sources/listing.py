@@ -1,13 +1,15 @@
 """Finding a source's files. A file, a folder and a glob all take the same walk, on a disk or at a URL.
 
-Every file that the walk meets is found once or passed over, and a place that it cannot read is an error.
+Every file that the walk meets is listed once or passed over, and a folder that it cannot read is an error.
 """
 
 import glob
 import os
+import re
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
@@ -28,7 +30,7 @@ from lmcore.sources.trees import Entry, Tree, follow, tree_for
 from lmcore.storage.store import OUTPUT_MARKER
 
 
-class _Found(NamedTuple):
+class _Match(NamedTuple):
     behind_link: bool  # first, so that of a file's several names, one with no link on the way is chosen
     location: str
     identity: str
@@ -57,26 +59,31 @@ def list_files(
     """
     never = {path.rstrip("/") if "://" in path else os.path.realpath(path) for path in never}
     roots, passed_over = [], set()
-    chosen: dict[str, _Found] = {}
+    chosen: dict[str, _Match] = {}
     for path in paths:
         walk = _Walk(tree_for(path), never, exclude, base, paired)
-        with _explaining(path):
-            roots.append(walk.start(path))
-        if not walk.found:
+        try:
+            roots.append(walk.start(unescape_bytes(path)))
+        except UnavailableError:
+            raise
+        except OSError as error:
+            kind = UnavailableError if is_transient(error) else InputError
+            raise kind(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+        if not walk.matches:
             passed = ", ".join(map(shown_location, walk.passed_over[:5]))
             raise InputError(matches_nothing(path) + (f" Passed over: {passed}." if passed else ""))
         passed_over.update(walk.passed_over)
-        for found in walk.found:
-            other = chosen.setdefault(found.identity, found)
-            if other is not found:
-                chosen[found.identity] = min(other, found)
-                passed_over.add(max(other, found).location)
-    passed_over.difference_update(found.location for found in chosen.values())
+        for match in walk.matches:
+            other = chosen.setdefault(match.identity, match)
+            if other is not match:
+                chosen[match.identity] = min(other, match)
+                passed_over.add(max(other, match).location)
+    passed_over.difference_update(match.location for match in chosen.values())
     named = sorted(_names(roots, chosen.values()).items(), key=itemgetter(0))
     return Listing(
-        files=[InputFile(one.location, name, *one.details[:3]) for name, one in named],
+        files=[InputFile(match.location, name, *match.details[:3]) for name, match in named],
         passed_over=sorted(set(map(shown_location, passed_over))),
-        identities=[one.identity for _, one in named],
+        identities=[match.identity for _, match in named],
     )
 
 
@@ -92,14 +99,25 @@ def without(listing: Listing, taken: dict[str, str]) -> Listing:
     return Listing(files, sorted(passed_over), identities)
 
 
+def escape_bytes(pattern: str) -> str:
+    """Write each byte that is not UTF-8 as [\\xNN], so that a recipe can hold it. A ? would match other files too."""
+    return re.sub("[\udc80-\udcff]", lambda byte: f"[{as_utf8_name(byte[0])}]", pattern)
+
+
+def unescape_bytes(pattern: str) -> str:
+    return re.sub(r"\[\\x([89a-f][0-9a-f])\]", lambda byte: os.fsdecode(bytes.fromhex(byte[1])), pattern)
+
+
+@dataclass
 class _Walk:
-    def __init__(
-        self, tree: Tree, never: Collection[str], exclude: Sequence[str], base: str, paired: bool
-    ) -> None:
-        self.tree, self.never, self.exclude, self.base, self.paired = tree, never, exclude, base, paired
-        self.pattern: list[str] = []  # the parts of a glob; past the last, everything matches
-        self.found: list[_Found] = []
-        self.passed_over: list[str] = []
+    tree: Tree
+    never: Collection[str]
+    exclude: Sequence[str]
+    base: str
+    paired: bool
+    pattern: list[str] = field(default_factory=list)  # the parts of a glob; past the last, everything matches
+    matches: list[_Match] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
 
     def start(self, path: str) -> str:
         """Walk all that `path` matches, and return the folder that the files' names start from."""
@@ -107,30 +125,33 @@ class _Walk:
         if root is None:
             return path
         folder_of_patterns = root.location if root.is_folder else os.path.dirname(root.location)
-        self.root, self.is_excluded = root, _matcher(self.exclude, folder_of_patterns, self.base)
+        self.root = root
+        self.is_excluded = _matcher(self.exclude, folder_of_patterns, self.base)
         if not root.is_folder:
             if self.is_excluded(root.name):
                 self.passed_over.append(root.location)
             elif not self.pattern:
                 self._add(root, root.real != root.location)
             return _public(root.location).rpartition("/")[0]
-        waiting = deque([_Folder(root, "", self._with_skips({0}), root.real != root.location)])
+        queue = deque([_Folder(root, "", self._skip_double_stars({0}), root.real != root.location)])
         seen = set()
-        while waiting:
-            folder = waiting.popleft()
+        while queue:
+            folder = queue.popleft()
             if (folder.entry.real, folder.steps) in seen:
                 self.passed_over.append(folder.entry.location)
                 continue
             seen.add((folder.entry.real, folder.steps))
-            with _noticing_removal(folder.entry.location):
-                below = self._visit(folder)
+            try:
+                subfolders = self._visit(folder)
+            except FileNotFoundError:
+                raise changed(folder.entry.location) from None
             # Links wait until all real folders are done, so that moving `latest` renames no file.
-            waiting.extendleft(one for one in below if not one.entry.is_link)
-            waiting.extend(one for one in below if one.entry.is_link)
+            queue.extendleft(child for child in subfolders if not child.entry.is_link)
+            queue.extend(child for child in subfolders if child.entry.is_link)
         return _public(root.location)
 
     def _find_root(self, path: str) -> Entry | None:
-        """A pattern starts after the last folder that exists, whose own name may hold brackets."""
+        """Return the longest start of `path` that exists, brackets and all, and keep the rest as the pattern."""
         while True:
             with suppress(FileNotFoundError):
                 return self.tree.entry(path)
@@ -142,7 +163,7 @@ class _Walk:
                 path += "/"
 
     def _visit(self, folder: _Folder) -> list[_Folder]:
-        """Take the folder's files, and return the folders to visit next."""
+        """Add the folder's files, and return the folders to visit next."""
         end = len(self.pattern)
         deep = any(step == end or self.pattern[step] == "**" for step in folder.steps)
         entries = sorted(self.tree.children(folder.entry, deep), key=attrgetter("name"))
@@ -152,12 +173,13 @@ class _Walk:
             return []
         stale = stale_shards(entries, names)
         stems = Counter(name.partition(".")[0] for name in names) if self.paired else None
-        below = []
+        subfolders = []
         for entry in entries:
             steps = folder.steps if end in folder.steps else self._advance(folder.steps, entry.name)
             if not steps or not (end in steps or entry.is_folder or entry.is_link):
                 continue
-            place, path = entry.real, folder.prefix + entry.name
+            unresolved = entry.real
+            path = folder.prefix + entry.name
             if entry.is_link:
                 entry = entry._replace(is_folder=os.path.isdir(entry.location))
             if entry.name in stale or self._is_unwanted(entry, path, names):
@@ -166,15 +188,15 @@ class _Walk:
             if entry.is_link:
                 entry = follow(entry)
             behind_link = folder.behind_link or entry.is_link
-            if entry.real in self.never or (behind_link and self._is_astray(entry, folder.entry)):
+            if entry.real in self.never or (behind_link and self._is_unwanted_target(entry, folder.entry)):
                 self.passed_over.append(entry.location)
             elif entry.is_folder:
-                below.append(_Folder(entry, f"{path}/", steps, behind_link))
+                subfolders.append(_Folder(entry, f"{path}/", steps, behind_link))
             elif end in steps:
                 # Tools that store files by content link equal captions to one file, and each is still needed.
                 has_partner = stems is not None and stems[entry.name.partition(".")[0]] > 1
-                self._add(entry, behind_link, place if has_partner else None)
-        return below
+                self._add(entry, behind_link, unresolved if has_partner else None)
+        return subfolders
 
     def _is_unwanted(self, entry: Entry, path: str, siblings: Collection[str]) -> bool:
         if is_companion(entry, siblings) and entry.name not in self.pattern:
@@ -185,7 +207,7 @@ class _Walk:
         may_be_folder = entry.is_folder or (entry.is_link and not os.path.exists(entry.location))
         return self.is_excluded(f"{path}/" if may_be_folder else path)
 
-    def _is_astray(self, entry: Entry, folder: Entry) -> bool:
+    def _is_unwanted_target(self, entry: Entry, folder: Entry) -> bool:
         """Whether links led to something that is excluded, to a folder above, or to a recipe's export."""
         within = entry.real.removeprefix(f"{self.root.real}/")
         if within != entry.real and self.is_excluded(f"{within}/" if entry.is_folder else within):
@@ -201,9 +223,10 @@ class _Walk:
         except FileNotFoundError:
             raise changed(entry.location) from None
         identity = identity or details.inode or entry.real
-        self.found.append(_Found(behind_link, entry.location, identity, details))
+        self.matches.append(_Match(behind_link, entry.location, identity, details))
 
     def _advance(self, steps: frozenset[int], name: str) -> frozenset[int]:
+        """Return the steps of the pattern that are reached by matching `name`."""
         following = set()
         for step in steps:
             part = self.pattern[step]
@@ -211,10 +234,10 @@ class _Walk:
                 following.add(step)
             elif part == name or (glob.has_magic(part) and fnmatchcase(name, part)):
                 following.add(step + 1)
-        return self._with_skips(following)
+        return self._skip_double_stars(following)
 
-    def _with_skips(self, steps: set[int]) -> frozenset[int]:
-        """`**` also matches no folder at all."""
+    def _skip_double_stars(self, steps: set[int]) -> frozenset[int]:
+        """Add the step after each `**`, which also matches no folder at all."""
         for step, part in enumerate(self.pattern):
             if part == "**" and step in steps:
                 steps.add(step + 1)
@@ -223,13 +246,13 @@ class _Walk:
 
 
 def _matcher(patterns: Sequence[str], root: str, base: str) -> Callable[[str], bool]:
-    """Return a test of paths from `root`."""
+    """Return a function that says whether a path from `root` is excluded."""
     if not patterns:
         return lambda path: False
     from pathspec import GitIgnoreSpec
 
     lines = []
-    for pattern in patterns:
+    for pattern in map(unescape_bytes, patterns):
         negation, path = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
         lines.append(negation + (path[1:] if path.startswith("./") else path))
         # People write data/private for a folder in `path: data`, and would not see that it matches nothing.
@@ -242,41 +265,22 @@ def _matcher(patterns: Sequence[str], root: str, base: str) -> Callable[[str], b
         raise InputError(f"`exclude` takes patterns as in .gitignore. {error}") from None
 
 
-def _names(roots: Sequence[str], files: Collection[_Found]) -> dict[str, _Found]:
+def _names(roots: Sequence[str], files: Collection[_Match]) -> dict[str, _Match]:
     """Name files from the folder that all roots share. URLs that differ only in their query are numbered."""
     shared = os.path.commonprefix([root.rstrip("/") + "/" for root in roots])  # noqa: RUF071 (commonpath mangles URLs)
     start = shared.rfind("/") + 1
-    names: dict[str, _Found] = {}
+    names: dict[str, _Match] = {}
     copies = Counter[str]()
-    for found in files:
-        plain = name = as_utf8_name(_public(found.location)[start:])
+    for match in files:
+        plain = name = as_utf8_name(_public(match.location)[start:])
         while name in names:
             copies[plain] += 1
             folder, slash, last = plain.rpartition("/")
             stem, dot, suffixes = last.partition(".")
             name = f"{folder}{slash}{stem} ({copies[plain] + 1}){dot}{suffixes}"
-        names[name] = found
+        names[name] = match
     return names
 
 
 def _public(location: str) -> str:
     return public_url(location).rstrip("/") if "://" in location else location
-
-
-@contextmanager
-def _noticing_removal(location: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise changed(location) from None
-
-
-@contextmanager
-def _explaining(path: str) -> Iterator[None]:
-    try:
-        yield
-    except UnavailableError:
-        raise
-    except OSError as error:
-        kind = UnavailableError if is_transient(error) else InputError
-        raise kind(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None

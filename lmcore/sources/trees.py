@@ -25,12 +25,12 @@ class Entry(NamedTuple):
 
 
 class Tree(Protocol):
-    """FileNotFoundError means that something is not there, and nothing else does."""
+    """Lists folders. It raises FileNotFoundError for what is not there, and for no other failure."""
 
     def entry(self, location: str) -> Entry: ...
 
     def children(self, folder: Entry, deep: bool) -> list[Entry]:
-        """`deep` says that the folders below will be listed too. Links are left for `follow`."""
+        """List a folder. `deep` says that the folders below will be listed too. Links are left for `follow`."""
 
     def is_pattern(self, location: str) -> bool: ...
 
@@ -61,22 +61,19 @@ class Disk:
             mode = os.lstat(location).st_mode
         except NotADirectoryError:
             raise FileNotFoundError(location) from None
-        found = Entry(os.path.basename(location), location, os.path.realpath(location), stat.S_ISDIR(mode))
-        return follow(found) if stat.S_ISLNK(mode) else found
+        entry = Entry(os.path.basename(location), location, os.path.realpath(location), stat.S_ISDIR(mode))
+        return follow(entry) if stat.S_ISLNK(mode) else entry
 
     def children(self, folder: Entry, deep: bool) -> list[Entry]:
         real = folder.real.rstrip("/")
         with os.scandir(folder.location) as scan:
-            return [
-                Entry(
-                    one.name,
-                    one.path,
-                    f"{real}/{one.name}",
-                    one.is_dir(follow_symlinks=False),
-                    one.is_symlink(),
+            entries = []
+            for child in scan:
+                is_folder = child.is_dir(follow_symlinks=False)
+                entries.append(
+                    Entry(child.name, child.path, f"{real}/{child.name}", is_folder, child.is_symlink())
                 )
-                for one in scan
-            ]
+        return entries
 
     def is_pattern(self, location: str) -> bool:
         return glob.has_magic(location)
@@ -109,7 +106,7 @@ class Remote:
         entries = self._listed.get(folder.location, [])
         # Some tools mark a folder with an empty object of its name.
         folders = {entry.name for entry in entries if entry.is_folder}
-        return [one for one in entries if not (one.name in folders and one.details and not one.details.size)]
+        return [e for e in entries if not (e.name in folders and e.details and not e.details.size)]
 
     def is_pattern(self, location: str) -> bool:
         return glob.has_magic(location)
@@ -117,9 +114,8 @@ class Remote:
     def _add(self, folder: Entry, path: str, infos: list[Mapping[str, Any]]) -> None:
         listed: dict[str, list[Entry]] = {folder.location: []}
         for info in infos:
-            *between, name = (
-                info["name"].lstrip("/").removeprefix(path.strip("/")).removeprefix("/").split("/")
-            )
+            relative = info["name"].lstrip("/").removeprefix(path.strip("/")).removeprefix("/")
+            *between, name = relative.split("/")
             if info["type"] == "directory" and between and not name:
                 name = between.pop()
             parent = folder.location
@@ -139,26 +135,24 @@ class Remote:
 
 
 class WebServer:
-    """A folder is an index page whose address ends in a slash."""
+    """A web server, on which a folder is an index page whose address ends in a slash."""
 
     def entry(self, location: str) -> Entry:
         from lmcore.sources import web
 
         if self.is_pattern(location):
             raise FileNotFoundError(without_user(location))
-        found = web.describe(location)
-        if location.endswith("/") and found.is_page:
+        file = web.describe(location)
+        if location.endswith("/") and file.is_page:
             return self._entry(location.rstrip("/"), True)
-        details = Details(found.size, found.stamp, found.has_ranges)
+        details = Details(file.size, file.stamp, file.has_ranges)
         return self._entry(location, False)._replace(details=details)
 
     def children(self, folder: Entry, deep: bool) -> list[Entry]:
         from lmcore.sources import web
 
-        return [
-            self._entry(f"{folder.location}/{name.rstrip('/')}", name.endswith("/"))
-            for name in web.links(folder.location)
-        ]
+        names = web.links(folder.location)
+        return [self._entry(f"{folder.location}/{name.rstrip('/')}", name.endswith("/")) for name in names]
 
     def is_pattern(self, location: str) -> bool:
         return glob.has_magic(location.partition("?")[0].partition("://")[2].partition("/")[2])

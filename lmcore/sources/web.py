@@ -60,10 +60,10 @@ def describe(url: str) -> WebFile:
         with _get(url) as response:
             headers = response.headers
     length = None if "content-encoding" in headers else headers.get("content-length")
-    mark = headers.get("etag") or _settled_time(headers)
+    version = headers.get("etag") or _settled_time(headers)
     return WebFile(
         size=int(length or ASSUMED_BYTES),
-        stamp=f"{identity(url)} {length} {mark or UNRELIABLE}",
+        stamp=f"{identity(url)} {length} {version or UNRELIABLE}",
         has_ranges=bool(length) and headers.get("accept-ranges") == "bytes",
         is_page=headers.get("content-type", "").startswith("text/html"),
     )
@@ -93,8 +93,12 @@ def open_file(url: str, size: int, has_ranges: bool) -> IO[bytes]:
 
 
 class _Ranges(io.RawIOBase):
+    """A seekable file that fetches each read with a Range request."""
+
     def __init__(self, url: str, size: int) -> None:
-        self.url, self.size, self.position = url, size, 0
+        self.url = url
+        self.size = size
+        self.position = 0
 
     def readable(self) -> bool:
         return True

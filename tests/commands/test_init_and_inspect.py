@@ -24,8 +24,8 @@ def start(folder, path="data"):
 )
 def test_real_folders_get_a_recipe_that_runs(tmp_path, shared, name, documents, field, split, tokenizer):
     chosen, summary, _ = start(tmp_path, shared / "data" / name)
-    (source,) = chosen["sources"].values()
-    assert (source.get("text"), chosen["split"]["by"], chosen["tokenizer"]["type"]) == (
+    (source,) = chosen.sources.values()
+    assert (source.get("text"), chosen.split["by"], chosen.tokenizer["type"]) == (
         field,
         split,
         tokenizer,
@@ -54,7 +54,7 @@ def test_a_likely_encoding_is_chosen_and_shown(tmp_path, text, encoding):
     (tmp_path / "data/a.csv").write_bytes(f"id;body\r\n{rows}".encode(encoding))
     chosen, _, dataset = start(tmp_path)
     assert set(dataset.documents()) == set(texts)
-    assert "check that this reads well" in chosen["notes"][0]
+    assert "check that this reads well" in chosen.notes[0]
 
 
 def test_a_mixed_folder_becomes_several_sources(tmp_path):
@@ -70,7 +70,7 @@ def test_a_mixed_folder_becomes_several_sources(tmp_path):
         (5, ""),
         (5, "validation"),
     ]
-    assert "cover.png" in chosen["left_out"][0]
+    assert "cover.png" in chosen.left_out[0]
 
 
 def test_init_refuses_to_guess_a_header_or_replace_a_recipe(tmp_path):

@@ -2,7 +2,6 @@
 
 import functools
 import http.server
-import json
 import random
 import threading
 
@@ -84,7 +83,7 @@ def test_files_named_as_a_split_are_held_out(tmp_path, training, held):
 def test_a_loading_script_is_passed_over(tmp_path):
     for name in ("train.jsonl", "eval.jsonl", "news.py"):
         write(tmp_path, name)
-    assert init(tmp_path)["passed_over"] == [str(tmp_path / "data/news.py")]
+    assert init(tmp_path).passed_over == [str(tmp_path / "data/news.py")]
     prepare(tmp_path / "recipe.yaml")
     dataset = Dataset.open(tmp_path / "out/recipe")
     assert {row["path"] for row in dataset.rows("train")} == {"train.jsonl"}
@@ -158,7 +157,7 @@ BODIES = [row["body"] for row in ROWS]
 )
 def test_init_writes_records_where_it_is_needed(tmp_path, value, records):
     write_rows(tmp_path / "data/a.json", [value])
-    (source,) = init(tmp_path)["sources"].values()
+    (source,) = init(tmp_path).sources.values()
     assert source.get("records") == records
     prepare(tmp_path / "recipe.yaml", "split.validation=0")
     assert list(Dataset.open(tmp_path / "out/recipe").documents()) == BODIES
@@ -167,7 +166,7 @@ def test_init_writes_records_where_it_is_needed(tmp_path, value, records):
 def test_held_out_pictures_are_not_trained_on(tmp_path):
     for number, name in enumerate(["train/a", "train/b", "test/c"]):
         write_picture(tmp_path / f"data/{name}.png", number).with_suffix(".txt").write_text("A square.")
-    assert init(tmp_path)["vision"]["exclude"] == ["test"]
+    assert init(tmp_path).vision["exclude"] == ["test"]
 
 
 @pytest.mark.parametrize("url", ["http://me:hunter22@%s/a.jsonl", "http://hunter22@%s/a.jsonl?sig=hunter22"])
@@ -181,7 +180,7 @@ def test_credentials_are_not_written(tmp_path, monkeypatch, url):
             chosen = write_starter(url, tmp_path / "recipe.yaml")
         finally:
             server.shutdown()
-    assert "hunter22" not in (tmp_path / "recipe.yaml").read_text() + json.dumps(chosen)
+    assert "hunter22" not in (tmp_path / "recipe.yaml").read_text() + repr(chosen)
     for name, value in {"PASSWORD": "hunter22", "TOKEN": "hunter22", "QUERY": "sig=hunter22"}.items():
         monkeypatch.setenv(f"LMCORE_URL_{name}", value)
     assert load_recipe(tmp_path / "recipe.yaml").sources["a"].path == (url,)

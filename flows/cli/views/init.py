@@ -1,23 +1,24 @@
 """What `lmcore init` prints."""
 
-from typing import Any
-
 from flows.cli.views.common import short_path
 from lmcore.base.terminal import one_line
+from lmcore.commands.init.drafting import Starter, VisionStarter
+
+MAX_LISTED = 10
 
 
-def describe_starter(chosen: dict[str, Any]) -> str:
-    recipe = short_path(chosen["recipe"])
-    lines = [f"Wrote {recipe}:", *(f"  {one_line(note)}" for note in chosen["notes"])]
-    for title, items in (
-        ("Left out", chosen["left_out"]),
-        ("Passed over", list(map(short_path, chosen["passed_over"]))),
-    ):
+def describe_starter(starter: Starter) -> str:
+    recipe = short_path(starter.recipe)
+    lines = [f"Wrote {recipe}:", *(f"  {one_line(note)}" for note in starter.notes)]
+    passed_over = [short_path(path) for path in starter.passed_over]
+    for title, items in (("Left out", starter.left_out), ("Passed over", passed_over)):
         if items:
-            lines += [f"{title}:", *(f"  {one_line(item)}" for item in items[:10])]
-            lines += [f"  and {len(items) - 10:,} more (see --json)"] * (len(items) > 10)
+            lines += [f"{title}:", *(f"  {one_line(item)}" for item in items[:MAX_LISTED])]
+        if len(items) > MAX_LISTED:
+            lines.append(f"  and {len(items) - MAX_LISTED:,} more (see --json)")
     steps = f"`lmcore inspect {recipe}` to see documents"
-    if "vision" in chosen:
+    if isinstance(starter, VisionStarter):
         steps = f"`lmcore prepare {recipe}`, and `lmcore inspect {recipe}` to see samples"
-    steps += f", then `lmcore run {recipe}`" * chosen.get("trainable", True)
+    if not isinstance(starter, VisionStarter) or starter.trainable:
+        steps += f", then `lmcore run {recipe}`"
     return "\n".join([*lines, f"Next: {steps}."])

@@ -9,15 +9,18 @@ from lmcore.base.redaction import SECRET_NAME, USER_IN_URL, secrets
 from lmcore.storage.remote import is_web
 
 
-def without_secrets(url: str) -> tuple[str, dict[str, str]]:
-    """Return the URL with variables in place of its credentials, and the variables' values."""
+def credentials_as_variables(url: str) -> tuple[str, dict[str, str]]:
+    """Return the URL with variables in place of its credentials, and the variables' values.
+
+    Unlike `redaction.with_variables`, which serves one process, this picks names for a person to set later.
+    """
     if "://" not in url:
         return url, {}
-    known = {value: name for name, value in os.environ.items() if SECRET_NAME.search(name)}
+    existing = {value: name for name, value in os.environ.items() if SECRET_NAME.search(name)}
     variables = {}
 
     def variable(value: str, name: str) -> str:
-        name = known.get(value, name)
+        name = existing.get(value, name)
         variables[name] = value
         return f"${{{name}}}"
 
@@ -27,12 +30,14 @@ def without_secrets(url: str) -> tuple[str, dict[str, str]]:
             return f"{name}:{variable(password, 'LMCORE_URL_PASSWORD')}@"
         return variable(match[0][:-1], "LMCORE_URL_TOKEN") + "@" if is_web(url) else match[0]
 
-    address, _, query = url.partition("?") if is_web(url) else (url, "", "")
+    address, _, query = url.partition("?") if is_web(url) else (url, "", "")  # elsewhere, ? is a glob
     address = USER_IN_URL.sub(user, address)
     for value in secrets():
         if value in address:
             address = address.replace(value, variable(value, ""))
-    return address + (f"?{variable(query, 'LMCORE_URL_QUERY')}" if query else ""), variables
+    if query:
+        address += "?" + variable(query, "LMCORE_URL_QUERY")
+    return address, variables
 
 
 @contextmanager

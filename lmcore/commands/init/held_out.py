@@ -20,11 +20,11 @@ FILLER = re.compile(r"(?<![a-z])(?:of|part|shard|chunk|set|data|dataset|split|su
 
 
 def held_out_names(names: Sequence[str]) -> set[str]:
-    """The files that are named as a validation or test split, unless all of them are.
+    """Return the files that are named as a validation or test split, unless all of them are.
 
     A word such as "test" counts where it is the whole name, or stands where another file has "train".
     """
-    paths = {name: [_plain(part) for part in name.split("/")] for name in names}
+    paths = {name: [_normalize(part) for part in name.split("/")] for name in names}
     siblings: dict[str, set[str]] = {}
     with_training = set()  # the folders that have a training split anywhere under them
     for name, parts in paths.items():
@@ -43,27 +43,28 @@ def held_out_names(names: Sequence[str]) -> set[str]:
 
 
 def _folders(name: str) -> list[str]:
-    """Each folder on the way to a file, starting with the top one, whose name is empty."""
+    """Return each folder above a file, starting with the top one, whose name is empty."""
     parts = name.split("/")
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
 
 
-def _plain(name: str) -> str:
-    """A name in lower case, without its shard's numbers and hashes."""
+def _normalize(name: str) -> str:
+    """Return a name in lower case, without its shard's numbers and hashes."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name)
     return SHARD_MARK.sub("", name).lower()
 
 
 def _letters(name: str) -> str:
+    """Return a name without punctuation, and without words such as "part" that tell no split."""
     return FILLER.sub("", name)
 
 
 class _Siblings:
-    """The plain names in one folder."""
+    """The normalized names in one folder."""
 
     def __init__(self, names: set[str]) -> None:
         self.letters = set(map(_letters, names))
-        self.training = [found for name in names if (found := TRAINING_WORD.search(name))]
+        self.training = [match for name in names if (match := TRAINING_WORD.search(name))]
 
 
 def _is_held_out(name: str, siblings: _Siblings, has_training: bool, is_top: bool) -> bool:
@@ -72,6 +73,7 @@ def _is_held_out(name: str, siblings: _Siblings, has_training: bool, is_top: boo
         return False
     before, after = name[: word.start()], name[word.end() :]
     if not _letters(before) and not _letters(after.partition(".")[0]):
+        # The word is the whole name.
         is_marked = bool(SURE_WORD.match(word[0])) or before.endswith("=")
         # A folder called dev is most often for developers.
         return has_training or is_marked or (is_top and not (word[0].startswith("dev") and "." not in after))
@@ -86,7 +88,6 @@ def _is_held_out(name: str, siblings: _Siblings, has_training: bool, is_top: boo
     if is_in_a_phrase or not LIKELY_WORD.match(word[0]):
         return False
     # As news-valid.jsonl beside news.jsonl, or beside train.jsonl.
-    is_beside_training = bool(siblings.training) and not _letters(after.partition(".")[0])
-    return (
-        bool(SURE_WORD.match(word[0])) or is_beside_training or _letters(before + after) in siblings.letters
-    )
+    if siblings.training and not _letters(after.partition(".")[0]):
+        return True
+    return bool(SURE_WORD.match(word[0])) or _letters(before + after) in siblings.letters

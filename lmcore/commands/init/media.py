@@ -5,9 +5,9 @@ from typing import Any
 
 from lmcore.base.errors import InputError
 from lmcore.chat.rows import RowError, kind_of, parse_row
-from lmcore.sources.files import Listing
+from lmcore.sources.files import InputFile, Listing
 from lmcore.sources.readers import read_records
-from lmcore.sources.readers.fields import MISSING, lookup
+from lmcore.sources.readers.fields import fields_present
 from lmcore.sources.readers.records import Record, Request
 from lmcore.vision.locating import sort_files
 
@@ -17,24 +17,23 @@ LIKELY_NAMES = {
 }
 
 
-def vision_source(listing: Listing, path: str) -> dict[str, Any] | None:
-    """The recipe's `vision` for these files, or None if they are text."""
-    found = sort_files(listing)
-    if not found.tables:
-        return {"path": path} if len(found.loose) > len(found.unused) else None
+def vision_settings(files: list[InputFile]) -> dict[str, Any] | None:
+    """Return the keys that the recipe's `vision` needs besides `path`, or None if the files are text."""
+    kinds = sort_files(Listing(files, []))
+    if not kinds.tables:
+        return {} if len(kinds.loose) > len(kinds.unused) else None
     try:
-        items = itertools.islice(read_records(found.tables[0], Request((), whole_rows=True)), 20)
+        items = itertools.islice(read_records(kinds.tables[0], Request((), whole_rows=True)), 20)
         rows = [item.value for item in items if isinstance(item, Record) and isinstance(item.value, dict)]
-        media = [given.value for row in rows for draft in parse_row(row, {}) for given in draft.media]
+        media = [item.value for row in rows for draft in parse_row(row, {}) for item in draft.media]
     except (InputError, RowError):
         return None
     # An article's metadata often holds its picture's URL.
     if not any(isinstance(value, bytes) or (kind_of(value) and "://" not in value) for value in media):
         return None
-    columns = {
-        role: name
-        for role, names in LIKELY_NAMES.items()
-        for name in reversed(names)
-        if lookup(rows[0], role) is MISSING and lookup(rows[0], name) is not MISSING
-    }
-    return {"path": path, **({"columns": columns} if columns else {})}
+    columns = {}
+    for role, names in LIKELY_NAMES.items():
+        present = fields_present(rows[0], (role, *names))
+        if present and present[0] != role:
+            columns[role] = present[0]
+    return {"columns": columns} if columns else {}

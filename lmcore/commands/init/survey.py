@@ -1,21 +1,24 @@
 """Sorting a folder's files into sources, each of which one set of settings reads."""
 
+import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lmcore.base.errors import InputError
 from lmcore.commands.init.held_out import held_out_names
-from lmcore.commands.init.probing import TELLING_BYTES, Probe, probe
+from lmcore.commands.init.probing import MIN_BYTES_TO_GUESS, Probe, probe_file
 from lmcore.sources.files import InputFile
 
-MOST_PROBES = 1000  # with more files, some of each kind stand for the rest
+MAX_PROBES = 1000  # with more files, some of each kind stand for the rest
 
 
-class Reading(NamedTuple):
+class ReadSettings(NamedTuple):
+    """How files must be read. For the first three, None means that the files do not care."""
+
     field: str | None
     encoding: str | None
     separator: str | None
@@ -25,88 +28,84 @@ class Reading(NamedTuple):
 
 @dataclass
 class Group:
-    reading: Reading
-    files: dict[InputFile, Probe] = field(default_factory=dict)
+    settings: ReadSettings
+    files: dict[InputFile, Probe]
 
 
-@dataclass
-class Survey:
-    groups: list[Group]
-    left_out: dict[InputFile, str]  # with the reason
-
-
-def survey(files: Sequence[InputFile]) -> Survey:
+def survey(files: Sequence[InputFile]) -> tuple[list[Group], dict[InputFile, str]]:
+    """Return groups of files that the same settings read, and each unreadable file with the reason."""
     probes, left_out = {}, {}
     for file, result in _probe_all(files):
         if isinstance(result, str):
             left_out[file] = result
         else:
             probes[file] = result
-    probes = _agree(probes)
+    probes = _pool_evidence(probes)
     held_out = held_out_names([file.name for file in probes])
 
     groups: list[Group] = []
     # Files that constrain the settings most come first, and the others join any group that reads them.
-    for file, found in sorted(probes.items(), key=lambda pair: (not pair[1].field) + (not pair[1].encoding)):
-        reading = Reading(found.field, found.encoding, found.separator, found.records, file.name in held_out)
+    for file, probe in sorted(probes.items(), key=lambda pair: _count_unset(pair[1])):
+        settings = ReadSettings(
+            probe.field, probe.encoding, probe.separator, probe.records, file.name in held_out
+        )
         for group in groups:
-            if merged := _merge(group.reading, reading):
-                group.reading = merged
+            if merged := _merge(group.settings, settings):
+                group.settings = merged
                 break
         else:
-            groups.append(group := Group(reading))
-        group.files[file] = found
-    return Survey(groups, left_out)
+            groups.append(group := Group(settings, {}))
+        group.files[file] = probe
+    return groups, left_out
 
 
-def _agree(probes: dict[InputFile, Probe]) -> dict[InputFile, Probe]:
-    """A short file says little, so it takes the encoding of most others, and the field of its like."""
-    guesses = Counter(found.encoding for found in probes.values() if found.encoding not in (None, "utf-8"))
+def _count_unset(probe: Probe) -> int:
+    return sum(not setting for setting in (probe.field, probe.encoding))
+
+
+def _pool_evidence(probes: dict[InputFile, Probe]) -> dict[InputFile, Probe]:
+    """Give short files the commonest encoding, and files with the same fields one text field. Alone they say little."""
+    guesses = Counter(probe.encoding for probe in probes.values() if probe.encoding not in (None, "utf-8"))
     if len(guesses) > 1:
         usual = guesses.most_common(1)[0][0]
-        for file, found in probes.items():
-            if found.encoding not in (None, usual) and file.size < TELLING_BYTES:
+        for file, probe in probes.items():
+            if probe.encoding not in (None, usual) and file.size < MIN_BYTES_TO_GUESS:
                 with suppress(InputError):
-                    probes[file] = probe(file, usual)
+                    probes[file] = probe_file(file, usual)
     pooled: dict[frozenset[str], Counter[str]] = {}
-    for found in probes.values():
-        pooled.setdefault(frozenset(found.sizes), Counter()).update(found.sizes)
-    return {file: replace(found, sizes=pooled[frozenset(found.sizes)]) for file, found in probes.items()}
+    for probe in probes.values():
+        pooled.setdefault(frozenset(probe.sizes), Counter()).update(probe.sizes)
+    return {file: replace(probe, sizes=pooled[frozenset(probe.sizes)]) for file, probe in probes.items()}
 
 
-def _merge(one: Reading, other: Reading) -> Reading | None:
-    if one.held_out != other.held_out or one.records != other.records:
+def _merge(first: ReadSettings, second: ReadSettings) -> ReadSettings | None:
+    """Return settings that read both kinds of file, or None if there are none."""
+    if first.held_out != second.held_out or first.records != second.records:
         return None
-    if any(a and b and a != b for a, b in zip(one[:3], other[:3], strict=True)):
+    pairs = list(zip(first[:3], second[:3], strict=True))
+    if any(a and b and a != b for a, b in pairs):
         return None
-    if None in (one.field, other.field) and (one.field or other.field or "text") != "text":
+    if None in (first.field, second.field) and (first.field or second.field or "text") != "text":
         return None  # plain text beside a table of another shape is most likely another source
-    encodings = {one.encoding, other.encoding}
+    encodings = {first.encoding, second.encoding}
     if None in encodings and encodings & {"utf-16le", "utf-16be"}:
         return None  # plain ASCII suits every encoding but these
-    return Reading(
-        one.field or other.field,
-        one.encoding or other.encoding,
-        one.separator or other.separator,
-        one.records,
-        one.held_out,
-    )
+    field, encoding, separator = (a or b for a, b in pairs)
+    return ReadSettings(field, encoding, separator, first.records, first.held_out)
 
 
 def _probe_all(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, Probe | str]]:
-    stride = -(-len(files) // MOST_PROBES)
+    """Yield each file with its probe, or with why it cannot be read."""
+    stride = math.ceil(len(files) / MAX_PROBES)
     seen: Counter[tuple[str, str]] = Counter()
     latest: dict[tuple[str, str], Probe | str] = {}
     for file in files:
-        kind = (file.name.partition("/")[0] if "/" in file.name else "", _suffix(file))
+        top_folder = os.path.dirname(file.name).partition("/")[0]
+        kind = (top_folder, os.path.splitext(file.name)[1])
         if seen[kind] % stride == 0 or isinstance(latest[kind], str):
             try:
-                latest[kind] = probe(file)
+                latest[kind] = probe_file(file)
             except InputError as error:
                 latest[kind] = str(error)
         seen[kind] += 1
         yield file, latest[kind]
-
-
-def _suffix(file: InputFile) -> str:
-    return os.path.splitext(file.name)[1]

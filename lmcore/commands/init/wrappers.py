@@ -1,29 +1,28 @@
 """Choosing `records` for a JSON file that is one object."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from lmcore.commands.init.held_out import TRAINING_WORD
 from lmcore.sources.files import InputFile
-from lmcore.sources.readers.archives import decompressed
 from lmcore.sources.readers.formats import declares_lines
 from lmcore.sources.readers.json_layout import find_layout
-from lmcore.sources.readers.json_shapes import ONE_RECORD, Layout
+from lmcore.sources.readers.json_shapes import ONE_RECORD, JsonObject, Layout
 from lmcore.sources.readers.json_values import outline_of_file
-from lmcore.sources.readers.reading import opened
+from lmcore.sources.readers.reading import open_content
 from lmcore.sources.readers.records import Request, UnclearRecords, Unreadable
-from lmcore.sources.readers.streams import decode, read_chunks
 
 
 @dataclass(frozen=True)
 class Wrapper:
-    outline: dict[str, Any]
+    """A JSON file that is one object, which may hold records."""
+
+    outline: JsonObject
     is_line: bool
 
     @staticmethod
     def of(file: InputFile, request: Request) -> "Wrapper | None":
-        with opened(file) as raw, decompressed(raw, file.name) as stream:
-            outline = outline_of_file(decode(read_chunks(stream), request.encoding))
+        with open_content(file, request) as content:
+            outline = outline_of_file(content.text(request.encoding))
         return Wrapper(outline, declares_lines(file.name, request)) if outline else None
 
     @property
@@ -33,9 +32,9 @@ class Wrapper:
         return keys[0] if keys and self._layout(Request(records=keys[0])) else None
 
     def records_for(self, field: str | None) -> tuple[str | None, bool]:
-        """Return the `records` that reads `field`, if one is needed, and whether it is not the sample's.
+        """Return the `records` needed to read `field`, if any, and whether other records were sampled.
 
-        The sample is what the file gives with no field named, and `field` is a field of its records.
+        `field` was chosen from a sample: the records that the file gives when no field is named.
         """
         if self.training_key:
             return self.training_key, False
@@ -44,11 +43,12 @@ class Wrapper:
         whole_field = replace(request, fields=(".".join((*sampled.keys, *request.fields)),))
         try:
             wanted = find_layout(self.outline, whole_field, self.is_line) if field else sampled
-        except UnclearRecords as doubt:
-            return doubt.candidates[0], True
+        except UnclearRecords as error:
+            return error.candidates[0], True
         if wanted == ONE_RECORD:
             wanted = sampled
-        return (None if self._layout(request) == wanted else wanted.path), wanted != sampled
+        records = None if self._layout(request) == wanted else wanted.path
+        return records, wanted != sampled
 
     def _layout(self, request: Request) -> Layout | None:
         try:
