@@ -1,22 +1,15 @@
 import bz2
 import codecs
-import csv
-import gzip
-import io
 import json
 import lzma
-import tracemalloc
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from sample_files import COMPRESSORS, FILES, TEXT_FILES, TEXTS, chunked, columnar, items, jsonl, prepare_file
 
-from lmcore import Dataset
-from lmcore.base.compression import zstd
 from lmcore.base.errors import InputError
-from lmcore.sources import fingerprints
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers import (
     joined_files,
@@ -24,86 +17,9 @@ from lmcore.sources.readers import (
     json_values,
     plain_text,
     read_records,
-    streams,
-    tfrecord,
 )
-from lmcore.sources.readers.fields import document_text
 from lmcore.sources.readers.json_cursor import Cursor
-from lmcore.sources.readers.records import Broken, Record, Request
-
-from support import prepare, write_recipe
-
-TEXTS = ["007", "NA", "2020-01-01", 'a, b; "c"\td', "two\nlines", "床前明月光\u2028é", " 1e5 "]
-ROWS = [{"id": str(number), "text": text} for number, text in enumerate(TEXTS)]
-COMPRESSORS = {
-    "": bytes,
-    ".gz": gzip.compress,
-    ".zst": zstd.compress,
-    ".bz2": bz2.compress,
-    ".xz": lzma.compress,
-}
-
-
-def jsonl(rows=ROWS):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-
-def table(delimiter=",", header=("id", "text")):
-    out = io.StringIO()
-    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(
-        [header, *(row.values() for row in ROWS)]
-    )
-    return out.getvalue()
-
-
-def columnar(writer, rows=ROWS):
-    out, data = io.BytesIO(), pa.Table.from_pylist(rows)
-    with writer(out, data.schema) as file:
-        for batch in data.to_batches(2):
-            file.write_batch(batch)
-    return out.getvalue()
-
-
-def examples():
-    for text in TEXTS:
-        example = tfrecord.example_class()()
-        example.features.feature.add(key="text").value.bytes_list.value.append(text.encode())
-        yield tfrecord.frame(example.SerializeToString())
-
-
-TEXT_FILES = {
-    "a.jsonl": jsonl(),
-    "lines.json": jsonl(),
-    "array.json": json.dumps(ROWS, ensure_ascii=False),
-    "pretty.json": json.dumps(ROWS, indent=2),
-    "strings.json": json.dumps(TEXTS),
-    "from_jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
-    "a.csv": table(),
-    "a.tsv": table("\t"),
-    "semicolons.csv": table(";"),
-    "excel.txt": table("\t"),
-    "titled.csv": "sep=;\nPoems, 2020;\n\n" + table(";", (" ID ", " Text ")).replace("\n2;", "\n;\n\n2;"),
-    "wiki_00": "".join(f'<doc id="1" url="u" title="A "b" & c">\n{text}\n\n</doc>\n' for text in TEXTS),
-    "wiki_01": jsonl(),
-}
-FILES = {name: text.encode() for name, text in TEXT_FILES.items()} | {
-    "a.parquet": columnar(pq.ParquetWriter),
-    "stream.arrow": columnar(pa.ipc.new_stream),
-    "file.arrow": columnar(pa.ipc.new_file),
-    "a.tfrecord-00000-of-00008": b"".join(examples()),
-}
-
-
-def items(path, request):
-    (file,) = list_files([str(path)]).files
-    for item in read_records(file, request):
-        if isinstance(item, Record):
-            text = document_text(item, request.fields)
-            yield text if isinstance(text, Broken) else (item.line, text.decode())
-        elif isinstance(item, Broken):
-            yield item
-        else:
-            yield from zip(item.lines.tolist(), item.text.to_pylist(), strict=True)
+from lmcore.sources.readers.records import Broken, Request
 
 
 @pytest.fixture
@@ -118,16 +34,6 @@ def read(tmp_path):
         ]
 
     return read
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(name, content, *overrides, **source):
-        (tmp_path / "data").mkdir(exist_ok=True)
-        (tmp_path / "data" / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return prepare(write_recipe(tmp_path, sources={"docs": {"path": "data", **source}}), *overrides)
-
-    return run
 
 
 @pytest.mark.parametrize("suffix", COMPRESSORS)
@@ -159,9 +65,9 @@ def test_an_archive_cut_anywhere_is_refused(read, suffix):
     "name", ["a.parquet", "stream.arrow", "file.arrow", "a.tfrecord-00000-of-00008", "array.json"]
 )
 @pytest.mark.parametrize("missing", [1, 8, 20])
-def test_a_file_cut_short_is_refused_even_when_skipping(run, name, missing):
+def test_a_file_cut_short_is_refused_even_when_skipping(tmp_path, name, missing):
     with pytest.raises(InputError, match=name):
-        run(name, FILES[name][:-missing], "bad_records=skip")
+        prepare_file(tmp_path, name, FILES[name][:-missing], "bad_records=skip")
 
 
 @pytest.mark.parametrize(
@@ -202,14 +108,14 @@ def test_reading_goes_on_after_a_broken_record(read, name, content, expected):
     assert read(name, content) == expected
 
 
-def test_skipped_records_are_counted_and_set_aside(run, tmp_path):
+def test_skipped_records_are_counted_and_set_aside(tmp_path):
     content = '{"text": "a"}\nnonsense\n{"text": ""}\n'
-    documents = run("a.jsonl", content, "bad_records=skip")["documents"]
+    documents = prepare_file(tmp_path, "a.jsonl", content, "bad_records=skip")["documents"]
     assert documents == {"read": 3, "kept": 1, "dropped": {"empty": 1, "bad_record": 1}}
     entry = json.loads((tmp_path / "out/dataset/bad_records.jsonl").read_text())
     assert (entry["path"], entry["line"], entry["reason"][:20]) == ("a.jsonl", 2, "it is not valid JSON")
     with pytest.raises(InputError, match="line 2"):
-        run("a.jsonl", content)
+        prepare_file(tmp_path, "a.jsonl", content)
 
 
 @pytest.mark.parametrize("bad_records", ["stop", "skip"])
@@ -240,9 +146,9 @@ def test_skipped_records_are_counted_and_set_aside(run, tmp_path):
         ("dump.xml.bz2", bz2.compress(b"<mediawiki xmlns="), {}, "wikiextractor.WikiExtractor"),
     ],
 )
-def test_what_cannot_be_read_names_its_cause(run, name, content, source, expected, bad_records):
+def test_what_cannot_be_read_names_its_cause(tmp_path, name, content, source, expected, bad_records):
     with pytest.raises(InputError, match=expected):
-        run(name, content, f"bad_records={bad_records}", **source)
+        prepare_file(tmp_path, name, content, f"bad_records={bad_records}", **source)
 
 
 def test_quotes_can_be_ordinary_characters(read):
@@ -256,10 +162,6 @@ def test_prose_is_not_taken_for_a_table_or_json(read):
         '{"a": 1} is an object\n',
     ):
         assert read("a.txt", text) == [text]
-
-
-def chunked(text, size):
-    return (text[start : start + size] for start in range(0, len(text), size))
 
 
 @given(st.text(alphabet="a é\n|", max_size=80), st.integers(1, 20), st.sampled_from([None, "||"]))
@@ -280,67 +182,6 @@ def test_plain_text_loses_nothing_however_it_arrives(text, size, separator):
 def test_a_json_array_reads_the_same_however_it_arrives(rows, size):
     records = list(json_values.top_level_values(Cursor(chunked(json.dumps(rows, indent=1), size)), Request()))
     assert records == [(2 + 4 * number, row) for number, row in enumerate(rows)]
-
-
-def test_long_text_is_cut_at_line_ends(tmp_path):
-    line = "x" * 999 + "\n"
-    (tmp_path / "a.txt").write_text(line * 10_000)
-    found = [(number, len(text)) for number, text in items(tmp_path / "a.txt", Request())]
-    assert found == [(1, 4_194_000), (4195, 4_194_000), (8389, 1_612_000)]
-
-
-@pytest.mark.parametrize(
-    ("name", "start", "record", "end"),
-    [
-        ("a.jsonl", "", '{"text": "%s"}\n', ""),
-        ("a.json", "[", '"%s",', '""]'),
-        ("a.csv", "text\n", "%s\n", ""),
-        ("a.txt", "", "%s\n", ""),
-    ],
-)
-def test_memory_does_not_grow_with_the_file(tmp_path, name, start, record, end):
-    (tmp_path / name).write_text(start + record % ("x" * 10_000) * 8000 + end)
-    tracemalloc.start()
-    size = sum(len(text) for _, text in items(tmp_path / name, Request()))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert size >= 80_000_000 > 2 * peak
-
-
-def test_a_record_of_64_million_characters(run):
-    summary = run("a.jsonl", '{"text": "' + "word " * 12_800_000 + '"}\n', "split.validation=0")
-    assert summary["tokens"]["train"] == 64_000_001
-
-
-@pytest.mark.parametrize(
-    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '["'), ("a.csv", 'text\n"')]
-)
-def test_a_record_over_the_limit_is_refused_without_reading_it_all(run, name, start):
-    four_gib = zstd.compress(start.encode()) + zstd.compress(b"x" * (16 << 20)) * 256
-    with pytest.raises(InputError, match="256 MiB"):
-        run(name + ".zst", four_gib + b"this would be an error if it were reached")
-
-
-def test_a_line_over_the_limit_can_be_skipped(monkeypatch):
-    monkeypatch.setattr(streams, "MAX_RECORD_BYTES", 10)
-    blocks = list(streams.line_blocks(chunked(b"a\nb\n" + b"x" * 30 + b"\nc\n", 3)))
-    assert [block[:1] if isinstance(block, Broken) else block for block in blocks] == [
-        (1, b"a\nb\n"),
-        (3,),
-        (4, b"c\n"),
-    ]
-
-
-@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_a_large_file_is_read_in_spans_that_keep_their_line_numbers(run, tmp_path, monkeypatch, name):
-    rows = [{"text": f"{n} " + bytes(range(n % 50, 256)).hex() * 40} for n in range(1, 101)]
-    monkeypatch.setattr("lmcore.sources.units.GROUP_LENGTHS", ())
-    monkeypatch.setattr(fingerprints, "SPAN_BYTES", 20_000 if name == "a.parquet" else 300_000)
-    run(name, jsonl(rows) if name == "a.jsonl" else columnar(pq.ParquetWriter, rows), "split.validation=0")
-    dataset = Dataset.open(tmp_path / "out")
-    assert len(dataset.manifest.tokens) > 4
-    assert [row["line"] for row in dataset.rows()] == list(range(1, 101))
-    assert list(dataset.documents()) == [row["text"] for row in rows]
 
 
 def test_spaces_after_every_delimiter_are_not_text(read):

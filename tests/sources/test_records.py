@@ -1,24 +1,21 @@
 """Records in the shapes that other tools leave them in."""
 
 import gzip
-import io
 import json
 import tracemalloc
 
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from test_readers import COMPRESSORS, columnar, items, jsonl
+from sample_files import columnar, items, jsonl
 
 from lmcore import Dataset
-from lmcore.base.errors import FileChangedError, InputError
+from lmcore.base.errors import InputError
 from lmcore.sources import fingerprints
-from lmcore.sources.files import InputFile
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers import read_records, streams
 from lmcore.sources.readers.fields import document_text
-from lmcore.sources.readers.records import BATCH_BYTES, Broken, Record, Request
+from lmcore.sources.readers.records import Record, Request
 
 from support import prepare, sentences, write_recipe, write_rows
 
@@ -300,71 +297,6 @@ def test_stray_quotes_in_a_tsv_are_found_across_blank_and_short_lines(read, betw
 def test_a_quoted_tsv_cell_may_hold_paragraphs_and_code(read):
     cells = ["One.\n\nTwo.", "def f():\n\tx = 1\n\n\treturn x", "Prices:\n\nitem\tcost\tunit"]
     assert read("id\ttext\n" + "".join(f'1\t"{cell}"\n' for cell in cells), name="a.tsv") == cells
-
-
-def write_arrow(table, path, **options):
-    with pa.ipc.new_file(path, table.schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
-        writer.write_table(table)
-
-
-REPEATING = {
-    "parquet": lambda table, path: pq.write_table(table, path, compression="zstd", store_schema=False),
-    "categorical parquet": pq.write_table,
-    "arrow": write_arrow,
-}
-
-
-@pytest.mark.parametrize("kind", REPEATING)
-def test_rows_that_repeat_are_read_in_batches_of_bounded_bytes(tmp_path, kind):
-    text = pa.DictionaryArray.from_arrays(pa.array([0] * 200), pa.array(["x" * 1_000_000]))
-    REPEATING[kind](pa.table({"text": text}), str(tmp_path / "a"))
-    before, most, rows = pa.total_allocated_bytes(), 0, 0
-    tracemalloc.start()
-    for item in read_records(list_files([str(tmp_path)]).files[0], Request()):
-        most = max(most, pa.total_allocated_bytes() - before + tracemalloc.get_traced_memory()[0])
-        rows += 1 if isinstance(item, Record) else len(item.text)
-    tracemalloc.stop()
-    assert rows == 200
-    assert most < 10 * BATCH_BYTES
-
-
-class Failing(io.FileIO):
-    """A file whose reads fail after some have worked, as a remote one's may."""
-
-    def __init__(self, path, reads):
-        super().__init__(path)
-        self.reads = reads
-
-    def read(self, size=-1):
-        self.reads -= 1
-        if self.reads < 0:
-            raise OSError("the server is busy")
-        return super().read(size)
-
-
-@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", *(f"a.jsonl{suffix}" for suffix in COMPRESSORS)])
-def test_an_io_error_is_never_taken_for_damage(tmp_path, monkeypatch, name):
-    writers = {"a.parquet": pq.ParquetWriter, "a.arrow": pa.ipc.new_file}
-    compress = COMPRESSORS.get(name.removeprefix("a.jsonl"))
-    (tmp_path / name).write_bytes(compress(jsonl().encode()) if compress else columnar(writers[name]))
-    (file,) = list_files([str(tmp_path)]).files
-    for reads in range(100):
-        monkeypatch.setattr(InputFile, "open", lambda file, reads=reads: Failing(file.location, reads))
-        try:
-            found = list(read_records(file, Request()))
-        except OSError as error:
-            assert str(error) == "the server is busy"
-        else:
-            break
-    assert reads and found and not any(isinstance(item, Broken) for item in found)
-
-
-def test_a_file_that_vanishes_has_changed(tmp_path):
-    write_rows(tmp_path / "a.jsonl", ROWS)
-    (file,) = list_files([str(tmp_path)]).files
-    (tmp_path / "a.jsonl").unlink()
-    with pytest.raises(FileChangedError):
-        list(read_records(file, Request()))
 
 
 def test_a_post_is_not_taken_for_a_wrapper_around_its_replies(tmp_path):
