@@ -18,7 +18,7 @@ class Reader:
     # and raises Unreadable for a fault of the whole file.
     function: str
     suffixes: tuple[str, ...] = ()  # in lower case
-    magic: bytes | None = None  # a regular expression for the first bytes, which outrank the suffix
+    magic: re.Pattern[bytes] | None = None  # the first bytes, which outrank the suffix
     is_binary: bool = False  # if so, no text encoding is checked or guessed
 
     @cached_property
@@ -26,7 +26,7 @@ class Reader:
         return pkgutil.resolve_name(self.function)
 
     def recognizes(self, head: bytes) -> bool:
-        return self.magic is not None and re.match(self.magic, head, re.DOTALL) is not None
+        return self.magic is not None and self.magic.match(head) is not None
 
 
 _PACKAGE = "lmcore.sources.readers"
@@ -37,12 +37,18 @@ READERS = {
         Reader("json", f"{_PACKAGE}.json_values:read", (".json",)),
         Reader("csv", f"{_PACKAGE}.delimited:read", (".csv",)),
         Reader("tsv", f"{_PACKAGE}.delimited:read", (".tsv", ".tab")),
-        Reader("parquet", f"{_PACKAGE}.columnar:read", (".parquet", ".pq"), rb"PAR1\x15", is_binary=True),
+        Reader(
+            "parquet",
+            f"{_PACKAGE}.columnar:read",
+            (".parquet", ".pq"),
+            re.compile(rb"PAR1\x15"),
+            is_binary=True,
+        ),
         Reader(
             "arrow",
             f"{_PACKAGE}.columnar:read",
             (".arrow", ".feather", ".arrows"),
-            rb"ARROW1\0\0|\xff\xff\xff\xff",
+            re.compile(rb"ARROW1\0\0|\xff\xff\xff\xff"),
             is_binary=True,
         ),
         Reader("tfrecord", f"{_PACKAGE}.tfrecord:read", (".tfrecord", ".tfrecords"), is_binary=True),
@@ -53,4 +59,7 @@ READERS = {
 
 
 def reader_for_suffix(suffix: str) -> Reader | None:
-    return next((reader for reader in READERS.values() if suffix in reader.suffixes), None)
+    for reader in READERS.values():
+        if suffix in reader.suffixes:
+            return reader
+    return None

@@ -1,5 +1,6 @@
 """A reader is one module and one entry in the table."""
 
+import re
 import subprocess
 import sys
 
@@ -23,7 +24,7 @@ def read_toy(content, request):
 @pytest.fixture
 def toy_file(tmp_path, monkeypatch):
     # Its first bytes are a zip archive's, which no other reader takes, and its header is not text.
-    toy = Reader("toy", f"{__name__}:read_toy", (".toy",), rb"PK\x03\x04TOY", is_binary=True)
+    toy = Reader("toy", f"{__name__}:read_toy", (".toy",), re.compile(rb"PK\x03\x04TOY"), is_binary=True)
     monkeypatch.setitem(READERS, "toy", toy)
 
     def write(name, header=b"\0" * 20):

@@ -94,7 +94,7 @@ def guess_reader(name: str, head: bytes) -> Reader | None:
     if by_suffix and by_suffix.recognizes(head):  # formats may share their first bytes, as zip and DOCX do
         return by_suffix
     for reader in READERS.values():
-        if reader.recognizes(head):
+        if reader.magic and reader.magic.match(head):
             return reader
     # TFRecord starts with a checksum, which no pattern can match.
     return READERS["tfrecord"] if is_tfrecord(name, head) else by_suffix
