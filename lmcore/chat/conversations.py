@@ -7,16 +7,7 @@ from typing import Any, NamedTuple
 
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.turns import Kind, Turn
-from lmcore.chat.values import (
-    FILE_KEYS,
-    Media,
-    RowError,
-    as_media,
-    as_text,
-    describe_value,
-    several,
-    without_absent,
-)
+from lmcore.chat.values import FILE_KEYS, Media, RowError, as_media, as_text, describe, non_empty, several
 
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
@@ -69,7 +60,7 @@ def count_placeholders(prompt: str, row_media: list[Media]) -> int:
 
 def read_media(kind: Kind, value: Any, keys: OtherKeys) -> Media:
     if isinstance(value, dict):
-        keys.check_file(_without(without_absent(value), *FILE_KEYS), kind)
+        keys.check_file(_omit(non_empty(value), *FILE_KEYS), kind)
     return as_media(kind, value)
 
 
@@ -79,26 +70,24 @@ def _parse_messages(messages: Any) -> list[dict[str, Any]]:
             messages = json.loads(messages)
         except (ValueError, RecursionError):
             raise RowError("its messages are text that is not JSON") from None
-    columns = without_absent(messages) if isinstance(messages, dict) else {}
+    columns = non_empty(messages) if isinstance(messages, dict) else {}
     if columns and all(isinstance(column, list) for column in columns.values()):
         if len(set(map(len, columns.values()))) > 1:
             raise RowError("its messages are given as columns of different lengths")
         messages = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     if not messages or not isinstance(messages, list) or not all(isinstance(item, dict) for item in messages):
         raise RowError("its messages should be a list of {role, content} or {from, value}")
-    return [without_absent(message) for message in messages]
+    return [non_empty(message) for message in messages]
 
 
 def _read_message(fields: dict[str, Any], keys: OtherKeys) -> _Message:
     speaker = fields.get("role") or fields.get("from")
     if (role := ROLES.get(str(speaker).lower())) is None:
-        raise RowError(
-            f"a turn has the role {describe_value(speaker)}, but only {', '.join(ROLES)} are known"
-        )
+        raise RowError(f"a turn has the role {describe(speaker)}, but only {', '.join(ROLES)} are known")
     content = fields.get("content", fields.get("value"))
-    others = _without(fields, "role", "from", "content")
+    others = _omit(fields, "role", "from", "content")
     if others.get("value") == content:
-        others = _without(others, "value")
+        others = _omit(others, "value")
     trained = keys.check_message(others, role)
     pieces = [piece for item in several(content) if (piece := _read_item(item, role, keys))]
     if role == "assistant" and not pieces:
@@ -109,28 +98,28 @@ def _read_message(fields: dict[str, Any], keys: OtherKeys) -> _Message:
 def _read_item(item: Any, role: str, keys: OtherKeys) -> Piece | None:
     if not isinstance(item, dict):
         return as_text(item, "content")
-    fields = without_absent(item)
+    fields = non_empty(item)
     name = str(fields.pop("type", None) or next((key for key in KINDS if key in fields), "text"))
     if name == "text":
-        keys.check_item(_without(fields, "text"), "text")
+        keys.check_item(_omit(fields, "text"), "text")
         return as_text(fields.get("text"), "content")
     if name not in KINDS or role != "user":
         raise RowError(
-            f"a turn by the {role} holds {describe_value(name)}, which Qwen3-VL's template has no place for"
+            f"a turn by the {role} holds {describe(name)}, which Qwen3-VL's template has no place for"
         )
     kind = KINDS[name]
     source = next((key for key in (kind, f"{kind}_url", *FILE_KEYS) if key in fields), None)
     if source:
-        keys.check_item(_without(fields, source), kind)
+        keys.check_item(_omit(fields, source), kind)
         return read_media(kind, fields[source], keys)
     number = fields.pop("index", None)
     if not (number is None or isinstance(number, int)):
-        raise RowError(f"its {kind} has the index {describe_value(number)}, which is not a whole number")
+        raise RowError(f"its {kind} has the index {describe(number)}, which is not a whole number")
     keys.check_item(fields, kind)
     return Placeholder(kind, number)
 
 
-def _without(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+def _omit(fields: dict[str, Any], *names: str) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key not in names}
 
 

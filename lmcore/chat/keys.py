@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lmcore.chat.values import describe_value
+from lmcore.chat.values import describe
 from lmcore.sources.readers.fields import fold
 
 # Keys that turn the loss on or off, spelled as `fold` leaves them.
@@ -126,7 +126,7 @@ class OtherKeys:
     def _refuse(self, where: str, key: str, value: Any, reason: str) -> None:
         if _as_word(value) not in DEFAULT_VALUES.get(fold(key), ()):
             self.refusals.append(
-                f"{where} has {key[:40]!r} ({describe_value(value)}), which {reason}. "
+                f"{where} has {key[:40]!r} ({describe(value)}), which {reason}. "
                 "If the key is only a note, remove it"
             )
 

@@ -7,7 +7,7 @@ from lmcore.base.errors import quoted_names
 from lmcore.chat.conversations import TAG, count_placeholders, read_conversation, read_media
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.turns import COLUMNS, Kind, Turn, simple_turns, texts_of
-from lmcore.chat.values import Media, RowError, as_text, kind_of, several, without_absent
+from lmcore.chat.values import Media, RowError, as_text, kind_of, non_empty, several
 from lmcore.sources.readers.fields import MISSING, field_names, fold, lookup
 from lmcore.sources.readers.records import UNDECODABLE
 
@@ -72,7 +72,7 @@ def parse_row(row: dict[str, Any], columns: Mapping[str, str], keys: OtherKeys |
         _check_draft(draft)
 
     named = {fold(name.partition(".")[0]) for name in columns.values()}
-    others = {key: value for key, value in without_absent(row).items() if fold(key) not in named}
+    others = {key: value for key, value in non_empty(row).items() if fold(key) not in named}
     if keys.check_row(others, {kind for kind, _ in media}):
         return drafts
     return [Draft([turn._replace(trained=False) for turn in turns], media) for turns, _ in drafts]
@@ -88,7 +88,7 @@ def _values_by_role(row: dict[str, Any], columns: Mapping[str, str], keys: Other
         )
     values = {}
     for role in COLUMNS:
-        filled = without_absent({name: value for name, value in fields[role].items() if value is not MISSING})
+        filled = non_empty({name: value for name, value in fields[role].items() if value is not MISSING})
         values[role] = next(iter(filled.values()), None)
         filled.pop("file_name", None)  # beside a picture, it only says what the file was called
         if any(several(value) != several(values[role]) for value in filled.values()):

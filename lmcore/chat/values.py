@@ -56,7 +56,7 @@ def is_absent(value: Any) -> bool:
     return value is None or (isinstance(value, str | bytes | list | dict) and not value)
 
 
-def without_absent(fields: dict[str, Any]) -> dict[str, Any]:
+def non_empty(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if not is_absent(value)}
 
 
@@ -72,7 +72,7 @@ def as_text(value: Any, role: str) -> str | None:
     if isinstance(value, bytes):
         value = value.decode(errors="surrogateescape")
     if not isinstance(value, str | int | float):
-        raise RowError(f"its {role} is {describe_value(value)}, which is not text")
+        raise RowError(f"its {role} is {describe(value)}, which is not text")
     return str(value) if str(value).strip() else None
 
 
@@ -85,7 +85,7 @@ def as_media(kind: Kind, value: Any) -> Media:
     if isinstance(value, bytes):
         return Media(kind, value)
     if not isinstance(value, str) or not value.strip():
-        raise RowError(f"its {kind} is {describe_value(value)}, which is neither a path nor a file's bytes")
+        raise RowError(f"its {kind} is {describe(value)}, which is neither a path nor a file's bytes")
     if prefix := DATA_URL.match(value):
         try:
             return Media(kind, base64.b64decode(value[prefix.end() :]))
@@ -94,7 +94,7 @@ def as_media(kind: Kind, value: Any) -> Media:
     return Media("video" if kind_of(value.strip()) == "video" else kind, value.strip())
 
 
-def describe_value(value: Any) -> str:
+def describe(value: Any) -> str:
     """Describe a value for a message. The content of a list or mapping is left out: it may be a signed URL."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "a mapping"
