@@ -10,9 +10,10 @@ from pathlib import Path
 import torch
 
 from lmcore import Dataset
+from lmcore.models.building import build_model
 from lmcore.recipe import load_recipe
+from lmcore.training.events import StepEvent
 from lmcore.training.launch import train_recipe
-from lmcore.training.models import build_model
 
 from harness import LMCORE, Bench, header, measure, row
 
@@ -65,19 +66,19 @@ def loop(bench: Bench) -> None:
             optimizer.zero_grad()
         return (time.perf_counter() - started) / STEPS
 
-    def ours() -> float:
+    def with_lmcore() -> float:
         shutil.rmtree(output / "runs", ignore_errors=True)
         times: list[float] = []
         train_recipe(
-            recipe, lambda event: times.append(time.perf_counter()) if event["event"] == "step" else None
+            recipe, lambda event: times.append(time.perf_counter()) if isinstance(event, StepEvent) else None
         )
         return statistics.mean(end - start for start, end in pairwise(times[:-1]))  # the last step validates
 
-    rounds = [(bare(), ours()) for _ in range(ROUNDS)]
-    theirs, mine = (statistics.median(column) for column in zip(*rounds, strict=True))
+    rounds = [(bare(), with_lmcore()) for _ in range(ROUNDS)]
+    bare_seconds, lmcore_seconds = (statistics.median(column) for column in zip(*rounds, strict=True))
     header("Loop", "ms a step", "Times the bare loop")
-    row("Bare, on batches in memory", f"{theirs * 1000:.1f}", "1.00")
-    row("lmcore", f"{mine * 1000:.1f}", f"{mine / theirs:.2f}")
+    row("Bare, on batches in memory", f"{bare_seconds * 1000:.1f}", "1.00")
+    row("lmcore", f"{lmcore_seconds * 1000:.1f}", f"{lmcore_seconds / bare_seconds:.2f}")
 
 
 if __name__ == "__main__":

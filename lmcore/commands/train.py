@@ -6,12 +6,11 @@ from lmcore.report.sections import Section
 from lmcore.report.training import training_sections
 from lmcore.runs.results import TrainingResult
 from lmcore.storage.store import open_store
-from lmcore.training.launch import Report, train_recipe
+from lmcore.training.events import Listener, ignore
+from lmcore.training.launch import train_recipe
 
 
-def train_and_report(
-    recipe: Recipe, on_event: Report = lambda event: None
-) -> tuple[TrainingResult, list[Section]]:
+def train_and_report(recipe: Recipe, on_event: Listener = ignore) -> tuple[TrainingResult, list[Section]]:
     """Train or resume the recipe's run, and return its result with the sections written to report.html."""
     training = train_recipe(recipe, on_event)
     sections = training_sections(recipe, training)

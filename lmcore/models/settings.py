@@ -6,23 +6,24 @@ from typing import Any, Self
 from pydantic import ConfigDict, model_validator
 
 from lmcore.base.settings import PathOrHubName, Settings
+from lmcore.runs.settings import MAX_LAYERS
 
-MOST_LAYERS = 1024
+ConfigKeys = dict[str, Any]  # keyword arguments of a transformers config
 MODEL_LIMITS = {
-    r"(num|n)_(\w+_)?(layers?|blocks)|depth|(en|de)coder_layers": MOST_LAYERS,
+    r"(num|n)_(\w+_)?(layers?|blocks)|depth|(en|de)coder_layers": MAX_LAYERS,
     r"(num|n)_(\w+_)?(heads?|experts)": 4096,
     r"\w+_(size|dim)|d_\w+|n_(embd|inner)": 1 << 24,
 }
 
 
-def _check_sizes(keys: dict[str, Any], within: str = "") -> None:
+def _check_sizes(keys: ConfigKeys, prefix: str = "") -> None:
     for key, value in keys.items():
         if isinstance(value, dict):
-            _check_sizes(value, f"{within}{key}.")
+            _check_sizes(value, f"{prefix}{key}.")
         elif isinstance(value, int | float):
-            for pattern, most in MODEL_LIMITS.items():
-                if re.fullmatch(pattern, str(key)) and not value <= most:
-                    raise ValueError(f"{within}{key} should be at most {most:,}, but is {value}")
+            for pattern, limit in MODEL_LIMITS.items():
+                if re.fullmatch(pattern, str(key)) and not value <= limit:
+                    raise ValueError(f"{prefix}{key} should be at most {limit:,}, but is {value}")
 
 
 class ModelSettings(Settings):
@@ -34,11 +35,11 @@ class ModelSettings(Settings):
     path: PathOrHubName | None = None
 
     @property
-    def config_keys(self) -> dict[str, Any]:
+    def config_keys(self) -> ConfigKeys:
         return dict(self.model_extra or {})
 
     @model_validator(mode="after")
-    def _can_be_built(self) -> Self:
+    def _check_model(self) -> Self:
         if {"type", "path"} <= self.model_fields_set:
             raise ValueError("give type (a new model) or path (a saved one), not both")
         _check_sizes(self.config_keys)

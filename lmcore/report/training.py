@@ -7,9 +7,12 @@ from lmcore.dataset.dataset import Dataset
 from lmcore.recipe import Recipe
 from lmcore.report.sections import Section, picture, table
 from lmcore.runs.results import TrainingResult
+from lmcore.runs.run import Run
+from lmcore.storage import layout
 from lmcore.storage.store import open_store
 
-SAMPLES, SAMPLE_TOKENS = 3, 80
+SAMPLES = 3
+SAMPLE_TOKENS = 80
 
 
 def curves(png: str | Path) -> Section:
@@ -17,11 +20,12 @@ def curves(png: str | Path) -> Section:
 
 
 def training_sections(recipe: Recipe, training: TrainingResult) -> list[Section]:
-    store, folder = open_store(recipe.output), f"runs/{training.id}"
-    if not store.exists(f"{folder}/samples.json"):  # kept, so that a night with nothing to do loads no model
-        store.write(
-            f"{folder}/samples.json", json.dumps(_generate(recipe, training)).encode(), scratch=".locks"
-        )
+    run = Run.load(open_store(recipe.output), training.id)
+    assert run
+    store = run.store
+    samples_file = f"{run.folder}/samples.json"
+    if not store.exists(samples_file):  # kept, so that a night with nothing to do loads no model
+        store.write(samples_file, json.dumps(_generate_samples(recipe, run)).encode(), scratch=layout.LOCKS)
     facts = {
         "run": training.id,
         "steps": training.steps,
@@ -30,45 +34,37 @@ def training_sections(recipe: Recipe, training: TrainingResult) -> list[Section]
         "loss": training.loss,
         "validation loss": training.validation_loss,
     }
-    return [
-        table("training", "Training", [facts]),
-        *([curves(store.fetch(plot))] if store.exists(plot := f"{folder}/metrics.png") else []),
-        table("generated", "Generated samples", json.loads(store.read(f"{folder}/samples.json"))),
-    ]
+    sections = [table("training", "Training", [facts])]
+    if store.exists(run.plot_file):
+        sections.append(curves(store.fetch(run.plot_file)))
+    return [*sections, table("generated", "Generated samples", json.loads(store.read(samples_file)))]
 
 
-def _generate(recipe: Recipe, training: TrainingResult) -> list[dict[str, str]]:
+def _generate_samples(recipe: Recipe, run: Run) -> list[dict[str, str]]:
+    """Return the rows of a table: free text, or a vision model's answers beside the true ones."""
     from lmcore.models.generate import Sampler
 
-    sampler = Sampler(training.model, SAMPLE_TOKENS, device=recipe.train.device)
-    dataset = Dataset.open(
-        recipe.output,
-        training.dataset if open_store(recipe.output).exists(f"versions/{training.dataset}") else None,
-    )
+    sampler = Sampler(run.path("model"), SAMPLE_TOKENS, device=recipe.train.device)
+    dataset = Dataset.open(recipe.output, run.record.dataset if run.has_dataset else None)
+    rows = []
     if not (dataset.manifest.vision and sampler.has_vision):
-        written = []
-        for sampler.seed in range(SAMPLES):
-            written.append({"text": sampler.complete()})
-        return written
+        for seed in range(SAMPLES):
+            sampler.seed = seed
+            rows.append({"text": sampler.complete()})
+        return rows
 
     from lmcore.dataset.samples import SampleReader
     from lmcore.vision.encoder import pad_ids
     from lmcore.vision.tensors import Sample
 
-    readers = (
-        SampleReader(dataset.store, dataset.manifest, split, 0, answered_only=True)
-        for split in ("validation", "train")
-    )
-    reader, rows = next(filter(len, readers)), []
+    reader = SampleReader(dataset.store, dataset.manifest, "validation", 0, answered_only=True)
+    if not len(reader):
+        reader = SampleReader(dataset.store, dataset.manifest, "train", 0, answered_only=True)
     for stored in map(reader.sample, range(min(SAMPLES, len(reader)))):
         sample = Sample(stored.encoded, stored.visuals, pad_ids(dataset.tokenizer))
         question, truth = sample.first_exchange()
-        answer = sampler.reply(question)
+        origin = f"{stored.path}, line {stored.line}"
         rows.append(
-            {
-                "from": f"{stored.path}, line {stored.line}",
-                "answer": answer,
-                "truth": dataset.tokenizer.decode(truth),
-            }
+            {"from": origin, "answer": sampler.reply(question), "truth": dataset.tokenizer.decode(truth)}
         )
     return rows

@@ -4,6 +4,8 @@ from lmcore.storage.store import Stored
 
 
 class Outcome(Stored):
+    """The figures of a finished run, as run.json holds them."""
+
     steps: int
     parameters: int
     peak_lr: float

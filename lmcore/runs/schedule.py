@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from lmcore.base.settings import Settings
 
-SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 DEFAULT_MAX_LOSS = 0.1
 
 
@@ -23,13 +23,14 @@ class ScheduleSettings(Settings):
 
     @field_validator("interval", mode="before")
     @classmethod
-    def _with_a_unit(cls, interval: object) -> object:
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", interval) if isinstance(interval, str) else None
-        return float(match[1]) * SECONDS[match[2]] if match else interval
+    def _parse_interval(cls, interval: object) -> object:
+        if isinstance(interval, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", interval)):
+            return float(match[1]) * SECONDS_PER_UNIT[match[2]]
+        return interval
 
     @field_validator("cron")
     @classmethod
-    def _valid_cron(cls, cron: str) -> str:
+    def _check_cron(cls, cron: str) -> str:
         from cronsim import CronSim, CronSimError
 
         try:
@@ -42,7 +43,7 @@ class ScheduleSettings(Settings):
 
     @field_validator("notify")
     @classmethod
-    def _names_a_block(cls, name: str) -> str:
+    def _check_block_name(cls, name: str) -> str:
         if not re.fullmatch(r"[\w-]+/[\w-]+", name):
             raise ValueError(
                 f"should be a block's type and name, such as slack-webhook/alerts, but is {name!r}"
@@ -51,7 +52,7 @@ class ScheduleSettings(Settings):
 
     @field_validator("timezone")
     @classmethod
-    def _known_zone(cls, name: str) -> str:
+    def _check_timezone(cls, name: str) -> str:
         try:
             ZoneInfo(name)
         except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -59,7 +60,7 @@ class ScheduleSettings(Settings):
         return name
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _check_cron_or_interval(self) -> Self:
         if self.cron and self.interval:
             raise ValueError("give cron or interval, not both")
         return self

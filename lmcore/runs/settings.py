@@ -1,4 +1,4 @@
-"""The recipe's `model`, `optimizer`, `scheduler` and `train`. Importing this does not load torch."""
+"""The recipe's `optimizer`, `scheduler` and `train`. Importing this does not load torch."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -6,26 +6,26 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from lmcore.base.settings import OneOrMany, Settings, one_of
-from lmcore.models.settings import MOST_LAYERS
 
 OPTIMIZERS = ("adam", "adamw", "adafactor", "muon")
 SCHEDULERS = ("cosine_with_warmup", "linear", "inverse_sqrt", "wsd")
 DEFAULT_PEAK_LR = 3e-4
 FINE_TUNING_PEAK_LR = 1e-5
 DEFAULT_WARMUP_STEPS = 4000
-TOKENS_AT_ONCE = 16_384  # unless train.micro_batch_size says otherwise
+TOKENS_PER_MICRO_BATCH = 16_384  # unless train.micro_batch_size says otherwise
 # Far above what any real run uses, and low enough that checking the settings is quick.
-MOST_STEPS = 10**9
-MOST_TOKENS_IN_A_STEP = 1 << 27
-MOST_RATE = 1e12
+MAX_STEPS = 10**9
+MAX_TOKENS_PER_STEP = 1 << 27
+MAX_RATE = 1e12
+MAX_LAYERS = 1024
 NUMBER_RANGE = re.compile(r"\[(\d+)-(\d+)\]")
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _check_ranges(pattern: str) -> str:
     for first, last in NUMBER_RANGE.findall(pattern):
-        if not int(first) <= int(last) <= MOST_LAYERS:
-            raise ValueError(f"the range in {pattern!r} should rise, and end at {MOST_LAYERS:,} or below")
+        if not int(first) <= int(last) <= MAX_LAYERS:
+            raise ValueError(f"the range in {pattern!r} should rise, and end at {MAX_LAYERS:,} or below")
     return pattern
 
 
@@ -34,17 +34,17 @@ ModulePatterns = Annotated[tuple[Annotated[str, AfterValidator(_check_ranges)], 
 
 class OptimizerSettings(Settings):
     type: Annotated[str, one_of("optimizer type", OPTIMIZERS)] = "adamw"
-    lr: float | None = Field(None, gt=0, le=MOST_RATE)
-    embedding_lr: float | None = Field(None, gt=0, le=MOST_RATE)
-    weight_decay: float = Field(0.01, ge=0, le=MOST_RATE)
+    lr: float | None = Field(None, gt=0, le=MAX_RATE)
+    embedding_lr: float | None = Field(None, gt=0, le=MAX_RATE)
+    weight_decay: float = Field(0.01, ge=0, le=MAX_RATE)
     betas: tuple[Beta, Beta] = (0.9, 0.98)
-    eps: float = Field(1e-8, gt=0, le=MOST_RATE)
+    eps: float = Field(1e-8, gt=0, le=MAX_RATE)
 
 
 class SchedulerSettings(Settings):
     type: Annotated[str, one_of("scheduler type", SCHEDULERS)] = "cosine_with_warmup"
-    warmup_steps: int | None = Field(None, ge=0, le=MOST_STEPS)
-    decay_steps: int | None = Field(None, ge=1, le=MOST_STEPS)
+    warmup_steps: int | None = Field(None, ge=0, le=MAX_STEPS)
+    decay_steps: int | None = Field(None, ge=1, le=MAX_STEPS)
     min_lr: float = Field(1e-6, ge=0)
 
     def warmup(self, steps: int | None) -> int:
@@ -55,7 +55,7 @@ class SchedulerSettings(Settings):
         return max(1, min(DEFAULT_WARMUP_STEPS, steps // 10))
 
     @model_validator(mode="after")
-    def _inverse_sqrt_warms_up(self) -> Self:
+    def _check_warmup(self) -> Self:
         if self.type == "inverse_sqrt" and self.warmup_steps == 0:
             raise ValueError("inverse_sqrt needs warmup_steps of 1 or more")
         return self
@@ -69,7 +69,7 @@ class LoraSettings(Settings):
 
 
 class TrainSettings(Settings):
-    steps: int = Field(1000, ge=1, le=MOST_STEPS)
+    steps: int = Field(1000, ge=1, le=MAX_STEPS)
     epochs: float | None = Field(None, gt=0, le=10**6)
     seq_length: int = Field(256, ge=2, le=1 << 24)
     batch_size: int = Field(16, ge=1, le=1 << 20)
@@ -92,31 +92,36 @@ class TrainSettings(Settings):
     tensorboard: bool = False
 
     @property
-    def rows_at_once(self) -> int:
+    def micro_batch_rows(self) -> int:
         """The most windows in one forward pass."""
-        return min(self.batch_size, self.micro_batch_size or max(1, TOKENS_AT_ONCE // self.seq_length))
+        return min(
+            self.batch_size, self.micro_batch_size or max(1, TOKENS_PER_MICRO_BATCH // self.seq_length)
+        )
 
     @model_validator(mode="after")
-    def _a_step_can_be_taken(self) -> Self:
-        if (tokens := self.batch_size * self.seq_length) > MOST_TOKENS_IN_A_STEP:
+    def _check_batch_size(self) -> Self:
+        if (tokens := self.batch_size * self.seq_length) > MAX_TOKENS_PER_STEP:
             raise ValueError(
-                f"batch_size times seq_length should be at most {MOST_TOKENS_IN_A_STEP:,}, but is {tokens:,}"
+                f"batch_size times seq_length should be at most {MAX_TOKENS_PER_STEP:,}, but is {tokens:,}"
             )
         if self.batch_size < self.processes:
             raise ValueError(f"batch_size is {self.batch_size}, too few for {self.processes} processes")
         return self
 
     @model_validator(mode="after")
-    def _one_length(self) -> Self:
+    def _check_steps_or_epochs(self) -> Self:
         if {"steps", "epochs"} <= self.model_fields_set:
             raise ValueError("give steps or epochs, not both")
         return self
 
     @field_validator("lora", mode="before")
     @classmethod
-    def _lora_as_a_switch(cls, lora: object) -> object:
-        return {} if lora is True else None if lora is False else lora
+    def _accept_boolean_lora(cls, lora: object) -> object:
+        if isinstance(lora, bool):
+            return {} if lora else None
+        return lora
 
 
-def lr_that_peaks_at(peak: float, scheduler: SchedulerSettings, steps: int | None) -> float:
+def lr_for_peak(peak: float, scheduler: SchedulerSettings, steps: int | None) -> float:
+    """Return the `lr` with which the schedule's highest rate is `peak`."""
     return peak * scheduler.warmup(steps) ** 0.5 if scheduler.type == "inverse_sqrt" else peak

@@ -1,1 +1,1 @@
-"""Models, optimizers, schedules and the loop that trains them."""
+"""The trainer, its parts and its loop. contracts.py says how they fit together."""

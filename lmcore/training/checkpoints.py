@@ -4,14 +4,14 @@ import pickle
 import re
 import zipfile
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
 from lmcore.base.errors import DamagedError, InputError, LmcoreError
 from lmcore.runs.run import Run
 from lmcore.storage.watched_file import WatchedFile
-from lmcore.training.team import Team
+from lmcore.training.process_group import ProcessGroup
 
 CHECKPOINT_VERSION = 1
 ARCHIVE_ERROR = re.compile("PytorchStreamReader|inline_container")  # from torch's own zip reader
@@ -24,51 +24,63 @@ class Progress:
     best_loss: float | None = None
     best_over_tokens: int | None = None  # train.eval_tokens then; a loss over another sample does not compare
 
+    def update_best(self, loss: float, eval_tokens: int) -> None:
+        if self.best_loss is None or self.best_over_tokens != eval_tokens or loss < self.best_loss:
+            self.best_step = self.step
+            self.best_loss = loss
+            self.best_over_tokens = eval_tokens
+
 
 @dataclass
-class State:
+class TrainState:
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
     scheduler: torch.optim.lr_scheduler.LRScheduler
     progress: Progress
 
 
-def _generator(team: Team) -> Any:
-    return torch if team.device.type == "cpu" else torch.get_device_module(team.device)
+class Checkpoint(TypedDict):
+    """The content of a checkpoint's file. It is a plain dict, so that loading it runs no code."""
+
+    version: int
+    progress: dict[str, Any]
+    model: dict[str, torch.Tensor]
+    optimizer: dict[str, Any]  # torch's state_dict
+    scheduler: dict[str, Any]
+    random: dict[str, list[torch.Tensor]]  # by device type, then by rank
 
 
-def _frozen(model: torch.nn.Module) -> set[str]:
+def _rng_module(group: ProcessGroup) -> Any:
+    return torch if group.device.type == "cpu" else torch.get_device_module(group.device)
+
+
+def _frozen_names(model: torch.nn.Module) -> set[str]:
     return {name for name, p in model.named_parameters(remove_duplicate=False) if not p.requires_grad}
 
 
-def save_checkpoint(run: Run, state: State, team: Team, keep: int) -> None:
-    """Every process calls this. Frozen weights are left out, since the run's settings give them again."""
-    random = team.gather(_generator(team).get_rng_state())
-    if not team.leads:
+def write_checkpoint(run: Run, state: TrainState, group: ProcessGroup) -> None:
+    """Write one file for the whole group. Frozen weights are left out, since the run's settings give them again."""
+    random = group.gather(_rng_module(group).get_rng_state())
+    if not group.is_main_process:
         return
-    frozen = _frozen(state.model)
-    content = {
+    frozen = _frozen_names(state.model)
+    checkpoint: Checkpoint = {
         "version": CHECKPOINT_VERSION,
         "progress": asdict(state.progress),
         "model": {name: tensor for name, tensor in state.model.state_dict().items() if name not in frozen},
         "optimizer": state.optimizer.state_dict(),
         "scheduler": state.scheduler.state_dict(),
-        "random": {team.device.type: random},
+        "random": {group.device.type: random},
     }
-    with run.store.create(
-        run.checkpoint_name(state.progress.step), durable=True, scratch=run.scratch
-    ) as file:
+    name = run.checkpoint_name(state.progress.step)
+    with run.store.create(name, durable=True, scratch=run.scratch) as file:
         try:
-            torch.save(content, file)
+            torch.save(checkpoint, file)
         except RuntimeError as error:  # torch hides a full disk behind its own error
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-    steps = [step for step in run.checkpoints() if step <= state.progress.step]
-    for step in run.checkpoints():
-        if step not in (*steps[-keep:], state.progress.best_step):
-            run.store.remove(run.checkpoint_name(step))
 
 
-def _load_unless_damaged(file: Any) -> Any:
+def _load_unless_damaged(file: Any) -> Checkpoint | None:
     try:
         if zipfile.ZipFile(file).testzip():
             return None
@@ -89,10 +101,10 @@ def _load_unless_damaged(file: Any) -> Any:
         return None
 
 
-def read_checkpoint(run: Run, step: int) -> dict[str, Any] | None:
+def read_checkpoint(run: Run, step: int) -> Checkpoint | None:
     """Return a checkpoint, or None if it is gone, damaged, or holds anything but tensors and plain values.
 
-    One that is passed over is later deleted, so a failed read or a lack of memory is raised.
+    A damaged checkpoint is later deleted, so a failed read or a lack of memory must raise instead.
     """
     name = run.checkpoint_name(step)
     try:
@@ -101,7 +113,7 @@ def read_checkpoint(run: Run, step: int) -> dict[str, Any] | None:
         return None
     with file, WatchedFile(file) as watched:
         try:
-            content = _load_unless_damaged(watched)
+            checkpoint = _load_unless_damaged(watched)
         except Exception as error:
             watched.error = watched.error or error
     if isinstance(watched.error, MemoryError):
@@ -111,22 +123,19 @@ def read_checkpoint(run: Run, step: int) -> dict[str, Any] | None:
         )
     if watched.error:
         raise watched.error
-    if content is None:
-        return None
-    if content["version"] > CHECKPOINT_VERSION:
-        raise InputError(
-            f"{run.checkpoint_name(step)} has format version {content['version']}. Upgrade lmcore."
-        )
-    return content
+    if checkpoint is not None and checkpoint["version"] > CHECKPOINT_VERSION:
+        raise InputError(f"{name} has format version {checkpoint['version']}. Upgrade lmcore.")
+    return checkpoint
 
 
-def load_weights(model: torch.nn.Module, content: dict[str, Any]) -> None:
-    model.load_state_dict({name: model.state_dict()[name] for name in _frozen(model)} | content["model"])
+def load_weights(model: torch.nn.Module, checkpoint: Checkpoint) -> None:
+    current = model.state_dict()
+    model.load_state_dict({name: current[name] for name in _frozen_names(model)} | checkpoint["model"])
 
 
-def restore(state: State, content: dict[str, Any], team: Team) -> None:
+def restore(state: TrainState, checkpoint: Checkpoint, group: ProcessGroup) -> None:
     try:
-        load_weights(state.model, content)
+        load_weights(state.model, checkpoint)
     except RuntimeError as error:
         if "state_dict" not in str(error):
             raise
@@ -135,10 +144,13 @@ def restore(state: State, content: dict[str, Any], team: Team) -> None:
             "transformers and the model that the run began with, or remove its checkpoints to start it again."
         ) from None
     # Whether a step is fused depends on the device, which may have changed.
-    for saved, group in zip(content["optimizer"]["param_groups"], state.optimizer.param_groups, strict=True):
-        saved.update({key: group[key] for key in ("fused",) if key in group})
-    state.optimizer.load_state_dict(content["optimizer"])
-    state.scheduler.load_state_dict(content["scheduler"])
-    state.progress = Progress(**content["progress"])
-    if team.rank < len(random := content["random"].get(team.device.type, [])):
-        _generator(team).set_rng_state(random[team.rank])
+    saved_groups = checkpoint["optimizer"]["param_groups"]
+    for saved, current in zip(saved_groups, state.optimizer.param_groups, strict=True):
+        if "fused" in current:
+            saved["fused"] = current["fused"]
+    state.optimizer.load_state_dict(checkpoint["optimizer"])
+    state.scheduler.load_state_dict(checkpoint["scheduler"])
+    state.progress = Progress(**checkpoint["progress"])
+    random = checkpoint["random"].get(group.device.type, [])
+    if group.rank < len(random):
+        _rng_module(group).set_rng_state(random[group.rank])

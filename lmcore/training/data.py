@@ -1,5 +1,6 @@
-"""The batches of a run, and the fixed ones that validate it."""
+"""Batches for next-token training: packed windows of text, and padded vision samples."""
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -17,43 +18,53 @@ from lmcore.vision.encoder import pad_ids
 from lmcore.vision.tensors import Sample, collate
 
 
-class Batch(NamedTuple):
+class TokenBatch(NamedTuple):
     inputs: dict[str, torch.Tensor]  # the model's arguments
     targets: torch.Tensor  # (batch, length): the token after each input, or IGNORED
 
-    def to(self, device: torch.device) -> "Batch":
+    @property
+    def is_padded(self) -> bool:
+        return "attention_mask" in self.inputs
+
+    def to(self, device: torch.device) -> "TokenBatch":
         def move(tensor: torch.Tensor) -> torch.Tensor:
             if device.type != "cuda":
                 return tensor.to(device)
             return tensor.contiguous().pin_memory().to(device, non_blocking=True)
 
-        return Batch({name: move(tensor) for name, tensor in self.inputs.items()}, move(self.targets))
+        return TokenBatch({name: move(tensor) for name, tensor in self.inputs.items()}, move(self.targets))
 
     def count_targets(self) -> int:
         return int((self.targets != IGNORED).sum())
 
+    def count_tokens(self) -> int:
+        return self.targets.numel()
 
-class Data:
-    """`rows` is the most samples in one batch."""
 
-    def __init__(
-        self, dataset: Dataset, settings: TrainSettings, rows: int, for_qwen3_vl: bool = False
-    ) -> None:
-        self.dataset, self.settings, self.rows, self.for_qwen3_vl = dataset, settings, rows, for_qwen3_vl
+class TokenBatches:
+    """The `Batches` of a dataset's text and vision samples, mixed as `Order` says."""
+
+    def __init__(self, dataset: Dataset, settings: TrainSettings, for_qwen3_vl: bool = False) -> None:
+        self.dataset = dataset
+        self.settings = settings
+        self.for_qwen3_vl = for_qwen3_vl
+        self.rows = settings.micro_batch_rows
         self.order = Order(dataset, settings)
+        self.steps = self.order.steps
+        self.epochs = self.order.epochs_by_source()
 
-    def batches(self, first: int, count: int) -> list[Batch]:
+    def training(self, first: int, count: int) -> list[TokenBatch]:
         samples, windows = self.order.deal(first, count)
         batches = list(self._padded(self.order.samples, samples))
-        if text := self.order.text:
-            batches += [
-                self.packed(text.take(n, min(self.rows, windows.stop - n))) for n in windows[:: self.rows]
-            ]
+        if self.order.text:
+            for start in windows[:: self.rows]:
+                batches.append(self.packed(self.order.text.take(start, min(self.rows, windows.stop - start))))
         return batches
 
-    def validation(self) -> Iterator[tuple[str, Batch]]:
-        """All that is held out, or the same sample of each source every time if that is over `eval_tokens`."""
-        store, manifest, length = self.dataset.store, self.dataset.manifest, self.settings.seq_length
+    def validation(self) -> Iterator[tuple[str, TokenBatch]]:
+        """Yield all that is held out, or a fixed sample of each source if that is over `eval_tokens`."""
+        store, manifest = self.dataset.store, self.dataset.manifest
+        length = self.settings.seq_length
         share = self.settings.eval_tokens / max(1, manifest.token_count("validation"))
         for source in manifest.sources:
             if not (files := manifest.token_files("validation", source)):
@@ -71,30 +82,38 @@ class Data:
         count = min(len(reader), max(1, len(reader) * self.settings.eval_tokens // max(1, tokens)))
         yield from (("vision", batch) for batch in self._padded(reader, range(count)))
 
-    def packed(self, windows: Windows) -> Batch:
+    def bits_per_byte(self, source: str, loss: float) -> float | None:
+        manifest = self.dataset.manifest
+        text_bytes = sum(file.text_bytes for file in manifest.token_files("validation", source))
+        if not text_bytes:
+            return None
+        return loss / math.log(2) * manifest.token_count("validation", source) / text_bytes
+
+    def packed(self, windows: Windows) -> TokenBatch:
         inputs = {"input_ids": torch.from_numpy(np.ascontiguousarray(windows.ids[:, :-1]))}
         if self.settings.isolate_documents:
             positions = torch.from_numpy(windows.positions)
             # Qwen3-VL finds the documents from a fourth row of positions, before time, height and width.
             inputs["position_ids"] = positions.expand(4, -1, -1) if self.for_qwen3_vl else positions
-        return Batch(inputs, torch.from_numpy(windows.ids[:, 1:].copy()))
+        return TokenBatch(inputs, torch.from_numpy(windows.ids[:, 1:].copy()))
 
-    def _padded(self, reader: SampleReader, numbers: Iterable[int]) -> Iterator[Batch]:
-        """As many vision samples at once as fit in max_length tokens, padding included."""
+    def _padded(self, reader: SampleReader, numbers: Iterable[int]) -> Iterator[TokenBatch]:
+        """Yield batches of as many vision samples as fit in max_length tokens, padding included."""
         if not (vision := self.dataset.manifest.vision):
             return
-        pads, waiting = pad_ids(self.dataset.tokenizer), list[Sample]()
-        for number in numbers:
-            sample = Sample(*reader.sample(number)[:2], pads)
-            padded = max(len(one.encoded.ids) for one in [*waiting, sample]) * (len(waiting) + 1)
-            if waiting and (len(waiting) == self.rows or padded > vision.settings["max_length"]):
-                yield _as_batch(waiting)
-                waiting = []
-            waiting.append(sample)
-        if waiting:
-            yield _as_batch(waiting)
+        pads = pad_ids(self.dataset.tokenizer)
+        pending: list[Sample] = []
+        for stored in map(reader.sample, numbers):
+            sample = Sample(stored.encoded, stored.visuals, pads)
+            padded_tokens = max(len(row.encoded.ids) for row in [*pending, sample]) * (len(pending) + 1)
+            if pending and (len(pending) == self.rows or padded_tokens > vision.settings["max_length"]):
+                yield _collate(pending)
+                pending = []
+            pending.append(sample)
+        if pending:
+            yield _collate(pending)
 
 
-def _as_batch(samples: list[Sample]) -> Batch:
+def _collate(samples: list[Sample]) -> TokenBatch:
     inputs = collate(samples)
-    return Batch(inputs, F.pad(inputs.pop("labels")[:, 1:], (0, 1), value=IGNORED))
+    return TokenBatch(inputs, F.pad(inputs.pop("labels")[:, 1:], (0, 1), value=IGNORED))

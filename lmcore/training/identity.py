@@ -2,14 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
 from lmcore.base.hashing import checksum, digest
 from lmcore.base.hub import current_revision
 from lmcore.recipe import Recipe
+from lmcore.runs.run import RunSettings
 
 # These change how a run is carried out or watched, not the model that it gives.
-INCIDENTAL = {
+NOT_IN_RUN_ID = {
     "device",
     "eval_every",
     "eval_tokens",
@@ -24,28 +24,28 @@ INCIDENTAL = {
 }
 
 
-def shaping_settings(recipe: Recipe) -> dict[str, Any]:
-    """Only what differs from the defaults, so that a release with a new key keeps every run's id.
+def shaping_settings(recipe: Recipe) -> RunSettings:
+    """Return the settings that shape the model, which a run's id covers.
 
+    Defaults are left out, so that a release with a new key keeps every run's id.
     For a hub name, `revision` is the commit that its repository is at.
     """
     sections = recipe.model_dump(
         mode="json", include={"model", "optimizer", "scheduler", "train"}, exclude_defaults=True
     )
-    train = {key: value for key, value in sections.get("train", {}).items() if key not in INCIDENTAL}
-    sections["train"] = train
+    train = sections.get("train", {})
+    sections["train"] = {key: value for key, value in train.items() if key not in NOT_IN_RUN_ID}
     if recipe.model.path and os.path.isdir(recipe.model.path):
-        sections["model"]["path"] = _content(Path(recipe.model.path))
+        sections["model"]["path"] = _hash_model_files(Path(recipe.model.path))
     elif recipe.model.path:
         sections["revision"] = current_revision(recipe.model.path)
     return {name: section for name, section in sections.items() if section}
 
 
-def _content(folder: Path) -> str:
+def _hash_model_files(folder: Path) -> str:
+    paths = [path for pattern in ("config.json", "*.safetensors", "*.bin") for path in folder.glob(pattern)]
     sums = []
-    for path in sorted(
-        path for pattern in ("config.json", "*.safetensors", "*.bin") for path in folder.glob(pattern)
-    ):
+    for path in sorted(paths):
         with path.open("rb") as file:
             sums.append(checksum(file))
     return digest(sums)

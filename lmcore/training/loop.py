@@ -2,204 +2,192 @@
 
 import math
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
+
+import torch
 
 from lmcore.base import stopping
 from lmcore.base.errors import LmcoreError
-from lmcore.dataset.dataset import Dataset
-from lmcore.recipe import Recipe
 from lmcore.runs.results import Outcome
 from lmcore.runs.run import Run
-from lmcore.training.acceleration import prefetched
-from lmcore.training.checkpoints import load_weights, read_checkpoint, restore, save_checkpoint
-from lmcore.training.memory import is_out_of_memory
+from lmcore.training.contracts import B
+from lmcore.training.events import Listener, NoteEvent, PlotEvent, StartEvent, StepEvent, StepMetrics
 from lmcore.training.metrics import MetricsLog, read_metrics
-from lmcore.training.models import choose_device
-from lmcore.training.saving import save_model
-from lmcore.training.team import Team
 from lmcore.training.trainer import Trainer
 
-Report = Callable[[dict[str, Any]], None]
-FIRST_DRAWING_SECONDS, SHARE_FOR_DRAWING = 15, 0.02
+FIRST_PLOT_SECONDS = 15
+PLOT_TIME_SHARE = 0.02  # of the run's time
 
 
-def train(recipe: Recipe, run: Run, report: Report, team: Team | None = None) -> None:
-    team = team or Team(choose_device(recipe.train.device))
-    try:
-        _train(recipe, run, report, team)
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise LmcoreError(
-            f"{team.device} ran out of memory. Lower train.micro_batch_size (now {recipe.train.rows_at_once}), or "
-            "set train.gradient_checkpointing: true. Neither changes the run, which the same command resumes."
-        ) from None
+class TrainingLoop:
+    def __init__(self, trainer: Trainer, run: Run, on_event: Listener) -> None:
+        """Load the run's newest checkpoint that is not damaged."""
+        self.trainer = trainer
+        self.run = run
+        self.on_event = on_event
+        self.settings = trainer.settings
+        self.group = trainer.group
+        for step in reversed(run.checkpoints()):
+            if trainer.parallelism.load_checkpoint(run, step, trainer.state):
+                break
+            on_event(NoteEvent(text=f"The checkpoint of step {step:,} is damaged, so it is passed over."))
+        self.progress = trainer.state.progress
+        self.saved_step = self.progress.step
+        self.log: MetricsLog | None = None  # only the main process writes one
+        self.next_plot_time = time.monotonic() + FIRST_PLOT_SECONDS
 
+    def train(self, parameters: int, save_model: Callable[[Path], None]) -> None:
+        """Take the remaining steps, and save the model and the outcome.
 
-def _train(recipe: Recipe, run: Run, report: Report, team: Team) -> None:
-    def note(text: str) -> None:
-        report({"event": "note", "text": text})
+        `parameters` is the size to report. `save_model` creates the folder that it is given.
+        """
+        if self.group.is_main_process:
+            self.run.remove_spent_checkpoints()
+        batches = self.trainer.batches
+        start = StartEvent(
+            id=self.run.record.id,
+            device=str(self.group.device),
+            resumed_from=self.progress.step or None,
+            steps=batches.steps,
+            parameters=parameters,
+            peak_lr=self.trainer.scheduler.peak_lr(batches.steps),
+            epochs={source: round(epochs, 4) for source, epochs in batches.epochs.items()},
+        )
+        self.on_event(start)
+        with stopping.deferring_signals(), ExitStack() as stack:
+            if self.group.is_main_process:
+                self.log = MetricsLog(self.run, self.progress.step, self.settings.tensorboard)
+                stack.enter_context(closing(self.log))
+            self._take_steps()
+            self._plot()  # before the outcome is saved, since nothing is done again for a finished run
+            with self.trainer.parallelism.unsharded():
+                if self.group.is_main_process:
+                    self._finish(start, save_model)
 
-    trainer = Trainer(recipe, Dataset.open(recipe.output, run.record.dataset), team, run, note)
-    for step in reversed(run.checkpoints()):
-        if content := read_checkpoint(run, step):
-            restore(trainer.state, content, team)
-            break
-        note(f"The checkpoint of step {step:,} is damaged, so it is passed over.")
-    content = None
-
-    facts: dict[str, Any] = {
-        "steps": trainer.steps,
-        "parameters": trainer.parameters,
-        "peak_lr": trainer.scheduler.peak_lr(trainer.steps),
-        "epochs": {name: round(epochs, 4) for name, epochs in trainer.data.order.epochs_by_source().items()},
-    }
-    trained = sum(p.numel() for p in trainer.model.parameters() if p.requires_grad)
-    if trainer.lora:
-        note(f"{trained:,} parameters of a LoRA adapter are trained, and the model's own are frozen.")
-        if not trainer.saves_adapter:
-            note(
-                f"This run builds on run {trainer.lora.merged.on_run}, which has no adapter, so no adapter "
-                "can fit model.path. Only the merged model is saved."
-            )
-    elif trained < trainer.parameters:
-        note(f"{trained:,} of the parameters are trained, and the rest are frozen.")
-    if team.leads:
-        run.remove_spent_checkpoints()
-    resumed_from = trainer.state.progress.step or None
-    report(
-        {
-            "event": "start",
-            "id": run.record.id,
-            "device": str(team.device),
-            "resumed_from": resumed_from,
-            **facts,
-        }
-    )
-    with stopping.deferring_signals(), closing(_Loop(trainer, run, report)) as loop:
-        loop.run_to_the_end()
-        if team.leads:
-            loop.draw()  # first, since nothing is done again for a finished run
-            _finish(trainer, run, facts)
-
-
-class _Loop:
-    def __init__(self, trainer: Trainer, run: Run, report: Report) -> None:
-        self.trainer, self.run, self.report = trainer, run, report
-        self.settings, self.team, self.progress = trainer.settings, trainer.team, trainer.state.progress
-        self.log = MetricsLog(run, self.progress.step, self.settings.tensorboard) if self.team.leads else None
-        self.saved, self.next_drawing = self.progress.step, time.monotonic() + FIRST_DRAWING_SECONDS
-
-    def run_to_the_end(self) -> None:
-        trainer, steps = self.trainer, range(self.progress.step + 1, self.trainer.steps + 1)
+    def _take_steps(self) -> None:
+        trainer = self.trainer
+        steps = range(self.progress.step + 1, trainer.batches.steps + 1)
+        loaded = prefetched(trainer.micro_batches, steps, self.group.device)
         started = time.perf_counter()
-        for step, (batches, own_targets) in zip(
-            steps, prefetched(trainer.batches, steps, self.team.device), strict=True
-        ):
-            own_tokens = sum(batch.targets.numel() for batch in batches)
-            # Summed, so that all processes stop at the same step.
-            targets, tokens, stop = self.team.sum([own_targets, own_tokens, stopping.requested.is_set()])
+        for step, (batches, local_targets) in zip(steps, loaded, strict=True):
+            local_tokens = sum(batch.count_tokens() for batch in batches)
+            # The request to stop is summed too, so that all processes stop at the same step.
+            targets, tokens, stop = self.group.sum([local_targets, local_tokens, stopping.requested.is_set()])
             if stop:
                 self._stop()
-            own_loss, norm = trainer.backward(batches, targets), trainer.clip()
-            (loss,) = self.team.sum([own_loss.item()])
-            if not math.isfinite(loss + norm):
-                self._diverged(step, "loss" if not math.isfinite(loss) else "gradient")
-            metrics = {
-                "step": step,
-                "loss": loss,
-                "lr": trainer.scheduler.get_last_lr()[0],
-                "grad_norm": norm,
-            }
+            loss = trainer.backward(batches, targets)
+            grad_norm = trainer.clip_gradients()
+            self._check_finite(math.isfinite(loss), "loss", step)
+            self._check_finite(math.isfinite(grad_norm), "gradient", step)
+            lr = float(trainer.scheduler.get_last_lr()[0])
             trainer.update()
-            metrics["tokens_per_second"] = round(tokens / (time.perf_counter() - started))
-            self._after(step, metrics)
+            speed = round(tokens / (time.perf_counter() - started))
+            self._after_step(
+                StepMetrics(step=step, loss=loss, lr=lr, grad_norm=grad_norm, tokens_per_second=speed)
+            )
             started = time.perf_counter()
 
-    def _after(self, step: int, metrics: dict[str, Any]) -> None:
-        settings, progress = self.settings, self.progress
-        last = step == self.trainer.steps
-        if last or step % settings.eval_every == 0:
-            metrics |= self.trainer.validate()
-            if (loss := metrics["validation_loss"]) is not None:
-                if not math.isfinite(loss):
-                    self._diverged(step, "validation loss")
-                if progress.best_over_tokens != settings.eval_tokens or loss < (progress.best_loss or 0):
-                    progress.best_step, progress.best_loss = step, loss
-                    progress.best_over_tokens = settings.eval_tokens
+    def _after_step(self, metrics: StepMetrics) -> None:
+        step = metrics.step
+        is_last = step == self.trainer.batches.steps
+        if is_last or step % self.settings.eval_every == 0:
+            loss, scores = self.trainer.validate()
+            metrics = metrics.model_copy(update={"validation_loss": loss, "validation": scores})
+            if loss is not None:
+                self._check_finite(math.isfinite(loss), "validation loss", step)
+                self.progress.update_best(loss, self.settings.eval_tokens)
         if self.log:
             self.log.add(metrics)
-        if last or step == progress.best_step or step % settings.checkpoint_every == 0:
-            self._save()
-        if self.log and time.monotonic() > self.next_drawing:
-            self.draw()
-        self.report({"event": "step", **metrics})
+        if is_last or step == self.progress.best_step or step % self.settings.checkpoint_every == 0:
+            self._save_checkpoint()
+        if time.monotonic() > self.next_plot_time:
+            self._plot()
+        self.on_event(StepEvent(**dict(metrics)))
 
-    def _save(self) -> None:
-        if not self.trainer.weights_are_finite():
-            self._diverged(self.progress.step, "weight")
+    def _save_checkpoint(self) -> None:
+        step = self.progress.step
+        self._check_finite(self.trainer.weights_are_finite(), "weight", step)
         if self.log:
-            self.log.sync()
-        save_checkpoint(self.run, self.trainer.state, self.team, self.settings.keep_checkpoints)
-        self.saved = self.progress.step
+            self.log.sync()  # first, so that a checkpoint's steps are on disk if it is
+        self.trainer.parallelism.save_checkpoint(self.run, self.trainer.state)
+        if self.group.is_main_process:
+            self.run.prune_checkpoints(step, self.settings.keep_checkpoints, self.progress.best_step)
+        self.saved_step = step
 
-    def draw(self) -> None:
-        assert self.log
-        started = time.monotonic()
-        self.log.draw()
-        self.next_drawing = started + (time.monotonic() - started) / SHARE_FOR_DRAWING
-        self.report({"event": "plot", "path": self.run.store.fetch(f"{self.run.folder}/metrics.png")})
+    def _plot(self) -> None:
+        if self.log:
+            started = time.monotonic()
+            self.log.save_plot()
+            self.next_plot_time = started + (time.monotonic() - started) / PLOT_TIME_SHARE
+            self.on_event(PlotEvent(path=self.run.store.fetch(self.run.plot_file)))
 
     def _stop(self) -> NoReturn:
-        if self.progress.step > self.saved:
-            self._save()
-        self.report(
-            {
-                "event": "note",
-                "text": f"Saved at step {self.saved:,}. The same command carries on from there.",
-            }
+        if self.progress.step > self.saved_step:
+            self._save_checkpoint()
+        self.on_event(
+            NoteEvent(text=f"Saved at step {self.saved_step:,}. The same command carries on from there.")
         )
-        raise stopping.Stopped(f"Training was stopped after step {self.saved:,}.")
+        raise stopping.Stopped(f"Training was stopped after step {self.saved_step:,}.")
 
-    def _diverged(self, step: int, what: str) -> NoReturn:
-        if self.team.leads:
+    def _check_finite(self, is_finite: bool, what: str, step: int) -> None:
+        """End the run as diverged unless `is_finite`, which all processes must agree on."""
+        if is_finite:
+            return
+        if self.group.is_main_process:
             self.run.save(diverged=True)
-            self.draw()
-        self.team.sum([0])  # once a process fails the others are ended, so wait for the leader
-        kept = (
-            f"The checkpoint of step {self.saved:,} is kept" if self.saved else "There is no checkpoint yet"
-        )
+            self._plot()
+        self.group.sum([0])  # once a process fails the others are ended, so wait for the main one
+        kept = "There is no checkpoint yet"
+        if self.saved_step:
+            kept = f"The checkpoint of step {self.saved_step:,} is kept"
         raise LmcoreError(
             f"The {what} is not finite at step {step}. {kept}. Try a lower optimizer.lr, or look at the batch: "
             f"lmcore trace {self.run.store.root} --run {self.run.record.id} --step {step}"
         )
 
-    def close(self) -> None:
-        if self.log:
-            self.log.close()
+    def _finish(self, start: StartEvent, save_model: Callable[[Path], None]) -> None:
+        run, trainer = self.run, self.trainer
+
+        def save(name: str) -> None:
+            run.store.remove(name)
+            with run.store.staging(name, run.scratch) as folder:
+                save_model(Path(folder))
+
+        save(run.model_folder)
+        best_step = self.progress.best_step
+        load = trainer.parallelism.load_checkpoint
+        if best_step and best_step < start.steps and load(run, best_step, trainer.state, weights_only=True):
+            save(f"{run.folder}/best")
+        *_, last = [None, *read_metrics(run)]
+        outcome = Outcome(
+            **start.model_dump(include={"steps", "parameters", "peak_lr", "epochs"}),
+            loss=last.loss if last else None,
+            validation_loss=last.validation_loss if last else None,
+            best_step=best_step,
+            best_validation_loss=self.progress.best_loss,
+        )
+        run.save(outcome=outcome, weights=run.weight_sizes())
 
 
-def _finish(trainer: Trainer, run: Run, facts: dict[str, Any]) -> None:
-    def save(name: str) -> None:
-        run.store.remove(f"{run.folder}/{name}")
-        with run.store.staging(f"{run.folder}/{name}", run.scratch) as folder:
-            save_model(trainer, Path(folder))
+def prefetched(
+    make_batches: Callable[[int], list[B]], steps: range, device: torch.device
+) -> Iterator[tuple[list[B], int]]:
+    """Yield each step's batches on the device, with their number of targets. A thread loads one step ahead."""
 
-    progress = trainer.state.progress
-    save("model")
-    if (
-        progress.best_step
-        and progress.best_step != progress.step
-        and (best := read_checkpoint(run, progress.best_step))
-    ):
-        load_weights(trainer.model, best)
-        save("best")
-    *_, last = [{}, *read_metrics(run)]
-    figures = {key: last.get(key) for key in ("loss", "validation_loss")}
-    outcome = Outcome(
-        **facts, **figures, best_step=progress.best_step, best_validation_loss=progress.best_loss
-    )
-    run.save(outcome=outcome, weights=run.weight_sizes())
+    def load(step: int) -> tuple[list[B], int]:
+        batches = make_batches(step)
+        return [batch.to(device) for batch in batches], sum(batch.count_targets() for batch in batches)
+
+    if device.type == "cpu":  # where a thread would only take time from the model
+        yield from map(load, steps)
+        return
+    with ThreadPoolExecutor(1) as pool:
+        pending = [pool.submit(load, step) for step in steps[:1]]
+        for step in steps:
+            if step + 1 in steps:
+                pending.append(pool.submit(load, step + 1))
+            yield pending.pop(0).result()

@@ -1,6 +1,10 @@
-"""Next-token loss that never holds the logits of a whole batch, which dwarf a small model."""
+"""The next-token objective. It never holds the logits of a whole batch, which dwarf a small model.
+
+torch's `linear_cross_entropy` will not do: it ignores autocast, and torch.compile cannot fuse it.
+"""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,49 +12,113 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmcore.chat.turns import IGNORED
-from lmcore.training.data import Batch
+from lmcore.runs.settings import TrainSettings
+from lmcore.training.contracts import Parallelism
+from lmcore.training.data import TokenBatch
+from lmcore.training.events import Listener, NoteEvent
 
-LOGITS_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches
+LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches
 
 
-class SummedLoss(nn.Module):
-    """The sum over a batch's targets, so that batches of any size can be weighted by their real tokens."""
+class NextTokenLoss(nn.Module):
+    """An `Objective`. Calling it gives the sum over a batch's targets, so that every target weighs the same."""
 
-    def __init__(self, model: Any, example: Batch) -> None:
+    def __init__(self, model: Any, settings: TrainSettings, example: TokenBatch) -> None:
         super().__init__()
         self.model = model
-        self.use_compiler(False)
-        self.balancing = self._balancing_weight(example)
-        self.plain_head = not self.balancing and self._has_plain_head(example)
+        self.settings = settings
+        self.device = example.targets.device
+        self.use_bfloat16 = settings.precision == "bfloat16"
+        if settings.precision == "auto" and self.device.type == "cuda":
+            self.use_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        self._set_compiled(False)
+        self.balancing_weight = self._find_balancing_weight(example)
+        self.is_chunked = not self.balancing_weight and self._has_plain_head(example)
 
-    def use_compiler(self, on: bool) -> None:
+    @property
+    def module(self) -> nn.Module:
+        return self
+
+    def backward(
+        self, module: nn.Module, batches: list[TokenBatch], targets: float, parallelism: Parallelism
+    ) -> float:
+        total = torch.zeros((), device=self.device)
+        for batch in batches:
+            with nullcontext() if batch is batches[-1] else parallelism.no_sync():
+                loss = module(batch) / targets
+                (
+                    loss * parallelism.group.size
+                ).backward()  # gradients are averaged, but these are parts of a sum
+            total += loss.detach()
+        return total.item()
+
+    def validation_loss(self, batch: TokenBatch) -> float:
+        return self(batch).item()
+
+    def forward(self, batch: TokenBatch) -> torch.Tensor:
+        with torch.autocast(
+            self.device.type, torch.bfloat16, enabled=self.use_bfloat16
+        ):  # weights stay in float32
+            return self._chunked_loss(batch) if self.is_chunked else self._loss_from_logits(batch)
+
+    def compile_if_it_works(self, example: TokenBatch, on_event: Listener) -> None:
+        """Compile with the fastest attention that works. Only running it shows which suit a model and a GPU."""
+        on_cuda = self.device.type == "cuda"
+        wanted = self.settings.compile
+        if wanted is None:  # padded batches all differ in shape, so nothing compiled would be reused
+            wanted = on_cuda and not example.is_padded
+        if not wanted:
+            return
+        attentions = [self.model.config._attn_implementation]
+        if on_cuda and self.settings.isolate_documents:
+            # Flex attention skips the blocks that a document mask hides, where the usual kernel takes a dense mask.
+            attentions.insert(0, "flex_attention")
+        for attention in attentions:
+            try:
+                self.model.set_attn_implementation(attention)
+                self._set_compiled(True)
+                self(example).backward()
+                return
+            except torch.OutOfMemoryError:
+                return  # the first step will run into it too, and explain it
+            except Exception as error:
+                text = f"Compiling with {attention} attention failed, so it is not used: {str(error)[:200]}"
+                on_event(NoteEvent(text=text))
+                torch.compiler.reset()
+            finally:
+                self.model.zero_grad()
+        self._set_compiled(False)
+
+    def _set_compiled(self, compiled: bool) -> None:
         functions: list[Callable[..., Any]] = [self._outputs, self._hidden_states, _chunk_loss]
-        self.outputs, self.hidden_states, self.chunk_loss = map(torch.compile, functions) if on else functions
+        if compiled:
+            functions = [torch.compile(function) for function in functions]
+        self.outputs, self.hidden_states, self.chunk_loss = functions
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        targets = batch.targets.flatten()
-        if not self.plain_head:
-            output = self.outputs(batch)
-            loss = F.cross_entropy(
-                output.logits.flatten(0, 1).float(), targets, ignore_index=IGNORED, reduction="sum"
-            )
-            if self.balancing and self.model.training:  # so that a mixture of experts uses them all
-                loss = loss + self.balancing * output.aux_loss * (targets != IGNORED).sum()
-            return loss
+    def _loss_from_logits(self, batch: TokenBatch) -> torch.Tensor:
+        output = self.outputs(batch)
+        logits = output.logits.flatten(0, 1).float()
+        loss = F.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        if self.balancing_weight and self.model.training:  # so that a mixture of experts uses them all
+            loss = loss + self.balancing_weight * output.aux_loss * (batch.targets != IGNORED).sum()
+        return loss
+
+    def _chunked_loss(self, batch: TokenBatch) -> torch.Tensor:
         hidden = self.hidden_states(batch).flatten(0, 1)
-        if "attention_mask" in batch.inputs:  # padded samples, of which only the answers are targets
+        targets = batch.targets.flatten()
+        if batch.is_padded:  # only the answers are targets, so most rows need no logits
             hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
         weight = self.model.get_output_embeddings().weight
-        return _HeadLoss.apply(hidden, weight, targets, torch.is_grad_enabled(), self.chunk_loss)
+        return _ChunkedLoss.apply(hidden, weight, targets, torch.is_grad_enabled(), self.chunk_loss)
 
-    def _outputs(self, batch: Batch) -> Any:
+    def _outputs(self, batch: TokenBatch) -> Any:
         return self.model(**batch.inputs, use_cache=False)
 
-    def _hidden_states(self, batch: Batch) -> torch.Tensor:
+    def _hidden_states(self, batch: TokenBatch) -> torch.Tensor:
         return self.model.base_model(**batch.inputs, use_cache=False)[0]
 
     @torch.no_grad()
-    def _balancing_weight(self, example: Batch) -> float:
+    def _find_balancing_weight(self, example: TokenBatch) -> float:
         """Return the weight of the load-balancing loss. Some models have the settings for one, but give none."""
         config = self.model.config.get_text_config()
         if not getattr(config, "output_router_logits", False):
@@ -60,38 +128,40 @@ class SummedLoss(nn.Module):
         return getattr(config, "router_aux_loss_coef", 0) or 0
 
     @torch.no_grad()
-    def _has_plain_head(self, example: Batch) -> bool:
-        """Some models scale or cap their logits, or do more in their head than one product."""
+    def _has_plain_head(self, example: TokenBatch) -> bool:
+        """Return whether the logits are one matrix product. Some models scale or cap them, or do more."""
         head = self.model.get_output_embeddings()
-        training = self.model.training
-        logits = self.model.eval()(**example.inputs, use_cache=False, logits_to_keep=1).logits[:, -1]
-        plain = type(head) is nn.Linear and head.bias is None and self.model.base_model is not self.model
-        plain = plain and not any(
-            "softcap" in key and value for key, value in vars(self.model.config).items() if "attn" not in key
-        )
-        if plain:
-            hidden = self.hidden_states(example)[:, -1]
-            plain = hidden.shape[-1] == head.in_features and torch.allclose(head(hidden), logits, 1e-4, 1e-5)
-        self.model.train(training)
-        return plain
+        was_training = self.model.training
+        try:
+            logits = self.model.eval()(**example.inputs, use_cache=False, logits_to_keep=1).logits[:, -1]
+            if type(head) is not nn.Linear or head.bias is not None or self.model.base_model is self.model:
+                return False
+            config = vars(self.model.config)
+            if any(value for key, value in config.items() if "softcap" in key and "attn" not in key):
+                return False
+            hidden = self._hidden_states(example)[:, -1]
+            return hidden.shape[-1] == head.in_features and torch.allclose(head(hidden), logits, 1e-4, 1e-5)
+        finally:
+            self.model.train(was_training)
 
 
 def _chunk_loss(
     hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor, for_hidden: bool, for_weight: bool
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
-    """The summed loss of some rows, and the gradients asked for."""
-    real = targets[:, None] != IGNORED
-    wanted = targets[:, None] * real
-    logits = F.linear(hidden, weight)
+    """Return the summed loss of some rows, and its gradients for `hidden` and `weight` if they are asked for."""
+    mask = targets[:, None] != IGNORED  # (rows, 1); masking keeps the shapes fixed for torch.compile
+    target_ids = targets[:, None].masked_fill(~mask, 0)
+    logits = F.linear(hidden, weight)  # (rows, vocabulary)
     log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
-    loss = -(log_probabilities.gather(1, wanted) * real).sum()
+    loss = -(log_probabilities.gather(1, target_ids) * mask).sum()
     if not for_hidden:
         return loss, None, None
-    grad = log_probabilities.exp_().scatter_add_(1, wanted, -real.float()).to(logits.dtype)
-    return loss, (grad @ weight) * real, grad.T @ (hidden * real) if for_weight else None
+    logits_grad = log_probabilities.exp_().scatter_add_(1, target_ids, -mask.float()).to(logits.dtype)
+    weight_grad = logits_grad.T @ (hidden * mask) if for_weight else None
+    return loss, (logits_grad @ weight) * mask, weight_grad
 
 
-class _HeadLoss(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
     """Works through the rows in chunks, and takes each chunk's gradients while its logits exist."""
 
     @staticmethod
@@ -100,23 +170,23 @@ class _HeadLoss(torch.autograd.Function):
         hidden: torch.Tensor,
         weight: torch.Tensor,
         targets: torch.Tensor,
-        learning: bool,
+        needs_grad: bool,
         chunk_loss: Callable[..., Any],
     ) -> torch.Tensor:
-        rows = max(64, LOGITS_AT_ONCE.get(hidden.device.type, 1 << 26) // len(weight))
-        hidden_grad = torch.empty_like(hidden) if learning else None
-        weight_grad = torch.zeros_like(weight) if learning and context.needs_input_grad[1] else None
+        rows = max(64, LOGITS_PER_CHUNK.get(hidden.device.type, 1 << 26) // len(weight))
+        hidden_grad = torch.empty_like(hidden) if needs_grad else None
+        weight_grad = torch.zeros_like(weight) if needs_grad and context.needs_input_grad[1] else None
         total = hidden.new_zeros((), dtype=torch.float32)
         for start in range(0, len(hidden), rows):
             chunk = slice(start, start + rows)
-            loss, by_hidden, by_weight = chunk_loss(
-                hidden[chunk], weight, targets[chunk], learning, weight_grad is not None
+            loss, chunk_hidden_grad, chunk_weight_grad = chunk_loss(
+                hidden[chunk], weight, targets[chunk], needs_grad, weight_grad is not None
             )
             total += loss
             if hidden_grad is not None:
-                hidden_grad[chunk] = by_hidden
+                hidden_grad[chunk] = chunk_hidden_grad
             if weight_grad is not None:
-                weight_grad += by_weight
+                weight_grad += chunk_weight_grad
         context.grads = hidden_grad, weight_grad
         return total
 

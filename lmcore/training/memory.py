@@ -27,44 +27,41 @@ def machine_bytes() -> int:
     return total
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
-
-
-def check_fits_memory(outline: Any, recipe: Recipe, device: torch.device) -> None:
-    """`outline` is the model on the meta device."""
-    train, config = recipe.train, outline.config.get_text_config()
-    parameters = sum(parameter.numel() for parameter in outline.parameters())
-    weights = parameters * WEIGHT_BYTES + sum(buffer.nbytes for buffer in outline.buffers())
+def check_fits_memory(meta_model: Any, recipe: Recipe, device: torch.device) -> None:
+    """Raise an InputError that says what to lower, if the run needs more memory than there is."""
+    train = recipe.train
+    config = meta_model.config.get_text_config()
+    parameters = meta_model.num_parameters()
+    weights = parameters * WEIGHT_BYTES + sum(buffer.nbytes for buffer in meta_model.buffers())
     state = weights
     if not (train.lora or train.freeze):
         state += parameters * (TRAINED_BYTES[recipe.optimizer.type] - WEIGHT_BYTES)
-    rows = min(train.rows_at_once, max(1, train.batch_size // train.processes))
+    rows = min(train.micro_batch_rows, max(1, train.batch_size // train.processes))
     batch = rows * train.seq_length * getattr(config, "hidden_size", 0) * WEIGHT_BYTES
     if device.type == "cpu" and train.isolate_documents:
         batch += rows * train.seq_length**2 * MASK_BYTES
 
+    # Each budget is a name, the bytes available, and the bytes needed for the model and for a batch.
     if device.type == "cuda":  # each process builds the model in the machine's memory first
-        places = [(MACHINE, machine_bytes(), (PROCESS_BYTES + weights) * train.processes, 0)]
-        places.append((str(device), torch.cuda.get_device_properties(device).total_memory, state, batch))
+        budgets = [(MACHINE, machine_bytes(), (PROCESS_BYTES + weights) * train.processes, 0)]
+        budgets.append((str(device), torch.cuda.get_device_properties(device).total_memory, state, batch))
     else:
-        places = [
+        budgets = [
             (MACHINE, machine_bytes(), (PROCESS_BYTES + state) * train.processes, batch * train.processes)
         ]
-    for place, available, for_model, for_batch in places:
-        if for_model + for_batch <= available:
+    for name, available, model_bytes, batch_bytes in budgets:
+        if model_bytes + batch_bytes <= available:
             continue
-        has = f"{place} has {available / 1e9:,.1f} GB of memory, but"
-        needs = f"needs at least {(for_model + for_batch) / 1e9:,.1f} GB"
+        has = f"{name} has {available / 1e9:,.1f} GB of memory, but"
+        needs = f"needs at least {(model_bytes + batch_bytes) / 1e9:,.1f} GB"
         if train.processes > 1:
             needs += f" with train.processes at {train.processes}"
-        if for_batch > for_model:
+        if batch_bytes > model_bytes:
             raise InputError(
                 f"{has} a forward pass over {rows:,} windows of {train.seq_length:,} tokens {needs}. "
                 "Lower train.seq_length or train.micro_batch_size."
             )
-        if place == MACHINE and (for_model + for_batch) / train.processes <= available:
+        if name == MACHINE and (model_bytes + batch_bytes) / train.processes <= available:
             raise InputError(f"{has} this run {needs}. Lower train.processes.")
         sizes = ", ".join(f"model.{key}: {value}" for key, value in recipe.model.config_keys.items())
         raise InputError(

@@ -1,4 +1,7 @@
-"""Muon for hidden matrices and AdamW for all else, as one optimizer with one schedule and one state."""
+"""Muon for hidden matrices and AdamW for all else, as one optimizer with one schedule and one state.
+
+`torch.optim.Muon` will not do: it iterates only in bfloat16, which is far slower on a CPU that emulates it.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,15 +9,13 @@ from typing import Any
 import torch
 
 MOMENTUM = 0.95
-NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+ITERATIONS = 5
 ADAMW_UPDATE_RMS = 0.2  # scaling to this lets both halves share one learning rate
 
 
 class Muon(torch.optim.AdamW):
-    """Groups whose `role` is "matrix" take Muon's step.
-
-    torch's own Muon always iterates in bfloat16, which many CPUs only emulate, and takes matrices one by one.
-    """
+    """Groups whose `role` is "matrix" take Muon's step, and the others AdamW's."""
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -32,11 +33,11 @@ class Muon(torch.optim.AdamW):
         return loss
 
     def _matrix_step(self, group: dict[str, Any]) -> None:
-        alike: dict[tuple[object, ...], list[torch.Tensor]] = {}
+        by_shape: dict[tuple[object, ...], list[torch.Tensor]] = {}
         for parameter in group["params"]:
             if parameter.grad is not None:
-                alike.setdefault((parameter.shape, parameter.device), []).append(parameter)
-        for parameters in alike.values():
+                by_shape.setdefault((parameter.shape, parameter.device), []).append(parameter)
+        for parameters in by_shape.values():
             updates = []
             for parameter in parameters:
                 state, grad = self.state[parameter], parameter.grad
@@ -47,13 +48,12 @@ class Muon(torch.optim.AdamW):
                 updates.append(grad.lerp(state["momentum"].lerp_(grad, 1 - MOMENTUM), MOMENTUM))
             rate = group["lr"] * ADAMW_UPDATE_RMS * max(parameters[0].shape) ** 0.5
             for parameter, update in zip(parameters, orthogonalize(torch.stack(updates)), strict=True):
-                parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(
-                    update.to(parameter.dtype), alpha=rate
-                )
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                parameter.sub_(update.to(parameter.dtype), alpha=rate)
 
 
 def orthogonalize(matrices: torch.Tensor) -> torch.Tensor:
-    """Push the singular values of each of (count, rows, columns) towards 1."""
+    """Return a stack of matrices, (count, rows, columns), with their singular values pushed towards 1."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices.mT if tall else matrices).to(torch.bfloat16 if matrices.is_cuda else torch.float32)
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)

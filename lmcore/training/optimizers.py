@@ -13,7 +13,7 @@ from lmcore.runs.settings import (
     FINE_TUNING_PEAK_LR,
     OptimizerSettings,
     SchedulerSettings,
-    lr_that_peaks_at,
+    lr_for_peak,
 )
 from lmcore.training.muon import Muon
 
@@ -21,26 +21,26 @@ NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)  # the only ones whose weights 
 
 
 def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -> torch.optim.Optimizer:
-    """`config` is a recipe, or any mapping with its `optimizer` section."""
+    """Return the optimizer that `config` describes: a recipe, or any mapping with its `optimizer` section."""
     if not isinstance(model, nn.Module):
         raise InputError(f"build_optimizer takes the model itself, but got a {type(model).__name__}.")
     config = config or {}
     settings = parse_section(OptimizerSettings, config, "optimizer")
     default_peak = FINE_TUNING_PEAK_LR if (config.get("model") or {}).get("path") else DEFAULT_PEAK_LR
     schedule = parse_section(SchedulerSettings, config, "scheduler")
-    lr = settings.lr or lr_that_peaks_at(default_peak, schedule, (config.get("train") or {}).get("steps"))
+    lr = settings.lr or lr_for_peak(default_peak, schedule, (config.get("train") or {}).get("steps"))
 
     groups: list[dict[str, Any]] = []
     for role, parameters in _by_role(model, settings).items():
-        given = settings.embedding_lr if role == "embedding" else settings.lr
+        explicit_lr = settings.embedding_lr if role == "embedding" else settings.lr
         groups.append(
             {
                 "params": parameters,
                 "role": role,
-                "lr": given or lr,
+                "lr": explicit_lr or lr,
                 "weight_decay": 0.0 if role == "no_decay" else settings.weight_decay,
                 # With no rate given, a schedule that is chosen later may rescale this one.
-                "default": None if given else (lr, default_peak),
+                "default": None if explicit_lr else (lr, default_peak),
             }
         )
     if not groups:
@@ -53,28 +53,26 @@ def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -
     fused = all(
         p.device.type in ("cpu", "cuda") and p.is_floating_point() for g in groups for p in g["params"]
     )
-    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[settings.type]
-    return kind(groups, lr, settings.betas, settings.eps, settings.weight_decay, fused=fused)
+    optimizer_class = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[settings.type]
+    return optimizer_class(groups, lr, settings.betas, settings.eps, settings.weight_decay, fused=fused)
 
 
 def _by_role(model: nn.Module, settings: OptimizerSettings) -> dict[str, list[nn.Parameter]]:
     embeddings: set[nn.Parameter] = set()
     undecayed: set[nn.Parameter] = set()
     for module in model.modules():
-        own = set(module.parameters(recurse=False))
+        parameters = set(module.parameters(recurse=False))
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            embeddings |= own
+            embeddings |= parameters
         elif isinstance(module, NORMS):
-            undecayed |= own
-        elif not isinstance(module, nn.Linear):
+            undecayed |= parameters
+        elif not isinstance(module, nn.Linear | nn.Conv1d):
             # A gain or a bias may be stored as (1, 1, width), to broadcast.
-            undecayed |= {
-                p for p in own if p.ndim == 3 and p.shape[:2] == (1, 1) and not isinstance(module, nn.Conv1d)
-            }
+            undecayed |= {p for p in parameters if p.ndim == 3 and p.shape[:2] == (1, 1)}
         if isinstance(bias := getattr(module, "bias", None), nn.Parameter):
             undecayed.add(bias)
 
-    heads = _heads(model, embeddings)
+    head = _head_parameters(model, embeddings)
     roles: dict[str, list[nn.Parameter]] = {"matrix": [], "decay": [], "no_decay": [], "embedding": []}
     for parameter in model.parameters():  # gives a tied parameter once
         if not parameter.requires_grad:
@@ -84,14 +82,16 @@ def _by_role(model: nn.Module, settings: OptimizerSettings) -> dict[str, list[nn
         elif parameter in embeddings:
             roles["embedding" if settings.embedding_lr else "decay"].append(parameter)
         else:
-            hidden_matrix = settings.type == "muon" and parameter.ndim == 2 and parameter not in heads
+            hidden_matrix = settings.type == "muon" and parameter.ndim == 2 and parameter not in head
             roles["matrix" if hidden_matrix else "decay"].append(parameter)
     return {role: parameters for role, parameters in roles.items() if parameters}
 
 
-def _heads(model: Any, embeddings: set[nn.Parameter]) -> set[nn.Parameter]:
-    """The one that the model names; else the last linear layer, if it has a row for each embedding."""
+def _head_parameters(model: Any, embeddings: set[nn.Parameter]) -> set[nn.Parameter]:
+    """Return those of the head that the model names, or of a last linear layer with a row for each embedding."""
     if hasattr(model, "get_output_embeddings") and (head := model.get_output_embeddings()) is not None:
         return set(head.parameters())
-    last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
-    return {p for head in last if head.out_features in map(len, embeddings) for p in head.parameters()}
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    if linears and linears[-1].out_features in map(len, embeddings):
+        return set(linears[-1].parameters())
+    return set()

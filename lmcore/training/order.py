@@ -6,7 +6,7 @@ from lmcore.base.errors import InputError, quoted_names
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.mixture import source_shares, vision_share
 from lmcore.dataset.samples import SampleReader
-from lmcore.runs.settings import MOST_STEPS, TrainSettings
+from lmcore.runs.settings import MAX_STEPS, TrainSettings
 
 
 class Order:
@@ -15,42 +15,43 @@ class Order:
     def __init__(self, dataset: Dataset, settings: TrainSettings) -> None:
         manifest = dataset.manifest
         if manifest.vision and not any(file.answered for file in manifest.samples):
-            columns = (
-                f" Columns found: {quoted_names(manifest.vision.columns)}." if manifest.vision.columns else ""
-            )
+            columns = ""
+            if manifest.vision.columns:
+                columns = f" Columns found: {quoted_names(manifest.vision.columns)}."
             raise InputError(
                 f"No vision sample has an answer to train on.{columns} Name the column of answers, as in "
                 "vision.columns: {text: answer}, or put a caption in a .txt file beside each picture."
             )
-        self.manifest, self.settings = manifest, settings
+        self.manifest = manifest
+        self.settings = settings
         self.samples = SampleReader(dataset.store, manifest, "train", settings.seed, answered_only=True)
         has_text = source_shares(manifest) or not manifest.vision
         self.text = dataset.windows("train", settings.seq_length, settings.seed) if has_text else None
         self.per_epoch = len(self.samples) + (self.text.per_epoch if self.text else 0)
         if not self.per_epoch:
             raise InputError("Every sample with an answer is held out. Lower split.validation.")
-        self._vision_part = Fraction(len(self.samples), self.per_epoch)  # of the run's samples
+        self._vision_fraction = Fraction(len(self.samples), self.per_epoch)  # of the run's samples
         weighted = any(source.weight is not None for source in manifest.sources.values())
         if weighted and self.text and (share := vision_share(manifest)):
             files = manifest.sample_files("train")
-            tokens_a_sample = sum(file.tokens for file in files) / sum(file.rows for file in files)
-            samples, windows = share / tokens_a_sample, (1 - share) / settings.seq_length
-            self._vision_part = Fraction(samples / (samples + windows))
+            tokens_per_sample = sum(file.tokens for file in files) / sum(file.rows for file in files)
+            samples, windows = share / tokens_per_sample, (1 - share) / settings.seq_length
+            self._vision_fraction = Fraction(samples / (samples + windows))
 
     @property
     def steps(self) -> int:
         if not (epochs := self.settings.epochs):
             return self.settings.steps
         steps = max(1, round(epochs * self.per_epoch / self.settings.batch_size))
-        if steps > MOST_STEPS:
+        if steps > MAX_STEPS:
             raise InputError(
-                f"train.epochs is {epochs:g}, which is {steps:,} steps. The most is {MOST_STEPS:,}."
+                f"train.epochs is {epochs:g}, which is {steps:,} steps. The most is {MAX_STEPS:,}."
             )
         return steps
 
     def deal(self, first: int, count: int) -> tuple[range, range]:
-        """Which vision samples, and which windows of text, these samples of the run are."""
-        start, end = (int(number * self._vision_part) for number in (first, first + count))
+        """Return the numbers of the vision samples and of the text windows among these samples of the run."""
+        start, end = (int(number * self._vision_fraction) for number in (first, first + count))
         return range(start, end), range(first - start, first + count - end)
 
     def epochs_by_source(self) -> dict[str, float]:
@@ -60,4 +61,6 @@ class Order:
         epochs = {
             name: tokens * share / self.manifest.token_count("train", name) for name, share in shares.items()
         }
-        return epochs | ({"vision": len(samples) / len(self.samples)} if len(self.samples) else {})
+        if len(self.samples):
+            epochs["vision"] = len(samples) / len(self.samples)
+        return epochs

@@ -12,21 +12,26 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Annotated
+
+from pydantic import Field, TypeAdapter
 
 from lmcore.base import stopping
 from lmcore.base.errors import InputError, LmcoreError
 from lmcore.base.machine import available_cores
 from lmcore.recipe import Recipe
+from lmcore.training.events import ErrorEvent, Event, Listener
 
 GRACE_SECONDS = 10  # for the others to say why and give up the run's lock, once one process has failed
 
 
-def train_in_processes(recipe: Recipe, report: Callable[[dict[str, Any]], None]) -> None:
-    errors, failed = [], list[subprocess.Popen]()
+def train_in_processes(recipe: Recipe, on_event: Listener) -> None:
+    """Start a worker for each of `train.processes`, pass on their events, and raise the first one's error."""
+    errors: list[ErrorEvent] = []
+    failed: list[subprocess.Popen] = []
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         log = stack.enter_context(Path(folder, "log").open("w+", errors="replace"))
@@ -34,32 +39,30 @@ def train_in_processes(recipe: Recipe, report: Callable[[dict[str, Any]], None])
         reading, writing = os.pipe()
         with open(reading, "rb") as events:
             workers: list[subprocess.Popen] = []
-            stack.push(
-                lambda kind, error, traceback: _stop(workers, now=isinstance(error, KeyboardInterrupt))
-            )
+            stack.push(lambda _, error, __: _stop(workers, now=isinstance(error, KeyboardInterrupt)))
             with open(writing, "wb") as output:
                 for rank in range(recipe.train.processes):
-                    workers.append(_start(recipe, rank, f"{folder}/meeting", output, log))
-            _send(recipe, workers)
+                    workers.append(_start_worker(recipe, rank, f"{folder}/rendezvous", output, log))
+            _send_recipe(recipe, workers)
             watcher = threading.Thread(target=_watch, args=[workers, failed], daemon=True)
             watcher.start()
-            for line in events:
-                if line.startswith(b'{"event": "error"'):
-                    errors.append(json.loads(line))
-                elif line.startswith(b'{"event"'):
-                    report(json.loads(line))
+            for event in _read_events(events):
+                if isinstance(event, ErrorEvent):
+                    errors.append(event)
+                else:
+                    on_event(event)
         watcher.join()
         if errors:
             raise _as_exception(errors[0])
         if failed:
             log.seek(0)
             raise LmcoreError(
-                f"A training process failed: {_cause(failed, log.read())}. "
+                f"A training process failed: {_describe_failure(failed, log.read())}. "
                 "The same command resumes from the last checkpoint."
             )
 
 
-def _start(recipe: Recipe, rank: int, meeting_file: str, output: Any, log: Any) -> subprocess.Popen:
+def _start_worker(recipe: Recipe, rank: int, rendezvous_file: str, output: IO, log: IO) -> subprocess.Popen:
     processes = recipe.train.processes
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     environment = {
@@ -69,21 +72,28 @@ def _start(recipe: Recipe, rank: int, meeting_file: str, output: Any, log: Any) 
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes)),
     }
-    command = [sys.executable, "-P", "-m", "lmcore.training.worker", "-", "--meet-at", meeting_file]
+    command = [sys.executable, "-P", "-m", "lmcore.training.worker", "-", "--meet-at", rendezvous_file]
     # In a session of its own, so that Ctrl-C does not reach a process that is still starting.
     return subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=log, start_new_session=True
     )
 
 
-def _send(recipe: Recipe, workers: list[subprocess.Popen]) -> None:
-    """Through a pipe and never a file, since the recipe's paths may hold passwords."""
+def _send_recipe(recipe: Recipe, workers: list[subprocess.Popen]) -> None:
+    """Send the recipe through a pipe and never a file, since the recipe's paths may hold passwords."""
     line = recipe.model_dump_json(exclude_unset=True, exclude={"profiles"}).encode() + b"\n"
     for worker in workers:
         assert worker.stdin
         with suppress(BrokenPipeError):  # it has failed already
             worker.stdin.write(line)
             worker.stdin.flush()
+
+
+def _read_events(lines: IO[bytes]) -> Iterator[Event | ErrorEvent]:
+    adapter: TypeAdapter = TypeAdapter(Annotated[Event | ErrorEvent, Field(discriminator="event")])
+    for line in lines:
+        with suppress(ValueError):  # a library may print to the same pipe
+            yield adapter.validate_python(json.loads(line))
 
 
 def _ask_to_stop(workers: list[subprocess.Popen]) -> None:
@@ -94,7 +104,7 @@ def _ask_to_stop(workers: list[subprocess.Popen]) -> None:
 
 
 def _stop(workers: list[subprocess.Popen], now: bool) -> None:
-    """`now` is for a second Ctrl-C, which does not wait for a checkpoint."""
+    """Stop the workers and wait for them. `now` is for a second Ctrl-C, which does not wait for a checkpoint."""
     _ask_to_stop(workers)
     for worker in workers:
         if now:
@@ -120,13 +130,13 @@ def _watch(workers: list[subprocess.Popen], failed: list[subprocess.Popen]) -> N
         time.sleep(0.1)
 
 
-def _as_exception(event: dict[str, Any]) -> Exception:
-    if "errno" in event:  # as it would be in one process, so that it is retried
-        return OSError(event["errno"], event["text"])
-    return (InputError if event["status"] == InputError.exit_status else LmcoreError)(event["text"])
+def _as_exception(event: ErrorEvent) -> Exception:
+    if event.errno is not None:  # as it would be in one process, so that it is retried
+        return OSError(event.errno, event.text)
+    return InputError(event.text) if event.status == InputError.exit_status else LmcoreError(event.text)
 
 
-def _cause(failed: list[subprocess.Popen], log: str) -> str:
+def _describe_failure(failed: list[subprocess.Popen], log: str) -> str:
     for worker in failed:
         if worker.returncode < 0:
             last_line = "".join(log.strip().splitlines()[-1:])[:300]

@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lmcore.base.errors import InputError
 from lmcore.base.settings import parse_section
-from lmcore.runs.settings import SchedulerSettings, lr_that_peaks_at
+from lmcore.runs.settings import SchedulerSettings, lr_for_peak
 
 
 class Schedule(LRScheduler):
@@ -23,7 +23,7 @@ class Schedule(LRScheduler):
         return [self.rate(float(base_lr), self.last_epoch + 1) for base_lr in self.base_lrs]
 
     def peak_lr(self, steps: int) -> float:
-        """The first group's highest rate in a run of that many steps."""
+        """Return the first group's highest rate in a run of that many steps."""
         return self.rate(float(self.base_lrs[0]), max(1, min(self.warmup_steps, steps)))
 
 
@@ -45,7 +45,9 @@ class WarmupDecayScheduler(Schedule):
 
     def __init__(self, optimizer: Optimizer, settings: SchedulerSettings, steps: int) -> None:
         self.cosine = settings.type == "cosine_with_warmup"
-        self.warmup_steps, self.steps, self.min_lr = settings.warmup(steps), steps, settings.min_lr
+        self.warmup_steps = settings.warmup(steps)
+        self.steps = steps
+        self.min_lr = settings.min_lr
         self.decay_after = self.warmup_steps
         if settings.type == "wsd":
             self.decay_after = max(self.warmup_steps, steps - (settings.decay_steps or max(1, steps // 5)))
@@ -58,14 +60,14 @@ class WarmupDecayScheduler(Schedule):
         if step >= self.steps:
             return floor
         progress = max(0, step - self.decay_after) / (self.steps - self.decay_after)
-        left = (1 + math.cos(math.pi * progress)) / 2 if self.cosine else 1 - progress
-        return floor + (base_lr - floor) * left
+        remaining = (1 + math.cos(math.pi * progress)) / 2 if self.cosine else 1 - progress
+        return floor + (base_lr - floor) * remaining
 
 
 def build_scheduler(
     optimizer: Optimizer, config: Mapping[str, Any] | None = None, num_training_steps: int | None = None
 ) -> Schedule:
-    """`config` is a recipe, or any mapping with its `scheduler` section."""
+    """Return the schedule that `config` describes: a recipe, or any mapping with its `scheduler` section."""
     settings = parse_section(SchedulerSettings, config or {}, "scheduler")
     if settings.type != "inverse_sqrt" and (num_training_steps is None or num_training_steps < 1):
         raise InputError(
@@ -75,7 +77,7 @@ def build_scheduler(
     for group in optimizer.param_groups:
         default_lr, peak = group.get("default") or (None, 0)
         if group["lr"] == default_lr:
-            group["lr"] = lr_that_peaks_at(peak, settings, num_training_steps)
+            group["lr"] = lr_for_peak(peak, settings, num_training_steps)
     if settings.type == "inverse_sqrt":
         return InverseSqrtScheduler(optimizer, settings.warmup(num_training_steps))
     assert num_training_steps

@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from lmcore.base import stopping
 from lmcore.base.errors import LmcoreError, is_storage_client_error
@@ -17,14 +16,15 @@ from lmcore.base.settings import parse
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.runs.run import Run
 from lmcore.storage.store import open_store
+from lmcore.training.events import ErrorEvent, Event, ignore, json_line
 from lmcore.training.launch import holding_run
-from lmcore.training.loop import train
-from lmcore.training.team import join_team
+from lmcore.training.parts import train
+from lmcore.training.process_group import join_process_group
 
 
-def report(event: dict[str, Any]) -> None:
+def _print_event(event: Event | ErrorEvent) -> None:
     with suppress(BrokenPipeError):  # whoever listened is gone, but the checkpoint still matters
-        os.write(sys.stdout.fileno(), f"{json.dumps(event)}\n".encode())
+        os.write(sys.stdout.fileno(), json_line(event))
 
 
 def _recipe_from_input() -> Recipe:
@@ -55,24 +55,24 @@ def main(arguments: argparse.Namespace) -> int:
             recipe = _recipe_from_input()
         else:
             recipe = load_recipe(arguments.recipe, arguments.profile, arguments.overrides)
-        with join_team(recipe.train.device, arguments.meet_at) as team, ExitStack() as stack:
-            run = stack.enter_context(holding_run(recipe, report)) if team.leads else None
-            id = team.leaders_word(run.record.id if run and not run.finished else "")
-            if id:
-                run = run or Run.load(open_store(recipe.output), id)
+        with join_process_group(recipe.train.device, arguments.meet_at) as group, ExitStack() as stack:
+            run = stack.enter_context(holding_run(recipe, _print_event)) if group.is_main_process else None
+            run_id = group.broadcast(run.record.id if run and not run.finished else "")
+            if run_id:
+                run = run or Run.load(open_store(recipe.output), run_id)
                 if run is None:
                     raise LmcoreError(f"Every machine must see the same folder at {recipe.output}.")
-                train(recipe, run, report if team.leads else lambda event: None, team)
+                train(recipe, run, _print_event if group.is_main_process else ignore, group)
     except LmcoreError as error:
-        report({"event": "error", "text": str(error), "status": error.exit_status})
-        # A stop is no failure, or the leader would be ended while it is still saving.
+        _print_event(ErrorEvent(text=str(error), status=error.exit_status))
+        # A stop is no failure, or the main process would be ended while it is still saving.
         return 0 if isinstance(error, stopping.Stopped) else error.exit_status
     except Exception as error:
         if not (isinstance(error, OSError) or is_storage_client_error(error)):
             raise
-        number = getattr(error, "errno", None) or errno.EIO
-        text = redact(str(error)).removeprefix(f"[Errno {number}] ")
-        report({"event": "error", "text": text, "status": 1, "errno": number})
+        code = getattr(error, "errno", None) or errno.EIO
+        text = redact(str(error)).removeprefix(f"[Errno {code}] ")
+        _print_event(ErrorEvent(text=text, status=1, errno=code))
         return 1
     return 0
 
@@ -80,6 +80,7 @@ def main(arguments: argparse.Namespace) -> int:
 if __name__ == "__main__":
     # A gloo thread that frees a tensor while Python shuts down aborts the process, which would then count as
     # failed. So it ends just before that, once the clean-ups that main() registers have run.
-    arguments, status = _parse_arguments(), 1
+    arguments = _parse_arguments()
+    status = 1
     atexit.register(lambda: os._exit(status))
     status = main(arguments)

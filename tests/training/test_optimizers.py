@@ -24,20 +24,20 @@ class Misnamed(nn.Module):
 
 def settings_by_name(model, optimizer):
     names = {parameter: name for name, parameter in model.named_parameters()}
-    found = [(names[p], (g["lr"], g["weight_decay"])) for g in optimizer.param_groups for p in g["params"]]
-    assert len(found) == len(dict(found))
-    return dict(found)
+    values = [(names[p], (g["lr"], g["weight_decay"])) for g in optimizer.param_groups for p in g["params"]]
+    assert len(values) == len(dict(values))
+    return dict(values)
 
 
 def rates(config, steps, count):
     optimizer = build_optimizer(nn.Linear(2, 2), config)
     scheduler = build_scheduler(optimizer, config, steps)
-    found = []
+    values = []
     for _ in range(count):
-        found.append(optimizer.param_groups[0]["lr"])
+        values.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         scheduler.step()
-    return found
+    return values
 
 
 @pytest.mark.parametrize("kind", ["adam", "adamw", "adafactor"])
@@ -70,18 +70,18 @@ def test_lr_is_the_size_of_a_step_for_every_optimizer(kind):
     ("kind", "quarter"), [("linear", 0.75), ("cosine_with_warmup", (1 + math.sqrt(0.5)) / 2)]
 )
 def test_warm_up_then_decay_to_min_lr_and_stay(kind, quarter):
-    found = rates(
+    values = rates(
         {"optimizer": {"lr": 1}, "scheduler": {"type": kind, "warmup_steps": 4, "min_lr": 0.1}}, 12, 20
     )
-    assert found[:4] == [0.25, 0.5, 0.75, 1]
-    assert found[5] == pytest.approx(0.1 + 0.9 * quarter)
-    assert found[10] > 0.1
-    assert found[11:] == [0.1] * 9
+    assert values[:4] == [0.25, 0.5, 0.75, 1]
+    assert values[5] == pytest.approx(0.1 + 0.9 * quarter)
+    assert values[10] > 0.1
+    assert values[11:] == [0.1] * 9
 
 
 def test_default_warmup_is_a_tenth_of_a_short_run():
-    found = rates({}, 100, 100)
-    assert (found.index(max(found)), max(found), found[-1]) == (9, pytest.approx(3e-4), 1e-6)
+    values = rates({}, 100, 100)
+    assert (values.index(max(values)), max(values), values[-1]) == (9, pytest.approx(3e-4), 1e-6)
 
 
 @pytest.mark.parametrize("kind", ["linear", "cosine_with_warmup"])

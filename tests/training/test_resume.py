@@ -22,6 +22,7 @@ from lmcore.recipe import load_recipe
 from lmcore.runs.run import all_runs
 from lmcore.storage.store import Store
 from lmcore.training.checkpoints import read_checkpoint
+from lmcore.training.events import StepEvent
 
 from support import LMCORE, TINY_MODEL, prepare, sentences, train_recipe, wait_for, write_jsonl, write_recipe
 
@@ -48,9 +49,9 @@ def train(tmp_path):
 
     def train(*overrides, output="out", killed_at=None, stopped_at=None):
         def watch(event):
-            if event["event"] == "step" and event["step"] == killed_at:
+            if isinstance(event, StepEvent) and event.step == killed_at:
                 raise Killed
-            if event["event"] == "step" and event["step"] == stopped_at:
+            if isinstance(event, StepEvent) and event.step == stopped_at:
                 stopping.requested.set()
 
         overrides = [*overrides, f"output={output}"]
@@ -64,7 +65,7 @@ def train(tmp_path):
     return train
 
 
-def story(result):
+def logged_metrics(result):
     rows = map(json.loads, Path(result["path"], "metrics.jsonl").read_text().splitlines())
     return [{key: value for key, value in row.items() if key != "tokens_per_second"} for row in rows]
 
@@ -82,7 +83,7 @@ def test_killed_at_any_step_a_run_resumes_bit_for_bit(train, optimizer):
     assert train(*settings, killed_at=12) is None
     resumed = train(*settings)
     assert resumed["resumed_from"] == 12
-    assert story(resumed) == story(unbroken)
+    assert logged_metrics(resumed) == logged_metrics(unbroken)
     torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=0)
 
 
@@ -100,7 +101,7 @@ def test_a_damaged_or_hostile_checkpoint_is_passed_over(train, tmp_path):
     resumed = train()
     assert resumed["resumed_from"] == 3
     assert not (tmp_path / "ran").exists()
-    assert story(resumed) == story(train(output="unbroken"))
+    assert logged_metrics(resumed) == logged_metrics(train(output="unbroken"))
 
 
 def test_a_record_that_cannot_be_read_now_is_not_absent(train, tmp_path, monkeypatch):
@@ -162,7 +163,7 @@ def test_a_damaged_line_of_metrics_does_not_take_the_later_ones_with_it(train, t
     train(killed_at=7)
     (metrics,) = tmp_path.glob("out/runs/*/metrics.jsonl")
     metrics.write_bytes(metrics.read_bytes().replace(b'{"step": 2', b"\xff"))
-    assert [row["step"] for row in story(train())] == [1, *range(3, 13)]
+    assert [row["step"] for row in logged_metrics(train())] == [1, *range(3, 13)]
 
 
 def test_the_last_checkpoints_and_the_best_are_kept(train, tmp_path):
@@ -189,7 +190,7 @@ def test_an_interrupted_run_is_finished_first_on_its_own_version(train, tmp_path
     prepare(tmp_path / "recipe.yaml")
     collect(str(tmp_path / "out"), 1, False)
     resumed = train("keep_versions=1")
-    assert (resumed["resumed_from"], story(resumed)) == (3, story(unbroken))
+    assert (resumed["resumed_from"], logged_metrics(resumed)) == (3, logged_metrics(unbroken))
     assert train()["dataset"] == Dataset.open(tmp_path / "out").id != resumed["dataset"]
 
 
@@ -202,7 +203,7 @@ def test_init_from_latest_carries_the_model_over_when_the_data_changes(train, tm
     train("train.init_from=latest", killed_at=4)
     second = train("train.init_from=latest")
     assert second["started_from"] == first["id"]
-    assert story(second)[0]["loss"] < story(first)[0]["loss"] - 1
+    assert logged_metrics(second)[0]["loss"] < logged_metrics(first)[0]["loss"] - 1
     assert train("train.init_from=latest")["already_finished"]
     with pytest.raises(InputError, match="another vocabulary"):
         train("train.init_from=latest", "tokenizer.type=bpe")
@@ -229,7 +230,9 @@ def test_two_processes_match_one_and_either_resumes_the_other(train):
     train(killed_at=4)
     two = train("train.processes=2", "train.micro_batch_size=2")
     assert (two["id"], two["resumed_from"]) == (one["id"], 3)
-    assert [row["loss"] for row in story(two)] == pytest.approx([row["loss"] for row in story(one)], abs=1e-4)
+    assert [row["loss"] for row in logged_metrics(two)] == pytest.approx(
+        [row["loss"] for row in logged_metrics(one)], abs=1e-4
+    )
     assert two["validation_loss"] == pytest.approx(one["validation_loss"], abs=1e-4)
     torch.testing.assert_close(weights(two), weights(one), rtol=0, atol=2e-4)
 
@@ -247,10 +250,10 @@ def test_a_signal_saves_first(train, server, tmp_path, number, processes):
     os.killpg(command.pid, number)
     if number == signal.SIGTERM:
         command.send_signal(number)
-    said = command.communicate()[1]
+    stderr = command.communicate()[1]
     steps = len(metrics.read_text().splitlines())
-    assert f"Saved at step {steps:,}" in said
-    assert "Traceback" not in said
+    assert f"Saved at step {steps:,}" in stderr
+    assert "Traceback" not in stderr
     assert command.returncode in (130, -signal.SIGTERM)
     assert [path.name for path in metrics.parent.glob("checkpoints/*")] == [f"step-{steps:08}.pt"]
     assert not any(child.is_running() for child in children)

@@ -12,10 +12,12 @@ from lmcore.base.errors import InputError
 from lmcore.chat.turns import IGNORED
 from lmcore.commands.trace import trace
 from lmcore.recipe import load_recipe
-from lmcore.training.acceleration import prefetched
-from lmcore.training.data import Batch
-from lmcore.training.team import Team
-from lmcore.training.trainer import Trainer
+from lmcore.runs.run import Run
+from lmcore.storage.store import open_store
+from lmcore.training.data import TokenBatch
+from lmcore.training.loop import prefetched
+from lmcore.training.parts import build_trainer
+from lmcore.training.process_group import ProcessGroup
 
 from support import TINY_MODEL, prepare, sentences, train_recipe, write_jsonl, write_picture, write_recipe
 
@@ -43,16 +45,19 @@ def recipe(tmp_path):
 
 
 def trainer_for(recipe):
-    return Trainer(recipe, Dataset.open(recipe.output), Team(torch.device("cpu")))
+    run = Run.of(open_store(recipe.output), Dataset.open(recipe.output).id, {})
+    return build_trainer(recipe, run, ProcessGroup(torch.device("cpu")), print)[0]
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "llama", "gpt2", "qwen3_vl"])
 def test_changing_a_packed_document_leaves_its_neighbours_logits(recipe, kind):
     trainer = trainer_for(recipe(f"model.type={kind}"))
-    inputs = trainer.batches(1)[0].inputs
+    inputs = trainer.micro_batches(1)[0].inputs
     first_document = (inputs["position_ids"].reshape(-1, 4, 64)[0] == 0).cumsum(1) == 1
     changed = inputs | {"input_ids": inputs["input_ids"].masked_fill(first_document, 5)}
-    before, after = (trainer.model.eval()(**given, use_cache=False).logits for given in (inputs, changed))
+    before, after = (
+        trainer.model.eval()(**arguments, use_cache=False).logits for arguments in (inputs, changed)
+    )
     assert not first_document.all()
     assert torch.equal(before[~first_document], after[~first_document])
     assert not torch.equal(before[first_document], after[first_document])
@@ -70,10 +75,13 @@ def test_a_model_that_leaks_is_refused_unless_allowed(recipe, kind):
 
 def test_micro_batches_of_1_and_9_tokens_give_the_joint_gradient(recipe):
     trainer = trainer_for(recipe("train.batch_size=2"))
-    ((inputs, targets),) = trainer.batches(1)
+    ((inputs, targets),) = trainer.micro_batches(1)
     targets[0, 1:], targets[1, 9:] = IGNORED, IGNORED
     trainer.backward(
-        [Batch({name: rows[n : n + 1] for name, rows in inputs.items()}, targets[n : n + 1]) for n in (0, 1)],
+        [
+            TokenBatch({name: rows[n : n + 1] for name, rows in inputs.items()}, targets[n : n + 1])
+            for n in (0, 1)
+        ],
         10,
     )
     logits = trainer.model(**inputs, use_cache=False).logits
@@ -108,14 +116,16 @@ def test_trace_names_the_lines_that_are_really_in_the_batch(recipe, tmp_path):
     train_recipe(settings)
     trainer = trainer_for(settings)
     for step in (1, 30):
-        ((inputs, targets),) = trainer.batches(step)
-        found = trace(str(tmp_path / "out"), step)["documents"]
+        ((inputs, targets),) = trainer.micro_batches(step)
+        documents = trace(str(tmp_path / "out"), step).documents
         for sequence, ids in enumerate(torch.cat([inputs["input_ids"], targets[:, -1:]], 1)):
-            parts = [document for document in found if document["sequence"] == sequence]
-            assert "".join(part["text"] for part in parts) == trainer.dataset.tokenizer.decode(ids, False)
+            parts = [document for document in documents if document.sequence == sequence]
+            assert "".join(part.text for part in parts) == trainer.batches.dataset.tokenizer.decode(
+                ids, False
+            )
             for part in parts:
-                line = (tmp_path / part["source"] / part["path"]).read_text().splitlines()[part["line"] - 1]
-                assert part["text"].removesuffix("<|endoftext|>") in line
+                line = (tmp_path / part.source / part.path).read_text().splitlines()[part.line - 1]
+                assert part.text.removesuffix("<|endoftext|>") in line
     with pytest.raises(InputError, match="steps 1 to 30"):
         trace(str(tmp_path / "out"), 31)
 
@@ -163,7 +173,7 @@ def test_qwen3_vl_fine_tunes_with_its_vision_tower_frozen(recipe, tmp_path, how)
 
 def test_prefetching_keeps_the_order():
     def make(step):
-        return [Batch({}, torch.zeros(1, step, dtype=torch.long))]
+        return [TokenBatch({}, torch.zeros(1, step, dtype=torch.long))]
 
     assert [targets for _, targets in prefetched(make, range(3, 7), torch.device("meta"))] == [3, 4, 5, 6]
 
@@ -190,5 +200,5 @@ def test_a_mixture_of_experts_gets_its_balancing_loss(recipe):
     losses = []
     for weight in (0.0, 1.0):
         trainer = trainer_for(recipe("model.type=qwen3_moe", f"model.router_aux_loss_coef={weight}"))
-        losses.append(trainer.backward(trainer.batches(1), 4 * 64).item())
+        losses.append(trainer.backward(trainer.micro_batches(1), 4 * 64))
     assert losses[1] > losses[0] + 0.9

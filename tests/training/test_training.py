@@ -9,11 +9,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from lmcore import Dataset
 from lmcore.base.errors import InputError
 from lmcore.chat.turns import IGNORED
+from lmcore.models.building import build_model
 from lmcore.models.generate import Sampler
 from lmcore.recipe import load_recipe
 from lmcore.training import loss
-from lmcore.training.data import Data
-from lmcore.training.models import build_model
+from lmcore.training.data import TokenBatches
 
 from support import TINY_MODEL, prepare, sentences, train_recipe, write_jsonl, write_recipe
 
@@ -66,7 +66,7 @@ def test_validation_is_every_held_out_token_or_a_fixed_capped_sample(recipe, tmp
     dataset = Dataset.open(tmp_path / "out")
 
     def targets(*overrides):
-        batches = Data(dataset, recipe(*overrides).train, 3).validation()
+        batches = TokenBatches(dataset, recipe("train.micro_batch_size=3", *overrides).train).validation()
         return [id for _, batch in batches for id in batch.targets.flatten().tolist() if id != IGNORED]
 
     assert targets() == [id for row in dataset.rows("validation") for id in row["input_ids"]][1:]
@@ -79,7 +79,7 @@ def test_an_empty_validation_split_is_reported_first_and_its_loss_is_null(recipe
     prepare(recipe().file, "split.validation=0")
     events = []
     assert train_recipe(recipe("split.validation=0"), events.append)["validation_loss"] is None
-    assert "split.by: tail" in events[0]["text"]
+    assert "split.by: tail" in events[0].text
 
 
 def test_gradients_are_clipped(recipe):
@@ -94,13 +94,13 @@ def test_gradients_are_clipped(recipe):
     ("kind", "plain"), [("qwen3", True), ("gpt2", True), ("gemma2", False), ("cohere", False)]
 )
 def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(recipe, tmp_path, monkeypatch, kind, plain):
-    monkeypatch.setitem(loss.LOGITS_AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 1)
     settings, dataset = recipe(f"model.type={kind}"), Dataset.open(tmp_path / "out")
     model = build_model(settings.model, 32, dataset.tokenizer).eval()
-    batch = Data(dataset, settings.train, 5).batches(0, 5)[0]
+    batch = TokenBatches(dataset, settings.train).training(0, 5)[0]
     batch.targets[0, 3:9] = IGNORED
-    summed_loss = loss.SummedLoss(model, batch)
-    assert summed_loss.plain_head == plain
+    summed_loss = loss.NextTokenLoss(model, settings.train, batch)
+    assert summed_loss.is_chunked == plain
     ours = summed_loss(batch) / batch.count_targets()
     logits = model(**batch.inputs, use_cache=False).logits
     theirs = F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten())
@@ -139,7 +139,7 @@ def test_a_saved_model_must_have_the_datasets_vocabulary_and_all_its_weights(rec
 def test_train_says_when_the_recipe_has_moved_on(recipe):
     events = []
     train_recipe(recipe("tokenizer.type=bpe"), events.append)
-    assert "tokenizer settings differ" in events[0]["text"]
+    assert "tokenizer settings differ" in events[0].text
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3", "llama4", "qwen3_moe", "gpt_neo", "gpt_neox", "opt"])

@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from lmcore.base.errors import InputError, LmcoreError
 from lmcore.recipe import load_recipe
 from lmcore.tokenizer.chars import char_tokenizer
+from lmcore.training.events import StartEvent
 from lmcore.training.launch import check_settings
 
 from support import TINY_MODEL, prepare, sentences, train_recipe, write_jsonl, write_recipe
@@ -91,8 +92,8 @@ def write_gemma3(folder):
 def test_two_processes_train_gemma3_on_loopback_and_write_no_password(recipe, tmp_path, monkeypatch):
     addresses, written = set(), []
 
-    def look(event):
-        if event["event"] == "start":
+    def record_sockets_and_files(event):
+        if isinstance(event, StartEvent):
             for child in set(psutil.Process().children(recursive=True)) - earlier:
                 addresses.update(
                     c.laddr.ip for c in child.net_connections() if c.status == psutil.CONN_LISTEN
@@ -106,7 +107,7 @@ def test_two_processes_train_gemma3_on_loopback_and_write_no_password(recipe, tm
     monkeypatch.setenv("PASSWORD", "open-sesame")
     overrides = [*saved, "train.processes=2", "sources.docs.path=http://me:${PASSWORD}@127.0.0.1/a.jsonl"]
     earlier = set(psutil.Process().children(recursive=True))
-    assert train_recipe(load_recipe(recipe, overrides=overrides), look)["steps"] == 3
+    assert train_recipe(load_recipe(recipe, overrides=overrides), record_sockets_and_files)["steps"] == 3
     assert addresses
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
     assert written
@@ -117,7 +118,7 @@ def test_when_one_process_is_killed_the_others_end(recipe):
     workers = []
 
     def kill_one(event):
-        if event["event"] == "start":
+        if isinstance(event, StartEvent):
             workers.extend(set(psutil.Process().children()) - earlier)
             os.kill(max(worker.pid for worker in workers), 9)
 

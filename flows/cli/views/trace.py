@@ -1,16 +1,17 @@
 """What `lmcore trace` prints."""
 
-from typing import Any
+from dataclasses import asdict
 
 from flows.cli.views.common import place
 from lmcore.base.terminal import one_line
+from lmcore.commands.trace import Trace
 
 
-def describe_trace(found: dict[str, Any]) -> str:
-    loss = "not logged" if found["loss"] is None else f"loss {found['loss']:.4f}"
-    lines = [f"Step {found['step']:,} of run {found['run']} ({loss})"]
-    for document in found["documents"]:
-        within = f", from its line {document['line_within']:,}" if document["line_within"] > 1 else ""
-        what = f"{place(document)}{within}, {document['tokens']:,} tokens"
-        lines.append(f"  {document['sequence']:>3}  {what}: {one_line(document['text'][:60])}")
+def describe_trace(trace: Trace) -> str:
+    loss = "not logged" if trace.loss is None else f"loss {trace.loss:.4f}"
+    lines = [f"Step {trace.step:,} of run {trace.run} ({loss})"]
+    for document in trace.documents:
+        within = f", from its line {document.line_within:,}" if document.line_within > 1 else ""
+        origin = f"{place(asdict(document))}{within}, {document.tokens:,} tokens"
+        lines.append(f"  {document.sequence:>3}  {origin}: {one_line(document.text[:60])}")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The processes that train together. One process alone is a team of one, and needs no process group."""
+"""The processes that train together. A group of gathered does not use torch.distributed."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -9,21 +9,21 @@ import torch
 import torch.distributed as dist
 
 from lmcore.base.errors import InputError
-from lmcore.training.models import choose_device
+from lmcore.models.devices import choose_device
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     device: torch.device
     rank: int = 0
     size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main_process(self) -> bool:
         return self.rank == 0
 
     def share(self, first: int, count: int) -> tuple[int, int]:
-        """This process's part of a run of samples."""
+        """Return the first sample and the number of samples in this process's part of a range."""
         start, end = (count * rank // self.size for rank in (self.rank, self.rank + 1))
         return first + start, end - start
 
@@ -37,17 +37,18 @@ class Team:
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         if self.size == 1:
             return [tensor]
-        found = [torch.empty_like(tensor, device=self.device) for _ in range(self.size)]
-        dist.all_gather(found, tensor.to(self.device))
-        return [one.cpu() for one in found]
+        tensors = [torch.empty_like(tensor, device=self.device) for _ in range(self.size)]
+        dist.all_gather(tensors, tensor.to(self.device))
+        return [gathered.cpu() for gathered in tensors]
 
-    def leaders_word(self, text: str) -> str:
+    def broadcast(self, text: str) -> str:
+        """Return the main process's text, which may have up to 64 bytes."""
         padded = torch.tensor(list(text.encode().ljust(64)), dtype=torch.uint8)
         return bytes(self.gather(padded)[0].tolist()).decode().strip()
 
 
 @contextmanager
-def join_team(device_name: str, meeting_file: str | None) -> Iterator[Team]:
+def join_process_group(device_name: str, rendezvous_file: str | None) -> Iterator[ProcessGroup]:
     """Join the processes that the environment describes, through a file or else through torchrun."""
     device = choose_device(device_name)
     if device.type == "cuda":
@@ -58,10 +59,12 @@ def join_team(device_name: str, meeting_file: str | None) -> Iterator[Team]:
     elif device.type != "cpu":
         raise InputError(f"Several processes can train on cuda or cpu, but not on {device.type}.")
     backend = "nccl" if device.type == "cuda" else "gloo"
-    if meeting_file:
+    if rendezvous_file:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        dist.init_process_group(backend, store=dist.FileStore(meeting_file, size), rank=rank, world_size=size)
+        dist.init_process_group(
+            backend, store=dist.FileStore(rendezvous_file, size), rank=rank, world_size=size
+        )
     else:
         dist.init_process_group(backend)
-    yield Team(device, dist.get_rank(), dist.get_world_size())
+    yield ProcessGroup(device, dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()

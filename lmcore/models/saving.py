@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +16,43 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from lmcore.models.building import eos_token_ids
+from lmcore.models.configs import has_vision
+from lmcore.models.devices import is_out_of_memory
+from lmcore.models.lora import Lora
 from lmcore.tokenizer.loading import TURN_ENDS
 from lmcore.tokenizer.tokenizer import Tokenizer
-from lmcore.training.memory import is_out_of_memory
-from lmcore.training.trainer import Trainer
-from lmcore.training.vision_model import has_vision
 from lmcore.vision.layout import TURN_END
 from lmcore.vision.processor_files import processor_files
 from lmcore.vision.settings import EncoderSettings
 
 
-def save_model(trainer: Trainer, folder: Path) -> None:
+@dataclass(frozen=True)
+class ModelBundle:
+    """A model with everything that is saved beside it."""
+
+    model: Any
+    parameters: int  # without a LoRA adapter's
+    tokenizer: Tokenizer
+    lora: Lora | None
+    vision: EncoderSettings  # how its pictures and clips are encoded, if it takes any
+    attention: str  # the implementation that it was built with, which training may replace
+
+
+def save_model(bundle: ModelBundle, folder: Path) -> None:
     """Write the model with its tokenizer. LoRA is merged into a CPU copy, so any tool can load it."""
-    model, tokenizer = trainer.model, trainer.dataset.tokenizer
-    if model.config._attn_implementation != trainer.usual_attention:
-        model.set_attn_implementation(trainer.usual_attention)  # as whoever loads it will run it
+    model, tokenizer = bundle.model, bundle.tokenizer
+    if model.config._attn_implementation != bundle.attention:
+        model.set_attn_implementation(bundle.attention)  # as whoever loads it will run it
     with _raising_os_errors():
-        if trainer.lora:
-            if trainer.saves_adapter:
-                trainer.lora.save(folder / "adapter", trainer.base)
-            model = copy.deepcopy(trainer.lora.wrapper.cpu()).merge_and_unload()
+        if bundle.lora:
+            if bundle.lora.fits_base:
+                bundle.lora.save(folder / "adapter")
+            model = copy.deepcopy(bundle.lora.wrapper.cpu()).merge_and_unload()
         _save_with_generation_config(model, tokenizer, folder)
     _save_tokenizer(tokenizer, model.config, folder)
     if has_vision(model.config):
-        settings = trainer.vision or EncoderSettings()
-        for name, text in processor_files(settings, tokenizer.config.get("chat_template")).items():
+        for name, text in processor_files(bundle.vision, tokenizer.config.get("chat_template")).items():
             (folder / name).write_text(text, encoding="utf-8")
     for path in filter(Path.is_file, folder.rglob("*")):
         if path.stat().st_mode != (folder / "config.json").stat().st_mode:
@@ -50,19 +63,18 @@ def save_model(trainer: Trainer, folder: Path) -> None:
 
 @contextmanager
 def _raising_os_errors() -> Iterator[None]:
-    """safetensors hides a full disk, or any other failed write, in an error of its own."""
+    """Raise a failed write, such as to a full disk, as the OSError that safetensors hides in its own error."""
     try:
         yield
     except SafetensorError as error:
-        if not (found := re.search(r"os error (\d+)", str(error))):
+        if not (match := re.search(r"os error (\d+)", str(error))):
             raise
-        raise OSError(int(found[1]), os.strerror(int(found[1]))) from None
+        raise OSError(int(match[1]), os.strerror(int(match[1]))) from None
 
 
 def _end_ids(model: Any, tokenizer: Tokenizer) -> list[int]:
     """Return the ids that `generate` stops on: the model's own, a turn's end and a document's end."""
-    own = model.generation_config.eos_token_id
-    ids = list(own) if isinstance(own, list | tuple) else [own]
+    ids = eos_token_ids(model)
     template = str(tokenizer.config.get("chat_template"))
     tokens = [tokenizer.config.get("eos_token"), *(token for token in TURN_ENDS if token in template)]
     if has_vision(model.config):
@@ -72,7 +84,7 @@ def _end_ids(model: Any, tokenizer: Tokenizer) -> list[int]:
 
 
 def _generates_with_cache(model: Any) -> bool:
-    """Some types cannot at a small size, such as a Jamba with too few layers to have one with attention."""
+    """Return whether generating with a cache works. It fails for a Jamba too small to have an attention layer."""
     ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
     try:
         model.eval().generate(ids, min_new_tokens=2, max_new_tokens=2, do_sample=False)
@@ -82,8 +94,8 @@ def _generates_with_cache(model: Any) -> bool:
 
 
 def _save_with_generation_config(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
-    own = model.generation_config
-    generation = copy.deepcopy(own)
+    original = model.generation_config
+    generation = copy.deepcopy(original)
     ids = _end_ids(model, tokenizer)
     generation.eos_token_id = ids if len(ids) > 1 else ids[0]
     generation._from_model_config = False
@@ -95,13 +107,13 @@ def _save_with_generation_config(model: Any, tokenizer: Tokenizer, folder: Path)
     try:
         model.save_pretrained(folder)
     finally:
-        model.generation_config = own
+        model.generation_config = original
     generation.to_json_file(folder / "generation_config.json")
 
 
 def _save_tokenizer(tokenizer: Tokenizer, config: Any, folder: Path) -> None:
     files = tokenizer.files()
-    if not _loads_as_it_is(files, config):
+    if not _loads_unchanged(files, config):
         # For some model types, such as qwen2, AutoTokenizer insists on a class that splits text by its own rules.
         # In this file, the key only makes that class take tokenizer.json as it is. It lets no code run.
         keys = {"unk_token": None} | json.loads(files["tokenizer_config.json"]) | {"trust_remote_code": True}
@@ -110,8 +122,9 @@ def _save_tokenizer(tokenizer: Tokenizer, config: Any, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _loads_as_it_is(files: dict[str, bytes], config: Any) -> bool:
-    """Try it away from the output's disk, since transformers takes a file that it cannot reach for a missing one."""
+def _loads_unchanged(files: dict[str, bytes], config: Any) -> bool:
+    """Return whether AutoTokenizer takes these files unchanged."""
+    # Away from the output's disk, since transformers takes a file that it cannot reach for a missing one.
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)

@@ -1,0 +1,28 @@
+"""The device that a model runs on."""
+
+import torch
+
+from lmcore.base.errors import InputError
+
+
+def choose_device(name: str) -> torch.device:
+    """Return the named device, after checking that it works. `auto` is the best one that this machine has."""
+    if name == "auto":
+        name = "cpu"
+        if torch.cuda.is_available():
+            name = "cuda"
+        elif torch.backends.mps.is_available():
+            name = "mps"
+    try:
+        device = torch.empty(0, device=name).device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # a checkpoint holds the current device's random state
+        return device
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise InputError(f"The device {name!r} cannot be used here ({cause}). Try auto or cpu.") from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether an allocation failed. On a CPU, torch reports that as a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

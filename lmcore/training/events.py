@@ -1,0 +1,76 @@
+"""What training reports while it runs. Worker processes print these as lines of JSON."""
+
+import json
+from collections.abc import Callable
+from typing import Literal
+
+from lmcore.storage.store import Stored
+
+
+class SourceScore(Stored):
+    loss: float
+    bits_per_byte: float | None
+
+
+class StepMetrics(Stored):
+    """A line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    tokens_per_second: int
+    validation_loss: float | None = None
+    validation: dict[str, SourceScore] | None = None  # by source; None if this step did not validate
+
+
+class StartEvent(Stored):
+    event: Literal["start"] = "start"
+    id: str
+    device: str
+    resumed_from: int | None
+    steps: int
+    parameters: int
+    peak_lr: float
+    epochs: dict[str, float]
+
+
+class StepEvent(StepMetrics):
+    event: Literal["step"] = "step"
+
+
+class PlotEvent(Stored):
+    event: Literal["plot"] = "plot"
+    path: str  # of metrics.png, which has just been drawn
+
+
+class NoteEvent(Stored):
+    event: Literal["note"] = "note"
+    text: str
+
+
+class ErrorEvent(Stored):
+    """How a worker failed. The process that started it raises this again, so no listener sees it."""
+
+    event: Literal["error"] = "error"
+    text: str
+    status: int
+    errno: int | None = None
+
+
+Event = StartEvent | StepEvent | PlotEvent | NoteEvent
+Listener = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    pass
+
+
+def json_line(record: Event | ErrorEvent | StepMetrics) -> bytes:
+    """Return a record as a line of JSON, without the optional fields that do not apply to it."""
+    fields = record.model_dump(include={"event"}) | record.model_dump()  # with `event` first
+    if isinstance(record, StepMetrics) and record.validation is None:
+        del fields["validation"], fields["validation_loss"]
+    if isinstance(record, ErrorEvent) and record.errno is None:
+        del fields["errno"]
+    return f"{json.dumps(fields)}\n".encode()
