@@ -17,7 +17,7 @@ from lmcore.cleaning.english import may_be_english
 from lmcore.cleaning.merging import Candidate, Verdicts
 from lmcore.cleaning.minhash import HASHES
 from lmcore.cleaning.settings import CleanSettings
-from lmcore.documents.loading import Part
+from lmcore.documents.parts import Part
 from lmcore.documents.splits import SplitRule
 from lmcore.storage.store import Store, StoredFile
 

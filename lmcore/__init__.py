@@ -4,18 +4,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lmcore.commands.prepare import prepare, run
     from lmcore.dataset.dataset import Dataset
     from lmcore.tokenizer.loading import load_tokenizer
     from lmcore.training.optimizers import build_optimizer
     from lmcore.training.schedules import InverseSqrtScheduler, build_scheduler
 
-__all__ = ["Dataset", "InverseSqrtScheduler", "build_optimizer", "build_scheduler", "load_tokenizer"]
+__all__ = [
+    "Dataset",
+    "InverseSqrtScheduler",
+    "build_optimizer",
+    "build_scheduler",
+    "load_tokenizer",
+    "prepare",
+    "run",
+]
 _MODULES = {
     "Dataset": "dataset.dataset",
     "InverseSqrtScheduler": "training.schedules",
     "build_optimizer": "training.optimizers",
     "build_scheduler": "training.schedules",
     "load_tokenizer": "tokenizer.loading",
+    "prepare": "commands.prepare",
+    "run": "commands.prepare",
 }
 
 

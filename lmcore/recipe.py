@@ -4,7 +4,7 @@ import glob
 import importlib.util
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -16,20 +16,22 @@ from lmcore.base.errors import InputError, matches_nothing, needs_extra, unknown
 from lmcore.base.machine import available_cores
 from lmcore.base.redaction import with_variables
 from lmcore.base.settings import RecipePath, Settings, parse
+from lmcore.base.urls import is_url
 from lmcore.cleaning.settings import CleanSettings
 from lmcore.export.settings import TEXT_ONLY, ExportSettings
 from lmcore.models.settings import ModelSettings
 from lmcore.runs.schedule import ScheduleSettings
 from lmcore.runs.settings import OptimizerSettings, SchedulerSettings, TrainSettings
 from lmcore.sources.settings import FileSettings, Source, SplitSettings
+from lmcore.storage import layout
 from lmcore.tokenizer.settings import TokenizerSettings
-from lmcore.vision.settings import VisionSettings
+from lmcore.vision.settings import VISION, VisionSettings
 
 if TYPE_CHECKING:
     from lmcore.sources.readers.records import Request
 
-# The other keys of these sections depend on their type.
-TYPED_SECTIONS = ("tokenizer", "model")
+# The sections whose other keys depend on their `type`, each with its default type.
+TYPED_SECTIONS = {"tokenizer": "bpe", "model": "qwen3"}
 CLUSTER = re.compile(r"local|((tcp|tls|wss?|ucxx?)://)?[^/\s]+:\d{1,5}")
 
 
@@ -62,8 +64,16 @@ class Recipe(Settings):
         return self.workers or available_cores()
 
     @property
+    def all_sources(self) -> dict[str, Source | VisionSettings]:
+        """The text sources in the order of their names, and then the vision samples."""
+        sources: dict[str, Source | VisionSettings] = dict(sorted(self.sources.items()))
+        if self.vision:
+            sources[VISION] = self.vision
+        return sources
+
+    @property
     def inputs(self) -> dict[str, FileSettings]:
-        """By their keys in the recipe."""
+        """Every section that names files, by its key in the recipe."""
         sources = {f"sources.{name}": source for name, source in self.sources.items()}
         others = {"vision": self.vision, "clean.decontaminate": self.clean.decontaminate}
         return {**sources, **{key: settings for key, settings in others.items() if settings}}
@@ -76,10 +86,10 @@ class Recipe(Settings):
         return Request.of(source, source.text, separator=source.separator, metadata=metadata)
 
     def check_paths_exist(self) -> None:
-        """The commonest mistake, found without listing anything."""
+        """Refuse a local path that is not there. This is the commonest mistake, and needs no listing."""
         for key, source in self.inputs.items():
             for path in source.path:
-                if "://" not in path and not glob.has_magic(path) and not os.path.lexists(path):
+                if not is_url(path) and not glob.has_magic(path) and not os.path.lexists(path):
                     raise InputError(f"{key}.path: {matches_nothing(path)}")
 
     def check_extras(self) -> None:
@@ -122,7 +132,7 @@ class Recipe(Settings):
     def _has_input(self) -> Self:
         if not self.sources and not self.vision:
             raise ValueError("it names no input. Add, for example, sources: {books: {path: data/books}}")
-        if self.vision and "vision" in self.sources:
+        if self.vision and VISION in self.sources:
             raise ValueError(
                 "sources.vision has the name that the samples of `vision` go by. Rename the source"
             )
@@ -132,7 +142,7 @@ class Recipe(Settings):
     def _export_has_text_and_its_own_place(self) -> Self:
         if self.export and not self.sources:
             raise ValueError(TEXT_ONLY)
-        own = ("dataset", "versions", "cache", "runs", "model")
+        own = (layout.CURRENT, layout.VERSIONS, layout.CACHE, layout.RUNS, layout.LATEST_MODEL)
         if self.export and any(f"{self.export.path}/".startswith(f"{self.output}/{name}/") for name in own):
             raise ValueError(f"export.path is inside one of the output's own folders ({', '.join(own)})")
         return self
@@ -140,6 +150,8 @@ class Recipe(Settings):
     @model_validator(mode="after")
     def _weights_are_shares(self) -> Self:
         weights = [source.weight for source in self.sources.values() if source.split != "validation"]
+        if self.vision and self.vision.weight:
+            weights.append(self.vision.weight)
         given = sum(weight for weight in weights if weight is not None)
         if None in weights and given >= 1:
             raise ValueError(
@@ -151,17 +163,26 @@ class Recipe(Settings):
         return self
 
 
-def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequence[str] = ()) -> Recipe:
-    path = Path(os.path.abspath(os.path.expanduser(file)))
-    given = _read(path)
+def load_recipe(
+    source: str | os.PathLike[str] | Mapping[str, Any],
+    profile: str | None = None,
+    overrides: Sequence[str] = (),
+) -> Recipe:
+    """Read and check a recipe. One that is a mapping counts as a file named `recipe` in the current folder."""
+    if isinstance(source, Mapping):
+        file, path = "dict", Path.cwd() / "recipe"
+        given = _paths_as_text(source)
+    else:
+        file, path = os.fspath(source), Path(os.path.abspath(os.path.expanduser(source)))
+        given = _read(path)
     output = given.get("output") or f"out/{path.stem}"
     given["output"] = output
     if profile is not None:
         given["output"] = f"{str(output).rstrip('/')}-{profile}"
         if isinstance(export := given.get("export"), dict) and export.get("path"):
             given["export"] = export | {"path": f"{str(export['path']).rstrip('/')}-{profile}"}
-        given = _lay_over(given, _profile(given, profile, path))
-    given = _lay_over(given, _parse_overrides(overrides))
+        given = _apply_layer(given, _profile(given, profile, path))
+    given = _apply_layer(given, _parse_overrides(overrides))
     model, tokenizer = given.get("model"), given.get("tokenizer") or {}
     if given.get("vision") and isinstance(model or {}, dict) and not {"type", "path"} & set(model or {}):
         given["model"] = {"type": "qwen3_vl", **(model or {})}
@@ -181,13 +202,21 @@ def load_recipe(file: str | Path, profile: str | None = None, overrides: Sequenc
 def without_secrets(file: str | Path, profile: str | None, overrides: Sequence[str]) -> list[str]:
     """Return overrides that give the same recipe and hold no URL's credentials, since Prefect stores them."""
     safe = list(overrides)
-    for place, override in enumerate(overrides):
+    for index, override in enumerate(overrides):
         if (replaced := with_variables(override)) != override:
-            trial = [*safe[:place], replaced, *safe[place + 1 :]]
+            trial = [*safe[:index], replaced, *safe[index + 1 :]]
             with suppress(InputError):  # variables expand in paths alone
                 if load_recipe(file, profile, trial) == load_recipe(file, profile, safe):
                     safe = trial
     return safe
+
+
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_paths_as_text(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _load_yaml(text: str | bytes) -> Any:
@@ -238,17 +267,17 @@ def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     return layer
 
 
-def _lay_over(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+def _apply_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+    """Apply a profile or overrides. A section whose type they change is replaced, not merged."""
     merged = _merge(base, layer)
     if isinstance(train := layer.get("train"), dict):
         for key, other in (("steps", "epochs"), ("epochs", "steps")):
             if train.get(key) and other not in train:
                 merged["train"] = {**merged["train"], other: None}
-    for section in TYPED_SECTIONS:
+    for section, default_type in TYPED_SECTIONS.items():
         old, new = base.get(section), layer.get(section)
         if isinstance(old, dict) and isinstance(new, dict):
-            default = "bpe" if section == "tokenizer" else None if "path" in old else "qwen3"
-            old_type = old.get("type", default)
+            old_type = old.get("type", None if section == "model" and "path" in old else default_type)
             becomes_saved = section == "model" and new.get("path") and "path" not in old
             if new.get("type", old_type) != old_type or becomes_saved:
                 merged[section] = new

@@ -16,6 +16,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def no_second_attempt(monkeypatch):
+    """So that a test sees the error that it caused, and at once."""
+    monkeypatch.setattr("lmcore.preparation.build.RETRY_PAUSES_SECONDS", ())
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Real data and tokenizers, which are not part of the project."""

@@ -6,31 +6,28 @@ import sys
 import time
 import urllib.error
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import av
 import pyarrow.parquet as pq
 from PIL import Image
 
-from lmcore.cleaning.leaks import write_index
-from lmcore.cleaning.merging import write_merge
-from lmcore.cleaning.parts import filter_part, sign_part
-from lmcore.dataset import vocabulary
-from lmcore.documents.loading import load_unit
-from lmcore.preparation.build import Build
-from lmcore.preparation.samples import write_samples
-from lmcore.preparation.shards import write_shard
-from lmcore.preparation.tables import load_table
-from lmcore.recipe import load_recipe
-from lmcore.sources.fingerprints import fingerprint_files
-from lmcore.storage.integrity import sum_files
+import lmcore
+from lmcore import Dataset
+from lmcore.commands import plan as planning
+from lmcore.dataset.dropped import dropped_examples
 from lmcore.training import launch
-from lmcore.vision.media import write_media
 
 LMCORE = str(Path(sys.executable).with_name("lmcore"))
 
 TINY_MODEL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+PROSE = (
+    "The river rises in the hills and runs down to a wide valley.\n"
+    "Farmers have worked that land with care for many centuries.\n"
+    "Their barley goes by barge toward the markets of the coast.\n"
+    "In winter, floods cover every field along both banks.\n"
+    "Nobody minds much, because silt makes next year's harvest better."
+)
 
 
 def write_jsonl(path, texts, field="text"):
@@ -48,32 +45,25 @@ def write_recipe(folder, name="recipe", **keys):
     return path
 
 
-def prepare(recipe_file, *overrides, rebuild_vocab=False):
-    """The prepare flow's steps, without Prefect."""
-    recipe = load_recipe(recipe_file, overrides=overrides)
-    with Build.start(recipe, rebuild_vocab) as build, ThreadPoolExecutor(recipe.worker_count) as pool:
+def prepare(recipe, *overrides, rebuild_vocab=False):
+    """Prepare without Prefect, and return what --json would print under `dataset`, with the export beside it."""
+    result = lmcore.prepare(recipe, overrides=overrides, rebuild_vocab=rebuild_vocab)
+    return result["dataset"] | {"export": result["export"]}
 
-        def run(work, jobs, take):
-            for job, result in zip(jobs, pool.map(work, jobs), strict=True):
-                take(job, result)
 
-        text, vision = build.text, build.vision
-        run(sum_files, build.checksum_jobs(), build.integrity.add)
-        run(fingerprint_files, build.fingerprint_jobs(), build.fingerprints.add)
-        run(load_table, vision.table_jobs(), vision.add_table)
-        run(fingerprint_files, vision.media_fingerprint_jobs(), build.fingerprints.add)
-        build.fingerprints.save()
-        run(load_unit, text.load_jobs(), text.add_loaded)
-        run(write_index, build.cleaning.index_jobs(), build.cleaning.add_index)
-        run(filter_part, build.cleaning.filter_jobs(text.parts), build.cleaning.add_filtered)
-        run(sign_part, build.cleaning.sign_jobs(text.parts), build.cleaning.add_signed)
-        run(write_media, vision.media_jobs(), vision.add_media)
-        run(write_merge, build.cleaning.merge_jobs(text.parts, vision.selections), build.cleaning.add_merged)
-        text.settle_selections()
-        run(vocabulary.build, build.vocabulary_jobs(), build.add_vocabulary)
-        run(write_shard, build.shard_jobs(), text.add_shard)
-        run(write_samples, build.sample_jobs(), vision.add_samples)
-        return build.publish() | {"export": build.export()}
+def plan(recipe, rebuild_vocab=False):
+    return planning.plan(recipe, rebuild_vocab).model_dump()
+
+
+def examples_of(folder, reason):
+    return [example.model_dump() for example in dropped_examples(Dataset.open(folder / "out"), reason)]
+
+
+def record_jobs(monkeypatch, kind):
+    """Return a list that gets the label of each job of this kind that runs."""
+    labels, run = [], kind.run
+    monkeypatch.setattr(kind, "run", lambda job, store: labels.append(job.label) or run(job, store))
+    return labels
 
 
 def train_recipe(recipe, *listener):

@@ -11,6 +11,8 @@ from flows.cli.views.common import counted
 from lmcore.base.errors import MENDING, DamagedError, InputError, LmcoreError, is_storage_client_error
 from lmcore.base.redaction import redact
 from lmcore.base.terminal import printable
+from lmcore.base.urls import is_url
+from lmcore.storage import layout
 
 app = typer.Typer(
     help="Raw files in, trained model out, redoing only what changed.",
@@ -72,8 +74,8 @@ def init(
     from flows.cli.views.init import describe_starter
     from lmcore.commands.init.drafting import write_starter
 
-    chosen = write_starter(path, recipe, force)
-    show(chosen, describe_starter(chosen), as_json)
+    result = write_starter(path, recipe, force)
+    show(result, describe_starter(result), as_json)
 
 
 @app.command()
@@ -100,15 +102,7 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Turn the recipe's files into a dataset."""
-    _run_flow(
-        "prepare",
-        recipe,
-        profile,
-        overrides,
-        as_json,
-        rebuild_vocab=rebuild_vocab,
-        until=until,
-    )
+    _run_flow("prepare", recipe, profile, overrides, as_json, rebuild_vocab=rebuild_vocab, until=until)
 
 
 @app.command()
@@ -132,8 +126,8 @@ def plan(
     from lmcore.commands import plan as planning
     from lmcore.recipe import load_recipe
 
-    found = planning.plan(load_recipe(recipe, profile, overrides or []), rebuild_vocab)
-    show(found, describe_plan(found), as_json)
+    result = planning.plan(load_recipe(recipe, profile, overrides or []), rebuild_vocab)
+    show(result, describe_plan(result), as_json)
 
 
 @app.command()
@@ -148,8 +142,8 @@ def serve(
     """Start the dashboard, and run each recipe on its schedule."""
     from flows.serve import serving
 
-    overrides = [one for one in recipes or [] if "=" in one and not Path(one).exists()]
-    files = [Path(one) for one in recipes or [] if one not in overrides]
+    overrides = [word for word in recipes or [] if "=" in word and not Path(word).exists()]
+    files = [Path(word) for word in recipes or [] if word not in overrides]
     serving.serve(files, profile, overrides, port)
 
 
@@ -159,7 +153,7 @@ def verify(output: Output, version: Version = None, as_json: AsJson = False) -> 
     from lmcore import Dataset
     from lmcore.dataset.verification import find_problems
 
-    dataset = Dataset.open(_folder(output), version)
+    dataset = Dataset.open(_output_folder(output), version)
     problems, files = find_problems(dataset), len(dataset.manifest.files)
     if as_json or not problems:
         result = {"id": dataset.id, "files": files, "problems": problems}
@@ -180,8 +174,8 @@ def gc(
     from flows.cli.views.gc import describe_garbage
     from lmcore.commands.gc import collect
 
-    found = collect(_folder(output), keep, dry_run)
-    show(found, describe_garbage(found), as_json)
+    result = collect(_output_folder(output), keep, dry_run)
+    show(result, describe_garbage(result), as_json)
 
 
 @app.command()
@@ -195,9 +189,10 @@ def pin(
     from lmcore.dataset import versions
     from lmcore.storage.store import open_store
 
-    store = open_store(_folder(output))
+    store = open_store(_output_folder(output))
     version = versions.set_pin(store, version, not remove)
-    show({"pinned": versions.pins(store)}, f"Version {version} is {'no longer ' * remove}pinned.", as_json)
+    state = "no longer pinned" if remove else "pinned"
+    show({"pinned": versions.pins(store)}, f"Version {version} is {state}.", as_json)
 
 
 @app.command()
@@ -233,23 +228,20 @@ def inspect(
     if not is_recipe and (overrides or profile):
         raise InputError(f"Profiles and overrides are for a recipe, but {target} is not one.")
     recipe = load_recipe(target, profile, overrides or []) if is_recipe else None
+    output = recipe.output if recipe else target
     if dropped:
-        found = inspection.inspect_dropped(
-            Dataset.open(recipe.output if recipe else target), dropped, amounts, source
-        )
-        show(found, describe_dropped(found), as_json)
+        examples = inspection.inspect_dropped(Dataset.open(output), dropped, amounts, source)
+        show(examples, describe_dropped(examples), as_json)
         return
-    if recipe and not Dataset.exists(recipe.output):
-        found = inspection.inspect_recipe(recipe, amounts, source)
+    if recipe and not Dataset.exists(output):
+        result = inspection.inspect_recipe(recipe, amounts, source)
     else:
-        output = recipe.output if recipe else target
         dataset = Dataset.open(output)
-        found = inspection.inspect_dataset(dataset, amounts, split, source)
-        if dataset.manifest.vision:
-            found |= inspection.inspect_samples(
-                dataset, samples, sheet or Path("" if "://" in output else output, "contact_sheet.png"), split
-            )
-    show(found, describe_inspection(found), as_json)
+        result = inspection.inspect_dataset(dataset, amounts, split, source)
+        sheet = sheet or Path("" if is_url(output) else output, layout.CONTACT_SHEET)
+        if shown := inspection.inspect_samples(dataset, samples, sheet, split):
+            result = result.model_copy(update={"samples": shown, "contact_sheet": str(sheet.absolute())})
+    show(result, describe_inspection(result), as_json)
 
 
 @app.command()
@@ -265,8 +257,8 @@ def trace(
     from flows.cli.views.trace import describe_trace
     from lmcore.commands import trace as tracing
 
-    found = tracing.trace(_folder(output), step, run)
-    show(found, describe_trace(found), as_json)
+    result = tracing.trace(_output_folder(output), step, run)
+    show(result, describe_trace(result), as_json)
 
 
 @app.command()
@@ -279,11 +271,12 @@ def export(
     """Write the dataset in another trainer's format."""
     from flows.cli.views.run import describe_result
     from lmcore import Dataset
+    from lmcore.commands.results import Result
     from lmcore.export.settings import local_only
     from lmcore.export.writing import export_once
 
-    result = {"export": export_once(Dataset.open(_folder(output)), Path(local_only(destination)), format)}
-    show(result, describe_result(result), as_json)
+    written = export_once(Dataset.open(_output_folder(output)), Path(local_only(destination)), format)
+    show({"export": written}, describe_result(Result(export=written)), as_json)
 
 
 @app.command()
@@ -305,15 +298,15 @@ def generate(
     """Sample text from the latest finished model."""
     from lmcore.models.generate import Sampler
 
-    sampler = Sampler(_folder(output), max_tokens, temperature, top_k, seed, device)
+    sampler = Sampler(_output_folder(output), max_tokens, temperature, top_k, seed, device)
     answering = bool(image or video or sampler.has_vision)
     written = sampler.answer(prompt, image, video) if answering else sampler.complete(prompt)
     text = written if answering else prompt + written
     show({"prompt": prompt, "completion": written, "text": text}, text, as_json)
 
 
-def _folder(output: str) -> str:
-    """A recipe stands for its output."""
+def _output_folder(output: str) -> str:
+    """Return the output that an argument names. A recipe stands for its output."""
     from lmcore.recipe import load_recipe
     from lmcore.storage.store import open_store
 
@@ -325,7 +318,6 @@ def _folder(output: str) -> str:
 def _run_flow(
     name: str, recipe: Path, profile: str | None, overrides: list[str] | None, as_json: bool, **options: Any
 ) -> None:
-    from flows.cli.views.run import describe_result
     from flows.serve.connection import connected
     from lmcore.recipe import load_recipe, without_secrets
 
@@ -335,6 +327,8 @@ def _run_flow(
         settings.check_paths_exist()
     with connected() as flows:
         result = getattr(flows, name)(str(settings.file), profile, overrides, **options)
+    from flows.cli.views.run import describe_result  # late, so that the server starts up meanwhile
+
     show(result, describe_result(result), as_json)
 
 

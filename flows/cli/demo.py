@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 from flows.cli.views.common import short_path
 from flows.cli.views.run import describe_result
@@ -10,16 +9,17 @@ from flows.serve.connection import connected
 from lmcore.commands.demo.files import PROMPT, write_demo
 
 
-def run_demo(folder: Path) -> tuple[dict[str, Any], str]:
+def run_demo(folder: Path) -> tuple[dict[str, object], str]:
+    """Run both of the demo's recipes, and return what to print with --json and without."""
     folder = folder.absolute()
     write_demo(folder)
     with connected() as flows:
         text, vision = (flows.pipeline(str(folder / name)) for name in ("text.yaml", "vision.yaml"))
     from lmcore.models.generate import Sampler
 
-    sample = PROMPT + Sampler(text["training"]["model"], max_tokens=60, seed=0).complete(PROMPT)
+    sample = PROMPT + Sampler(text.training.model, max_tokens=60, seed=0).complete(PROMPT)
     lines = [describe_result(text), describe_result(vision), "", "Pictures and clips that it has not seen:"]
-    sampler, answers = Sampler(vision["training"]["model"]), []
+    sampler, answers = Sampler(vision.training.model), []
     for row in map(json.loads, (folder / "unseen.jsonl").read_text().splitlines()):
         kind = "image" if "image" in row else "video"
         answers.append(row | {"answer": sampler.answer(row["prompt"], **{kind: folder / row[kind]})})
@@ -29,4 +29,5 @@ def run_demo(folder: Path) -> tuple[dict[str, Any], str]:
         f"The results are in {short_path(str(folder))}. Edit text.yaml or vision.yaml there and `lmcore run` it "
         "to see that only what changed is redone.",
     ]
-    return text | {"sample": sample, "vision": vision | {"answers": answers}}, "\n".join(lines)
+    result = text.model_dump() | {"sample": sample, "vision": vision.model_dump() | {"answers": answers}}
+    return result, "\n".join(lines)

@@ -29,14 +29,14 @@ ONE_AT_A_TIME = "To take one text at a time, name its parameter `text`."
 
 
 def check_condition(condition: re.Match[str], values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """Which documents fail it, and which have no value that it can be tested on."""
+    """Return which documents fail a condition, and which have no value that it can be tested on."""
     wanted: Any = condition["value"]
     values = pc.utf8_trim_whitespace(values)
     if re.match(NUMBER, wanted):
-        wanted, values = (
-            float(wanted),
-            pc.if_else(pc.match_substring_regex(values, NUMBER), values, None).cast(pa.float64()),
-        )
+        wanted = float(wanted)
+        values = pc.if_else(pc.match_substring_regex(values, NUMBER), values, None).cast(pa.float64())
+        if wanted % 1:  # 0.65 stored in 32 bits comes back as 0.6499999761581421
+            values = pc.if_else(pc.equal(values, float(np.float32(wanted))), wanted, values)
     elif wanted.lower() in ("true", "false"):
         wanted, values = wanted.lower(), pc.utf8_lower(values)
     else:
@@ -44,16 +44,12 @@ def check_condition(condition: re.Match[str], values: pa.Array) -> tuple[np.ndar
         if DATE.fullmatch(wanted):  # compared to the precision given, so that a day includes all its hours
             wanted = wanted.replace("T", " ")
             values = pc.replace_substring(pc.utf8_slice_codeunits(values, 0, len(wanted)), "T", " ")
-    if isinstance(wanted, float):  # 0.65 stored in 32 bits comes back as 0.6499999761581421
-        values = pc.if_else(
-            pc.equal(values, float(np.float32(wanted))) if wanted % 1 else False, wanted, values
-        )
     passes = COMPARE[condition["operator"]](values, wanted)
     return ~as_numpy(pc.fill_null(passes, True)), as_numpy(pc.is_null(passes))
 
 
 def call_function(
-    given: Filter, function: Callable[..., Any], text: pa.LargeStringArray
+    filter: Filter, function: Callable[..., Any], text: pa.LargeStringArray
 ) -> tuple[np.ndarray, pa.Array | None]:
     """Return each document's reason to go, or "", and the new texts if the function gave any."""
     one_by_one = True
@@ -62,35 +58,35 @@ def call_function(
         one_by_one = first.annotation in (str, "str") or (
             first.name == "text" and first.annotation is first.empty
         )
-        results = [function(one) for one in text.to_pylist()] if one_by_one else function(text)
+        results = [function(document) for document in text.to_pylist()] if one_by_one else function(text)
     except (Exception, SystemExit) as error:
         *_, last = traceback.extract_tb(error.__traceback__)
         hint = "" if one_by_one else f" It was given an Arrow array of texts. {ONE_AT_A_TIME}"
         raise InputError(
-            f"The filter {given.name} failed at {last.filename}, line {last.lineno}: {error!r}.{hint}"
+            f"The filter {filter.name} failed at {last.filename}, line {last.lineno}: {error!r}.{hint}"
         ) from None
     if not one_by_one:
-        results = _as_list(given, results, len(text))
-    reasons = np.array([_reason(given.name, result) for result in results], object)
+        results = _as_list(filter, results, len(text))
+    reasons = np.array([_reason(filter.name, result) for result in results], object)
     if not any(isinstance(result, str) for result in results):
         return reasons, None
     try:
-        rewritten = pa.array([one if isinstance(one, str) else None for one in results], pa.large_string())
+        rewritten = pa.array([new if isinstance(new, str) else None for new in results], pa.large_string())
     except UnicodeEncodeError as error:
         raise InputError(
-            f"The filter {given.name} returned text that is not valid Unicode: {error}."
+            f"The filter {filter.name} returned text that is not valid Unicode: {error}."
         ) from None
     return reasons, pc.coalesce(rewritten, text)
 
 
-def _as_list(given: Filter, results: Any, count: int) -> list[object]:
+def _as_list(filter: Filter, results: Any, count: int) -> list[object]:
     if hasattr(results, "to_pylist"):
         results = results.to_pylist()
     elif hasattr(results, "tolist"):
         results = results.tolist()
     if not isinstance(results, list | tuple) or len(results) != count or int in map(type, results):
         raise InputError(
-            f"The filter {given.name} was given an Arrow array of {count} texts, and should return as many "
+            f"The filter {filter.name} was given an Arrow array of {count} texts, and should return as many "
             f"booleans or texts, but returned {str(results)[:60]}. {ONE_AT_A_TIME}"
         )
     return list(results)

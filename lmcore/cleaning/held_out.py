@@ -1,18 +1,18 @@
-"""Finding training documents whose text is held out elsewhere.
+"""Finding training rows whose text is held out elsewhere.
 
-Splitting by a hash keeps copies together. A pinned source or a tail split does not, so there the copies are looked for.
-Nor does it hold between documents and the answers of vision samples, which are split by their pictures.
+Splitting by a hash keeps copies together, but a pinned source or a tail split does not. Nor does it keep a document
+together with a vision sample that has it as an answer, since samples are split by their pictures.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from lmcore.base import stopping
-from lmcore.documents.loading import Part, read_column
+from lmcore.documents.parts import Part, read_column
+from lmcore.documents.samples import read_answer_hashes
 from lmcore.documents.splits import NEVER, SplitRule, validation_starts
-from lmcore.sources.settings import Split
 from lmcore.storage.store import Store
 
 
@@ -23,63 +23,54 @@ class SplitPart(NamedTuple):
     kept: np.ndarray
 
 
-class Answers(Protocol):
-    """Samples of another kind, whose answers may also stand as documents."""
+class _HeldOut(NamedTuple):
+    """Held-out texts, sorted so that a search finds the copy of each that holds most of it out."""
 
-    @property
-    def key(self) -> str: ...
-
-    def answer_hashes(self, store: Store, split: Split) -> np.ndarray: ...
+    hashes: np.ndarray
+    starts: np.ndarray  # the byte from which each is held out
 
 
-def held_out_answers(store: Store, parts: Sequence[SplitPart], answers: Sequence[Answers]) -> list[int]:
-    """Return the hashes of the training answers that a document holds out."""
-    held, _ = _held_out(store, parts, [])
-    found = [np.intersect1d(one.answer_hashes(store, "train"), held) for one in answers]
-    return sorted({hash for hashes in found for hash in hashes.tolist()})
-
-
-def copies_of_held_out_text(
-    store: Store, parts: Sequence[SplitPart], answers: Sequence[Answers]
-) -> Iterator[np.ndarray]:
-    """Yield, for each part, which rows would train on text that another kept row or an answer holds out."""
-    known, earliest = _held_out(store, parts, answers)
-    if not len(known):
-        yield from (np.zeros_like(part.kept) for part in parts)
-        return
+def copies_of_held_out_text(store: Store, parts: Sequence[SplitPart]) -> Iterator[np.ndarray]:
+    """Yield, for each part, which rows would train on text that another kept row holds out."""
+    everything = _held_out(store, parts)
+    # Two pictures may well have one answer, so answers are compared with documents alone.
+    documents = everything
+    if any(part.loaded.has_samples for part in parts):
+        documents = _held_out(store, [part for part in parts if not part.loaded.has_samples])
     for part in parts:
         stopping.check()
-        own_starts, copies = validation_starts(store, part.filtered, part.rule), np.zeros_like(part.kept)
-        for column in _hashes(store, part):
-            places = np.searchsorted(known, column).clip(max=len(known) - 1)
-            copies |= (known[places] == column) & (earliest[places] < own_starts)
+        held = documents if part.loaded.has_samples else everything
+        copies = np.zeros_like(part.kept)
+        if len(held.hashes):
+            starts = validation_starts(store, part.filtered, part.rule)
+            for hashes, rows in _text_hashes(store, part):
+                nearest = np.searchsorted(held.hashes, hashes).clip(max=len(held.hashes) - 1)
+                copies[rows[(held.hashes[nearest] == hashes) & (held.starts[nearest] < starts[rows])]] = True
         yield copies & part.kept
 
 
-def _held_out(
-    store: Store, parts: Sequence[SplitPart], answers: Sequence[Answers]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hash of each held-out text, and the byte from which it is held out.
-
-    They are sorted so that a search finds, for each text, the copy that holds most of it out.
-    """
-    hashes = [np.zeros(0, np.uint64), *(one.answer_hashes(store, "validation") for one in answers)]
-    starts = [np.zeros(sum(map(len, hashes)), np.int64)]
+def _held_out(store: Store, parts: Sequence[SplitPart]) -> _HeldOut:
+    all_hashes, all_starts = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)]
     for part in parts:
         stopping.check()
         if part.rule.everything != "train":
-            own_starts = validation_starts(store, part.filtered, part.rule)
-            held = part.kept & (own_starts != NEVER)
-            for column in _hashes(store, part):
-                hashes.append(column[held])
-                starts.append(own_starts[held])
-    known, earliest = np.concatenate(hashes), np.concatenate(starts)
-    order = np.lexsort((earliest, known))
-    return known[order], earliest[order]
+            starts = validation_starts(store, part.filtered, part.rule)
+            held = part.kept & (starts != NEVER)
+            for hashes, rows in _text_hashes(store, part):
+                all_hashes.append(hashes[held[rows]])
+                all_starts.append(starts[rows[held[rows]]])
+    hashes, starts = np.concatenate(all_hashes), np.concatenate(all_starts)
+    order = np.lexsort((starts, hashes))
+    return _HeldOut(hashes[order], starts[order])
 
 
-def _hashes(store: Store, part: SplitPart) -> Iterator[np.ndarray]:
-    """A source that is exempt from the filters still holds out the text that they rewrite in another."""
-    yield read_column(store, part.filtered, "split_hash")
+def _text_hashes(store: Store, part: SplitPart) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the hashes of a part's texts, with the row that each belongs to."""
+    if part.loaded.has_samples:
+        yield read_answer_hashes(store, part.loaded)
+        return
+    rows = np.arange(part.loaded.rows)
+    yield read_column(store, part.filtered, "split_hash"), rows
+    # A source that is exempt from the filters still holds out the text that they rewrite in another.
     if part.loaded != part.filtered:
-        yield read_column(store, part.loaded, "split_hash")
+        yield read_column(store, part.loaded, "split_hash"), rows

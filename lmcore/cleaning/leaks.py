@@ -12,24 +12,34 @@ import numpy as np
 import pyarrow as pa
 
 from lmcore.base.errors import InputError
+from lmcore.base.hashing import digest
 from lmcore.cleaning.english import per_document
+from lmcore.cleaning.reasons import FILTER_VERSION
 from lmcore.cleaning.settings import DecontaminateSettings
 from lmcore.cleaning.shingles import shingles, shingles_of_sizes, word_hashes
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers import fault, file_format, never_found, read_records, with_optional_fields
 from lmcore.sources.readers.fields import document_text, lookup
 from lmcore.sources.readers.records import Absent, Broken, Record, Request
+from lmcore.storage.jobs import CachedJob, JobResult
 from lmcore.storage.store import Store, StoredFile, open_store
 
 RECORDS_AT_ONCE = 1024
-FEWEST_WORDS = 5  # a shorter item, such as "None of the above", is in documents that never saw it
+MIN_WORDS = 5  # a shorter item, such as "None of the above", is in documents that never saw it
 QUESTION_NAMES = ("question", "query", "prompt", "problem", "goal", "instruction", "input")
 SIEVE_BITS = 24
 
 
-class Index(StoredFile):
+class Index(JobResult):
+    """The sorted hashes of the evaluation files' runs of words."""
+
+    file: StoredFile
     sizes: tuple[int, ...] = ()  # in words, of the runs that it holds
     too_short: int = 0  # items that cannot match anything
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.file]
 
 
 class _Item(NamedTuple):
@@ -38,45 +48,51 @@ class _Item(NamedTuple):
 
 
 @dataclass(frozen=True)
-class IndexJob:
-    store: Store
-    key: str
-    files: Sequence[InputFile]
+class IndexJob(CachedJob[Index]):
+    name, folder, result_type = "index evaluation files", "clean", Index
+
+    inputs: Sequence[InputFile]
+    checksums: Sequence[str]
     settings: DecontaminateSettings
-    label = ""
+
+    @property
+    def key(self) -> str:
+        return digest(
+            "leaks", FILTER_VERSION, sorted(self.checksums), self.settings.model_dump(exclude={"path"})
+        )
 
     @property
     def size(self) -> int:
-        return sum(file.size for file in self.files)
+        return sum(file.size for file in self.inputs)
 
-    @property
-    def record_name(self) -> str:
-        return f"cache/clean/{self.key}.json"
+    def run(self, store: Store) -> Index:
+        return _write_index(store, self.file(".npy"), _items(self.inputs, self.settings), self.settings.ngram)
+
+    def preview(self, store: Store) -> Index:
+        # No cached verdict was made with this checksum, so every part counts as still to be filtered.
+        return Index(file=StoredFile(path="", bytes=0, checksum=self.key))
 
 
-def write_index(job: IndexJob) -> Index:
-    store, ngram, name = job.store, job.settings.ngram, f"cache/clean/{job.key}.npy"
-    items, found = _items(job.files, job.settings), [np.zeros(0, np.uint64)]
+def _write_index(store: Store, name: str, items: Iterator[_Item], ngram: int) -> Index:
+    found = [np.zeros(0, np.uint64)]
     sizes, too_short = {ngram}, 0
     while batch := list(islice(items, RECORDS_AT_ONCE)):
         texts = [item.text for item in batch] + [text for item in batch for text in item.quotable]
         words = word_hashes(pa.array(texts, pa.large_string()))
         counts = np.diff(words.offsets)
         found.append(shingles(words, ngram).values)
-        short_sizes = sorted(set(range(FEWEST_WORDS, ngram)).intersection(counts.tolist()))
+        short_sizes = sorted(set(range(MIN_WORDS, ngram)).intersection(counts.tolist()))
         for size, runs in zip(short_sizes, shingles_of_sizes(words, short_sizes), strict=False):
             found.append(runs.values[runs.offsets[:-1][counts == size]])
         sizes.update(short_sizes)
-        too_short += int((counts[: len(batch)] < min(FEWEST_WORDS, ngram)).sum())
+        too_short += int((counts[: len(batch)] < min(MIN_WORDS, ngram)).sum())
     if not len(index := np.unique(np.concatenate(found))):
         raise InputError(
-            f"clean.decontaminate: no text in its files has {min(FEWEST_WORDS, ngram)} words, so nothing could match."
+            f"clean.decontaminate: no text in its files has {min(MIN_WORDS, ngram)} words, so nothing could match."
         )
     with store.create(name) as file:
         np.save(file, index)
-    written = Index(**store.describe(name).model_dump(), sizes=tuple(sorted(sizes)), too_short=too_short)
-    store.save_record(job.record_name, written)
-    return written
+    return Index(file=store.describe(name), sizes=tuple(sorted(sizes)), too_short=too_short)
 
 
 def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[_Item]:
@@ -87,29 +103,29 @@ def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Itera
         headless = not settings.text and file_format(file, request)[0] in ("csv", "tsv")
         records = read_records(file, replace(request, format="text") if headless else request)
         for item in with_optional_fields(records, settings.text, absent):
-            if isinstance(item, Record):
-                value = (
-                    item.value
-                    if settings.text or not isinstance(item.value, dict)
-                    else {"": list(_strings(item.value))}
-                )
-                text = document_text(Record(item.line, value), settings.text or [""])
-                if isinstance(text, bytes):
-                    yield _Item(text.decode(), _quotable(item.value, text.decode(), settings.text, headless))
-                    continue
-                item = text
             if isinstance(item, Broken):
                 raise fault(file, *item)
+            assert isinstance(item, Record)
+            if settings.text or not isinstance(item.value, dict):
+                text = document_text(item, settings.text or [""])
+            else:
+                text = document_text(Record(item.line, {"": list(_strings(item.value))}), [""])
+            if isinstance(text, Broken):
+                raise fault(file, *text)
+            decoded = text.decode()
+            yield _Item(decoded, _quotable(item.value, decoded, settings.text, headless))
         file.check_unchanged()
     if reason := never_found([absent]):
         raise InputError(f"In clean.decontaminate, {reason}.")
 
 
 def _quotable(value: Any, text: str, fields: Sequence[str], is_table: bool) -> list[str]:
-    """A question is often quoted without its choices. A choice alone may be any common sentence."""
+    """Return the pieces of an item that a document may quote alone: its question, but not a choice."""
     if isinstance(value, dict):
-        texts = [one for one in value.values() if isinstance(one, str)]
-        named = [one for field in fields or QUESTION_NAMES if isinstance(one := lookup(value, field), str)]
+        texts = [inner for inner in value.values() if isinstance(inner, str)]
+        named = [
+            inner for field in fields or QUESTION_NAMES if isinstance(inner := lookup(value, field), str)
+        ]
         return named if fields else [max(texts, key=len, default=""), *named]
     if is_table:
         rows = csv.reader(text.splitlines(), delimiter="\t" if "\t" in text.partition("\n")[0] else ",")
@@ -137,7 +153,8 @@ def _index(root: str, name: str, checksum: str) -> tuple[np.ndarray, np.ndarray]
 
 
 def leaking(store: Store, index: Index, text: pa.LargeStringArray) -> np.ndarray:
-    known, sieve = _index(store.root, index.path, index.checksum)
+    """Return which of the texts hold a run of words that is in the index."""
+    known, sieve = _index(store.root, index.file.path, index.file.checksum)
     leaks = np.zeros(len(text), bool)
     for offsets, hashes in shingles_of_sizes(word_hashes(text), index.sizes):
         found = sieve[hashes >> np.uint64(64 - SIEVE_BITS)]

@@ -6,9 +6,9 @@ It holds numbers only. It reads text just for the examples that are shown, and f
 import functools
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,30 +16,55 @@ import xxhash
 
 from lmcore.base import stopping
 from lmcore.base.arrays import offsets_of, open_parquet, single
-from lmcore.cleaning.held_out import Answers, SplitPart, copies_of_held_out_text, held_out_answers
+from lmcore.base.hashing import digest
+from lmcore.cleaning.filtering import Filtered
+from lmcore.cleaning.held_out import SplitPart, copies_of_held_out_text
 from lmcore.cleaning.minhash import COLUMNS, find_near_copies
-from lmcore.cleaning.parts import Filtered
-from lmcore.cleaning.reasons import CONTAMINATED, DUPLICATE, EMPTY, HELD_OUT, NEAR_DUPLICATE, ReasonCodes
+from lmcore.cleaning.reasons import (
+    CONTAMINATED,
+    DUPLICATE,
+    EMPTY,
+    FILTER_VERSION,
+    HELD_OUT,
+    NEAR_DUPLICATE,
+    ReasonCodes,
+)
 from lmcore.cleaning.settings import CleanSettings
 from lmcore.cleaning.similarity import jaccard
-from lmcore.documents.loading import Part, read_column
+from lmcore.documents.parts import Part, read_column, start_of
 from lmcore.documents.splits import SplitRule, validation_starts
+from lmcore.storage.jobs import CachedJob, JobResult
 from lmcore.storage.store import Store, Stored, StoredFile
+from lmcore.vision.media import StoredMedia
 
 EXAMPLES, EXAMPLE_CHARS = 50, 400  # for each source and reason
 
 
 class Candidate(NamedTuple):
+    """A part, with all that the merge needs to know about it."""
+
     source: str
     loaded: Part
     filtered: Filtered | None
     signatures: StoredFile | None
     rule: SplitRule
+    media: Sequence[StoredMedia | str] = ()  # for each of the part's `media`: its pixels, or why it has none
 
     @property
     def part(self) -> Part:
-        """With its text as the filters left it."""
+        """The part with its text as the filters left it."""
         return self.filtered.part if self.filtered else self.loaded
+
+    def row_hashes(self, store: Store) -> np.ndarray:
+        """Return hashes that are equal for exact copies. Samples are copies only if their pixels are too."""
+        hashes = read_column(store, self.part, "text_hash")
+        if not self.part.has_samples:
+            return hashes
+        pixels = [
+            item if isinstance(item, str) else (item.source_hash, item.pixel_hash) for item in self.media
+        ]
+        of_sets = [int(digest([pixels[n] for n in indices])[:16], 16) for indices in self.part.media_sets]
+        return hashes ^ np.array(of_sets, np.uint64)[read_column(store, self.part, "media_set")]
 
 
 class Drops(Stored):
@@ -51,84 +76,129 @@ class Drops(Stored):
     rewritten: int  # of the rows that stay
 
 
-class Merged(Stored):
+class Merged(JobResult):
     rows: StoredFile  # int32
     examples: StoredFile
     drops: list[Drops]  # for each candidate
-    held_out_answers: list[int]  # hashes
 
     @property
     def files(self) -> list[StoredFile]:
         return [self.rows, self.examples]
 
 
-class Verdicts:
-    """Of copies, the one in the earliest candidate stays."""
+@dataclass(frozen=True)
+class MergeJob(CachedJob[Merged]):
+    name, folder, result_type = "select documents", "clean", Merged
 
-    def __init__(
-        self,
-        store: Store,
-        candidates: Sequence[Candidate],
-        settings: CleanSettings,
-        answers: Sequence[Answers] = (),
-    ) -> None:
+    candidates: Sequence[Candidate]
+    settings: CleanSettings
+
+    @functools.cached_property
+    def key(self) -> str:
+        parts = [
+            (
+                source,
+                loaded.content,
+                (filtered.part.content, filtered.verdicts.checksum, filtered.reasons) if filtered else None,
+                rule,
+                media,
+            )
+            for source, loaded, filtered, _, rule, media in self.candidates
+        ]
+        return digest("merge", FILTER_VERSION, parts, self.settings.dedup, self.settings.similarity)
+
+    def run(self, store: Store) -> Merged:
+        verdicts = Verdicts(store, self.candidates, self.settings)
+        rows, examples, all_drops = self.file(".pack"), self.file(".jsonl"), []
+        with store.create(rows) as file:
+            for drops, dropped_rows in verdicts.drops():
+                all_drops.append(drops)
+                file.write(dropped_rows.tobytes())
+        with store.create(examples) as file:
+            for example in verdicts.examples():
+                file.write(json.dumps(example, ensure_ascii=False).encode() + b"\n")
+        return Merged(rows=store.describe(rows), examples=store.describe(examples), drops=all_drops)
+
+    def preview(self, store: Store) -> Merged:
+        unwritten = StoredFile(path="", bytes=0, checksum="")
+        all_drops = [drops for drops, _ in Verdicts(store, self.candidates, self.settings).drops()]
+        return Merged(rows=unwritten, examples=unwritten, drops=all_drops)
+
+
+class Verdicts:
+    """Why each row of every part is dropped, if it is. Of copies, the one in the earliest candidate stays.
+
+    Rows are numbered through all candidates. `reasons` has a code for each, and `stayed` the number of its copy.
+    """
+
+    def __init__(self, store: Store, candidates: Sequence[Candidate], settings: CleanSettings) -> None:
         self.store, self.candidates = store, candidates
         self.starts = offsets_of([candidate.part.rows for candidate in candidates])
         self.codes = ReasonCodes()
-        self.reasons = np.zeros(self.starts[-1], np.uint8)
+        count = self.starts[-1]
+        self.reasons = np.zeros(count, np.uint8)
         for candidate, rows in self._parts():
-            self.reasons[rows] = self._own_reasons(candidate)
+            self.reasons[rows] = self._filter_reasons(candidate)
+            if None in candidate.rule.by_media:
+                self._drop_unsplittable_samples(candidate, rows)
         self.stayed = np.zeros(0, np.int64)
-        if settings.dedup != "none" and len(self.reasons):
-            self.stayed = np.full(
-                len(self.reasons), -1, np.int32 if len(self.reasons) < 2**31 - 1 else np.int64
-            )
+        if settings.dedup != "none" and count:
+            self.stayed = np.full(count, -1, np.int32 if count < 2**31 - 1 else np.int64)
             self._drop_exact_copies()
             if settings.dedup == "near":
                 self._drop_near_copies(settings.similarity)
-        self._drop_copies_of_held_out_text(answers)
-        self.held_out_answers = held_out_answers(store, self._split_parts(), answers) if answers else []
+        self._drop_copies_of_held_out_text()
 
     def drops(self) -> Iterator[tuple[Drops, np.ndarray]]:
+        """Yield each candidate's counts, and its dropped rows."""
         names, start = self.codes.names, 0
         for candidate, rows in self._parts():
             dropped = np.flatnonzero(self.reasons[rows]).astype("<i4")
             counts = {
                 names[code]: int(n) for code, n in enumerate(np.bincount(self.reasons[rows][dropped])) if n
             }
-            digest, rewritten = xxhash.xxh3_128_hexdigest(dropped.tobytes()), self._rewritten(candidate, rows)
-            yield Drops(start=start, counts=counts, digest=digest, rewritten=rewritten), dropped
+            checksum, rewritten = (
+                xxhash.xxh3_128_hexdigest(dropped.tobytes()),
+                self._rewritten(candidate, rows),
+            )
+            yield Drops(start=start, counts=counts, digest=checksum, rewritten=rewritten), dropped
             start += len(dropped)
 
-    def examples(self) -> Iterator[dict[str, Any]]:
+    def examples(self) -> Iterator[dict[str, object]]:
+        """Yield the lines of dropped.jsonl."""
         names, shown = self.codes.names, Counter[tuple[str, int]]()
-        document = functools.partial(self._document, functools.lru_cache(maxsize=4)(self._group))
+        excerpt = functools.partial(self._excerpt, functools.lru_cache(maxsize=4)(self._read_group))
         for candidate, rows in self._parts():
             for code in (np.flatnonzero(np.bincount(self.reasons[rows])[1:]) + 1).tolist():
                 wanted = EXAMPLES - shown[candidate.source, code]
                 for row in rows.start + np.flatnonzero(self.reasons[rows] == code)[:wanted]:
                     shown[candidate.source, code] += 1
-                    kept = (
-                        {"kept": document(self.stayed[row])}
-                        if len(self.stayed) and self.stayed[row] >= 0
-                        else {}
-                    )
-                    yield {"reason": names[code], **document(row), **kept}
+                    example = {"reason": names[code], **excerpt(row)}
+                    if len(self.stayed) and self.stayed[row] >= 0:
+                        example["kept"] = excerpt(self.stayed[row])
+                    yield example
 
     def _parts(self) -> Iterator[tuple[Candidate, slice]]:
         for candidate, start in zip(self.candidates, self.starts.tolist(), strict=False):
             stopping.check()
             yield candidate, slice(start, start + candidate.part.rows)
 
-    def _own_reasons(self, candidate: Candidate) -> np.ndarray | int:
+    def _filter_reasons(self, candidate: Candidate) -> np.ndarray | int:
         part, filtered = candidate.part, candidate.filtered
         if not filtered:
-            return read_column(self.store, part, "empty") * self.codes[EMPTY] if part.empty else 0
+            return np.where(read_column(self.store, part, "empty"), self.codes[EMPTY], 0) if part.empty else 0
         codes = np.array([self.codes[reason] for reason in filtered.reasons], np.uint8)
         reasons = codes[np.frombuffer(self.store.read(filtered.verdicts.path), np.uint8)]
+        # Only training documents can leak an evaluation set.
         if (contaminated := reasons == self.codes[CONTAMINATED]).any():
             reasons[contaminated & (validation_starts(self.store, part, candidate.rule) == 0)] = 0
         return reasons
+
+    def _drop_unsplittable_samples(self, candidate: Candidate, rows: slice) -> None:
+        """Drop the samples that would put a picture in both splits."""
+        no_split = np.array([split is None for split in candidate.rule.by_media])
+        dropped = no_split[read_column(self.store, candidate.part, "media_set")] & (self.reasons[rows] == 0)
+        self.reasons[rows][dropped] = self.codes[HELD_OUT]
 
     def _rewritten(self, candidate: Candidate, rows: slice) -> int:
         if candidate.part == candidate.loaded:
@@ -138,29 +208,28 @@ class Verdicts:
         )
         return int(np.count_nonzero((before != after) & (self.reasons[rows] == 0)))
 
-    def _remaining(self) -> np.ndarray:
-        return np.flatnonzero(self.reasons == 0).astype(self.stayed.dtype)
-
     def _drop_exact_copies(self) -> None:
         hashes = np.empty(len(self.reasons), np.uint64)
         for candidate, rows in self._parts():
-            hashes[rows] = read_column(self.store, candidate.part, "text_hash")
-        remaining = self._remaining()
+            hashes[rows] = candidate.row_hashes(self.store)
+        remaining = np.flatnonzero(self.reasons == 0).astype(self.stayed.dtype)
         order = remaining[np.argsort(hashes[remaining], kind="stable")]
-        opens = np.concatenate([[True], np.diff(hashes[order]) != 0])[: len(order)]
-        firsts = np.maximum.accumulate(np.arange(len(order), dtype=order.dtype) * opens)
-        self.stayed[order[~opens]] = order[firsts[~opens]]
-        self.reasons[order[~opens]] = self.codes[DUPLICATE]
+        is_first = np.concatenate([[True], np.diff(hashes[order]) != 0])[: len(order)]
+        firsts = np.maximum.accumulate(np.where(is_first, np.arange(len(order), dtype=order.dtype), 0))
+        self.stayed[order[~is_first]] = order[firsts[~is_first]]
+        self.reasons[order[~is_first]] = self.codes[DUPLICATE]
 
     def _drop_near_copies(self, similarity: float) -> None:
-        if not len(remaining := self._remaining()):
-            return
         table = np.empty((len(self.reasons), COLUMNS), np.uint64)
+        compared = self.reasons == 0
         for candidate, rows in self._parts():
-            assert candidate.signatures
-            table[rows] = np.frombuffer(self.store.read(candidate.signatures.path), np.uint64).reshape(
-                -1, COLUMNS
-            )
+            if candidate.signatures:
+                signatures = self.store.read(candidate.signatures.path)
+                table[rows] = np.frombuffer(signatures, np.uint64).reshape(-1, COLUMNS)
+            else:  # samples with like words may show different pictures
+                compared[rows] = False
+        if not len(remaining := np.flatnonzero(compared).astype(self.stayed.dtype)):
+            return
         stayed = find_near_copies(table, remaining, similarity, self._similarities)
         del table
         # An exact copy points to the first of its kind, which may have gone now.
@@ -175,72 +244,35 @@ class Verdicts:
 
     def _texts(self, documents: np.ndarray) -> Iterator[pa.LargeStringArray]:
         """Read the documents with these numbers, which are in order."""
-        for place, (candidate, rows) in enumerate(self._parts()):
+        for index, (candidate, rows) in enumerate(self._parts()):
             starts = rows.start + offsets_of(candidate.part.row_groups)
             bounds = np.searchsorted(documents, starts)
             for group in np.flatnonzero(np.diff(bounds)).tolist():
                 wanted = documents[bounds[group] : bounds[group + 1]] - starts[group]
-                yield single(self._group(place, group)["text"].take(wanted))
+                yield single(self._read_group(index, group)["text"].take(wanted))
 
-    def _split_parts(self) -> list[SplitPart]:
-        return [
-            SplitPart(one.loaded, one.part, one.rule, self.reasons[rows] == 0) for one, rows in self._parts()
+    def _drop_copies_of_held_out_text(self) -> None:
+        if all(candidate.part.has_samples for candidate in self.candidates):
+            return
+        treatments = {(candidate.rule, candidate.part == candidate.loaded) for candidate in self.candidates}
+        if len(treatments) == 1 and not any(rule.tail or rule.tail_share for rule, _ in treatments):
+            return  # equal texts all fall in one split
+        parts = [
+            SplitPart(candidate.loaded, candidate.part, candidate.rule, self.reasons[rows] == 0)
+            for candidate, rows in self._parts()
         ]
-
-    def _drop_copies_of_held_out_text(self, answers: Sequence[Answers]) -> None:
-        ways = {(one.rule, one.part == one.loaded) for one in self.candidates}
-        if len(ways) == 1 and not answers and not any(rule.tail or rule.tail_share for rule, _ in ways):
-            return  # equal texts fare alike
-        found = copies_of_held_out_text(self.store, self._split_parts(), answers)
-        for (_, rows), copies in zip(self._parts(), found, strict=True):
+        for (_, rows), copies in zip(self._parts(), copies_of_held_out_text(self.store, parts), strict=True):
             self.reasons[rows][copies] = self.codes[HELD_OUT]
 
-    def _group(self, place: int, group: int) -> Any:
-        with self.store.open(self.candidates[place].part.file.path) as stream:
+    def _read_group(self, index: int, group: int) -> pa.Table:
+        with self.store.open(self.candidates[index].part.file.path) as stream:
             return open_parquet(stream).read_row_group(group, ["path", "line", "text"], use_threads=False)
 
-    def _document(self, read_group: Any, number: int) -> dict[str, Any]:
-        place = int(np.searchsorted(self.starts, number, "right")) - 1
-        groups, row = offsets_of(self.candidates[place].part.row_groups), int(number - self.starts[place])
+    def _excerpt(self, read_group: Callable[[int, int], pa.Table], number: int) -> dict[str, object]:
+        index = int(np.searchsorted(self.starts, number, "right")) - 1
+        candidate = self.candidates[index]
+        groups, row = offsets_of(candidate.part.row_groups), int(number - self.starts[index])
         group = int(np.searchsorted(groups, row, "right")) - 1
-        path, line, text = (column[row - int(groups[group])] for column in read_group(place, group).columns)
-        start = text.as_buffer()[: 4 * EXAMPLE_CHARS].to_pybytes().decode(errors="ignore")[:EXAMPLE_CHARS]
-        return {
-            "source": self.candidates[place].source,
-            "path": path.as_py(),
-            "line": line.as_py(),
-            "text": start,
-        }
-
-
-@dataclass(frozen=True)
-class MergeJob:
-    store: Store
-    key: str
-    candidates: Sequence[Candidate]
-    settings: CleanSettings
-    answers: Sequence[Answers]
-    size, label = 0, ""  # how long it takes is not known
-
-    @property
-    def record_name(self) -> str:
-        return f"cache/clean/{self.key}.json"
-
-
-def write_merge(job: MergeJob) -> Merged:
-    store, key, verdicts = job.store, job.key, Verdicts(job.store, job.candidates, job.settings, job.answers)
-    rows, examples, drops = f"cache/clean/{key}.pack", f"cache/clean/{key}.jsonl", []
-    with store.create(rows) as file:
-        for found, dropped in verdicts.drops():
-            drops.append(found)
-            file.write(dropped.tobytes())
-    with store.create(examples) as file:
-        file.writelines(json.dumps(one, ensure_ascii=False).encode() + b"\n" for one in verdicts.examples())
-    merged = Merged(
-        rows=store.describe(rows),
-        examples=store.describe(examples),
-        drops=drops,
-        held_out_answers=verdicts.held_out_answers,
-    )
-    store.save_record(job.record_name, merged)
-    return merged
+        path, line, text = (column[row - int(groups[group])] for column in read_group(index, group).columns)
+        start = start_of(text, EXAMPLE_CHARS)
+        return {"source": candidate.source, "path": path.as_py(), "line": line.as_py(), "text": start}

@@ -1,11 +1,13 @@
 """Why a document is dropped, as one byte."""
 
+FILTER_VERSION = 3  # raise it when the same documents would be dropped differently
+
 KEPT = ""
 EMPTY, CONTAMINATED, HELD_OUT = "empty", "contaminated", "held_out"
 DUPLICATE, NEAR_DUPLICATE = "duplicate", "near_duplicate"
 OTHER = "other"
 OWN_REASONS = (KEPT, EMPTY, CONTAMINATED, HELD_OUT, DUPLICATE, NEAR_DUPLICATE, OTHER)
-MOST_REASONS = 256
+MAX_REASONS = 256
 
 
 class ReasonCodes:
@@ -18,7 +20,7 @@ class ReasonCodes:
         self._codes = {reason: code for code, reason in enumerate(OWN_REASONS)}
 
     def __getitem__(self, reason: str) -> int:
-        if reason not in self._codes and len(self._codes) == MOST_REASONS:
+        if reason not in self._codes and len(self._codes) == MAX_REASONS:
             reason = OTHER
         return self._codes.setdefault(reason, len(self._codes))
 

@@ -1,7 +1,7 @@
-"""A cached part together with all that decides which of its rows are kept, and in which split."""
+"""A cached part, together with all that decides which of its rows are kept, and in which split."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -9,35 +9,51 @@ import pyarrow as pa
 
 from lmcore.base.arrays import single
 from lmcore.base.hashing import digest
+from lmcore.chat.turns import texts_of
 from lmcore.cleaning.merging import Drops
-from lmcore.documents.loading import Part
+from lmcore.documents.parts import Part
+from lmcore.documents.samples import read_turns
 from lmcore.documents.splits import SplitRule, split_batches
 from lmcore.sources.settings import Split
+from lmcore.sources.units import Unit
 from lmcore.storage.store import Store
+from lmcore.vision.geometry import timestamp
+from lmcore.vision.media import StoredMedia
 
 
 @dataclass(frozen=True)
 class Selection:
-    source: str
-    label: str
+    """What the stages after cleaning read. `batches` gives its rows."""
+
+    unit: Unit
     part: Part
     rule: SplitRule
     drops: Drops
-    rows_file: str  # which has the dropped rows
+    rows_file: str  # which lists the dropped rows
+    media: Sequence[StoredMedia | str] = ()  # for each of the part's `media`: its pixels, or why it has none
 
     @cached_property
     def key(self) -> str:
-        return digest(self.source, self.part.content, self.drops.digest, asdict(self.rule))
+        """A hash of its rows and their splits, for the keys of the jobs that read them."""
+        return digest(self.source, self.part.content, self.drops.digest, self.rule, self.media)
+
+    @property
+    def source(self) -> str:
+        return self.unit.source
+
+    @property
+    def rows(self) -> int:
+        return self.part.rows - sum(self.drops.counts.values())
 
     @property
     def text_bytes(self) -> int:
-        """Roughly, how much training text it has."""
-        kept = self.part.rows - sum(self.drops.counts.values())
-        return (
-            0 if self.rule.everything == "validation" else -(-self.part.text_bytes * kept // self.part.rows)
-        )
+        """Roughly how much training text it has."""
+        if self.rule.everything == "validation":
+            return 0
+        return -(-self.part.text_bytes * self.rows // self.part.rows)
 
-    def kept(self, store: Store) -> np.ndarray:
+    def is_kept(self, store: Store) -> np.ndarray:
+        """Return which of the part's rows are kept."""
         kept = np.ones(self.part.rows, bool)
         if self.drops.counts:
             with store.open(self.rows_file) as file:
@@ -45,10 +61,28 @@ class Selection:
                 kept[np.frombuffer(file.read(4 * sum(self.drops.counts.values())), "<i4")] = False
         return kept
 
-    def batches(self, store: Store, kept: np.ndarray) -> Iterator[tuple[Split, pa.Table]]:
-        return split_batches(store, self.part, self.rule, kept)
+    def batches(self, store: Store) -> Iterator[tuple[Split, pa.Table]]:
+        """Yield the kept rows, in tables of one split each. Their columns are in `documents.parts.SCHEMA`."""
+        return split_batches(store, self.part, self.rule, self.is_kept(store))
+
+    def media_of(self, batch: pa.Table) -> Iterator[list[StoredMedia | str]]:
+        """Yield what each sample of a batch shows."""
+        for media_set in batch["media_set"].to_pylist():
+            yield [self.media[index] for index in self.part.media_sets[media_set]]
 
     def training_texts(self, store: Store) -> Iterator[pa.LargeStringArray]:
-        for split, batch in self.batches(store, self.kept(store)) if self.text_bytes else ():
+        """Yield the text that a vocabulary should be built from."""
+        if not self.text_bytes:
+            return
+        for split, batch in self.batches(store):
             if split == "train":
-                yield single(batch["text"])
+                yield self._sample_texts(batch) if self.part.has_samples else single(batch["text"])
+
+    def _sample_texts(self, batch: pa.Table) -> pa.LargeStringArray:
+        texts = []
+        for turns, media in zip(read_turns(batch), self.media_of(batch), strict=True):
+            shapes = [item.shape for item in media if isinstance(item, StoredMedia)]
+            if len(shapes) == len(media):
+                texts += [f"{turn.role}\n" for turn in turns] + list(texts_of(turns))
+                texts += [timestamp(time) for shape in shapes for time in shape.times[:4]]
+        return pa.array(texts, pa.large_string())

@@ -8,16 +8,14 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from lmcore.base.errors import unknown
 from lmcore.base.settings import OneOrMany, Settings
+from lmcore.cleaning.rules import RULES
 from lmcore.sources.settings import FileSettings
 
-RULES = ("gopher", "gopher_quality", "gopher_repetition", "c4")
 CONDITION = re.compile(r"\s*(?P<field>[^<>=!]+?)\s*(?P<operator><=|>=|==|!=|<|>)\s*(?P<value>[^<>=\s].*?)\s*")
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")
-QUOTED, WORD = (
-    re.compile(r"'[^']*'|\"[^\"]*\""),
-    re.compile(r"(?!(null|none)$)[^\W\d][\w./:-]*", re.IGNORECASE),
-)
+QUOTED = re.compile(r"'[^']*'|\"[^\"]*\"")
+WORD = re.compile(r"(?!(null|none)$)[^\W\d][\w./:-]*", re.IGNORECASE)
 FUNCTION = re.compile(r"(?P<module>[^:\s]+)[:.](?P<name>[^\W\d]\w*)")
 
 
@@ -33,15 +31,13 @@ class Filter(Settings):
     @classmethod
     def _from_one_line(cls, given: Any, info: ValidationInfo) -> Any:
         if isinstance(given, str):
-            kind = (
-                "where" if CONDITION.fullmatch(given) else "function" if FUNCTION.fullmatch(given) else "rule"
-            )
-            given = {kind: given}
-        return (
-            {"folder": str((info.context or {}).get("folder") or ""), **given}
-            if isinstance(given, dict)
-            else given
-        )
+            if CONDITION.fullmatch(given):
+                given = {"where": given}
+            else:
+                given = {"function" if FUNCTION.fullmatch(given) else "rule": given}
+        if isinstance(given, dict):
+            return {"folder": str((info.context or {}).get("folder") or ""), **given}
+        return given
 
     @model_validator(mode="after")
     def _well_formed(self) -> Self:
@@ -66,8 +62,12 @@ class Filter(Settings):
 
     @property
     def name(self) -> str:
-        """As the recipe gives it, but for the folder of a function that is named by its path."""
+        """The filter as the recipe gives it, without the folder of a function that is named by its path."""
         return self.rule or self.where or os.path.basename(self.function or "")
+
+    @property
+    def may_rewrite(self) -> bool:
+        return RULES[self.rule].rewrites if self.rule else bool(self.function)
 
     @property
     def condition(self) -> re.Match[str] | None:
@@ -94,7 +94,7 @@ class CleanSettings(Settings):
 
     @property
     def metadata_fields(self) -> tuple[str, ...]:
-        return tuple(sorted({one.condition["field"] for one in self.filters if one.condition}))
+        return tuple(sorted({filter.condition["field"] for filter in self.filters if filter.condition}))
 
     @property
     def has_filters(self) -> bool:

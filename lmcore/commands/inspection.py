@@ -2,23 +2,33 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Literal
+
+from pydantic import Field
 
 from lmcore.base.errors import InputError, quoted_names, unknown
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.dropped import drop_reasons, dropped_examples
+from lmcore.dataset.dropped import DroppedExample, Excerpt, drop_reasons, dropped_examples
+from lmcore.dataset.samples import SampleReader, StoredSample
+from lmcore.dataset.summary import DatasetSummary, summarize
 from lmcore.dataset.windows import WindowStream
 from lmcore.preparation.listing import list_input, list_sources
 from lmcore.recipe import Recipe
+from lmcore.report.contact_sheet import contact_sheet
+from lmcore.report.sections import take_in_turn
 from lmcore.sources.files import Listing
 from lmcore.sources.readers import fault, read_records
 from lmcore.sources.readers.fields import document_text
-from lmcore.sources.readers.records import Broken, Record
-from lmcore.sources.settings import Source, Split
+from lmcore.sources.readers.records import Broken, Record, Texts
+from lmcore.sources.settings import Split
+from lmcore.storage.store import Stored
+from lmcore.tokenizer.tokenizer import Tokenizer
+from lmcore.vision.layout import PADS
+from lmcore.vision.settings import VISION
 
-MOST_IDS_A_CHARACTER = 4
+MAX_IDS_PER_CHAR = 4
 
 
 @dataclass(frozen=True)
@@ -31,40 +41,105 @@ class Amounts:
     seq_length: int = 256
 
 
+class Document(Excerpt):
+    tokens: int = Field(0, exclude_if=lambda count: not count)  # unknown before there is a dataset
+
+
+class Sample(Document):
+    answer: str
+    media: list[dict[str, object]]  # the shape of each picture and clip
+
+
+class Tokens(Stored):
+    ids: list[int]
+    text: str
+
+
+class SourceFiles(Stored):
+    files: int
+    bytes: int
+    passed_over: list[str]
+
+
+class InspectedDataset(DatasetSummary):
+    end_of_text_token: str | None
+
+
+class Inspection(Stored):
+    dataset: InspectedDataset | None = None
+    sources: dict[str, SourceFiles] = Field(
+        {}, exclude_if=lambda sources: not sources
+    )  # if there is no dataset
+    documents: list[Document]
+    windows: list[dict[Literal["input", "target"], Tokens]] = Field(default_factory=list)
+    samples: list[Sample] = Field(default_factory=list)
+    contact_sheet: str | None = None
+
+
+class DroppedInspection(Stored):
+    dropped: dict[str, int]
+    examples: list[DroppedExample]
+
+
 def inspect_dataset(
     dataset: Dataset, amounts: Amounts, split: Split | None = None, source: str | None = None
-) -> dict[str, Any]:
+) -> Inspection:
     decode, begin = dataset.tokenizer.decode, len(dataset.tokenizer.begin_ids)
     sources = [source] if source else list(dataset.manifest.sources)
     documents = []
-    for row in _in_turn([dataset.rows(split, name) for name in sources], amounts.documents):
+    for row in take_in_turn([dataset.rows(split, name) for name in sources], amounts.documents):
         ids = row.pop("input_ids")
-        start = ids[begin:-1][: (amounts.chars + 1) * MOST_IDS_A_CHARACTER]
-        documents.append(row | {"tokens": len(ids), "text": decode(start, False)[: amounts.chars]})
+        start = ids[begin:-1][: (amounts.chars + 1) * MAX_IDS_PER_CHAR]
+        documents.append(Document(**row, tokens=len(ids), text=decode(start, False)[: amounts.chars]))
 
-    windows = []
+    windows: list[dict[Literal["input", "target"], Tokens]] = []
     split = split or ("train" if dataset.manifest.token_count("train") else "validation")
     if amounts.windows and (files := dataset.token_files(split, source)):
         for ids in (
             WindowStream(dataset.store, files, amounts.seq_length, seed=0).take(0, amounts.windows).ids
         ):
-            windows.append(
-                {
-                    side: {
-                        "ids": part[: amounts.ids].tolist(),
-                        "text": decode(part, False)[: amounts.window_chars],
-                    }
-                    for side, part in (("input", ids[:-1]), ("target", ids[1:]))
-                }
+            inputs, targets = (
+                Tokens(ids=side[: amounts.ids].tolist(), text=decode(side, False)[: amounts.window_chars])
+                for side in (ids[:-1], ids[1:])
             )
-    summary = dataset.manifest.summary() | {"end_of_text_token": dataset.tokenizer.end_of_text_token}
-    return {"dataset": summary, "documents": documents, "windows": windows}
+            windows.append({"input": inputs, "target": targets})
+    summary = InspectedDataset(
+        **dict(summarize(dataset.manifest)), end_of_text_token=dataset.tokenizer.end_of_text_token
+    )
+    return Inspection(dataset=summary, documents=documents, windows=windows)
+
+
+def inspect_samples(dataset: Dataset, count: int, sheet: Path, split: Split | None = None) -> list[Sample]:
+    """Return a fixed random choice of vision samples, and write their pixels to `sheet`."""
+    reader = SampleReader(dataset.store, dataset.manifest, split, seed=0)
+    samples = [reader.sample(number) for number in range(min(count, len(reader)))]
+    if samples:
+        sheet.write_bytes(contact_sheet(samples))
+    return [_describe_sample(sample, dataset.tokenizer) for sample in samples]
+
+
+def _describe_sample(sample: StoredSample, tokenizer: Tokenizer) -> Sample:
+    ids, is_answer = sample.encoded
+    pads = {tokenizer.token_id(token): token for token in PADS.values()}
+    text = ""
+    for pad, run in groupby(ids.tolist(), pads.get):
+        run_ids = list(run)
+        text += f"{pad}x{len(run_ids)}" if pad else tokenizer.decode(run_ids, False)
+    return Sample(
+        source=VISION,
+        path=sample.path,
+        line=sample.line,
+        tokens=len(ids),
+        text=text,
+        answer=tokenizer.decode(ids[is_answer], False),
+        media=[shape._asdict() for shape, _ in sample.visuals],
+    )
 
 
 def inspect_dropped(
     dataset: Dataset, reason: str, amounts: Amounts, source: str | None = None
-) -> dict[str, Any]:
-    """A reason's start, such as gopher, stands for all that begin so."""
+) -> DroppedInspection:
+    """Return examples of what was dropped for a reason. A prefix, such as gopher, stands for all that have it."""
     counts = drop_reasons(dataset)
     reasons = [reason] if reason in counts else [known for known in counts if known.startswith(reason)]
     if not reasons:
@@ -72,72 +147,50 @@ def inspect_dropped(
             f"Nothing was dropped as {reason!r}. Reasons in this dataset: {quoted_names(counts)}."
         )
 
-    def shortened(entry: dict[str, Any]) -> dict[str, Any]:
-        kept = {"kept": shortened(entry["kept"])} if "kept" in entry else {}
-        return entry | {"text": entry["text"][: amounts.chars]} | kept
+    def examples_of(reason: str) -> Iterator[DroppedExample]:
+        for example in dropped_examples(dataset, reason):
+            if source in (None, example.source):
+                kept = example.kept.shortened(amounts.chars) if example.kept else None
+                yield example.shortened(amounts.chars).model_copy(update={"kept": kept})
 
-    streams: list[Iterator[dict[str, Any]]] = [
-        (entry for entry in dropped_examples(dataset, one) if source in (None, entry["source"]))
-        for one in reasons
-    ]
-    return {
-        "dropped": {one: counts[one] for one in reasons},
-        "examples": list(map(shortened, _in_turn(streams, amounts.documents))),
-    }
+    examples = take_in_turn(map(examples_of, reasons), amounts.documents)
+    return DroppedInspection(dropped={reason: counts[reason] for reason in reasons}, examples=examples)
 
 
-def inspect_samples(dataset: Dataset, count: int, sheet: Path, split: Split | None = None) -> dict[str, Any]:
-    """A fixed random choice of vision samples, whose pixels are written to `sheet`."""
-    from lmcore.dataset.samples import SampleReader
-    from lmcore.report.samples import contact_sheet, describe_sample
-
-    reader = SampleReader(dataset.store, dataset.manifest, split, seed=0)
-    samples = [reader.sample(number) for number in range(min(count, len(reader)))]
-    if samples:
-        sheet.write_bytes(contact_sheet(samples))
-    described = [describe_sample(sample, dataset.tokenizer) for sample in samples]
-    return {"samples": described, "contact_sheet": str(sheet.absolute()) if samples else None}
-
-
-def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) -> dict[str, Any]:
-    """The first documents of each source, straight from its files."""
+def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) -> Inspection:
+    """Return the first documents of each source, straight from its files."""
     if source and source not in recipe.sources:
         raise InputError(unknown("source", source, recipe.sources))
-    listings = {name: listed for name, listed in list_sources(recipe).items() if source in (None, name)}
-    streams = [_read(name, recipe.sources[name], listed, recipe) for name, listed in listings.items()]
-    documents = [row | {"text": row["text"][: amounts.chars]} for row in _in_turn(streams, amounts.documents)]
+    listings = {name: listing for name, listing in list_sources(recipe).items() if source in (None, name)}
+    documents = take_in_turn(
+        [_read(recipe, name, listing) for name, listing in listings.items()], amounts.documents
+    )
     if recipe.vision and not source:
-        listings["vision"] = list_input(recipe, "vision")
+        listings[VISION] = list_input(recipe, "vision")
     sources = {
-        name: {
-            "files": len(listed.files),
-            "bytes": sum(file.size for file in listed.files),
-            "passed_over": listed.passed_over,
-        }
-        for name, listed in listings.items()
+        name: SourceFiles(
+            files=len(listing.files),
+            bytes=sum(file.size for file in listing.files),
+            passed_over=listing.passed_over,
+        )
+        for name, listing in listings.items()
     }
-    return {"dataset": None, "sources": sources, "documents": documents, "windows": []}
+    return Inspection(
+        sources=sources, documents=[document.shortened(amounts.chars) for document in documents]
+    )
 
 
-def _in_turn(streams: list[Iterator[dict[str, Any]]], count: int) -> Iterator[dict[str, Any]]:
-    return islice((row for rows in zip_longest(*streams) for row in rows if row), count)
-
-
-def _read(name: str, source: Source, listed: Listing, recipe: Recipe) -> Iterator[dict[str, Any]]:
-    for file in listed.files:
-        for item in read_records(file, recipe.request_for(name)):
-            if isinstance(item, Record):
-                text = document_text(item, source.text)
-                item = text if isinstance(text, Broken) else Record(item.line, text.decode())
-            if isinstance(item, Broken):
-                if recipe.bad_records == "stop":
-                    raise fault(file, *item)
-                continue
-            rows = (
-                [item]
-                if isinstance(item, Record)
-                else zip(item.lines.tolist(), item.text.to_pylist(), strict=True)
+def _read(recipe: Recipe, source: str, listing: Listing) -> Iterator[Document]:
+    request = recipe.request_for(source)
+    for file in listing.files:
+        for item in read_records(file, request):
+            if isinstance(item, Texts):
+                rows = list(zip(item.lines.tolist(), item.text.to_pylist(), strict=True))
+            else:
+                text = document_text(item, request.fields) if isinstance(item, Record) else item
+                if isinstance(text, Broken) and recipe.bad_records == "stop":
+                    raise fault(file, *text)
+                rows = [] if isinstance(text, Broken) else [(item.line, text.decode())]
+            yield from (
+                Document(source=source, path=file.name, line=n, text=text) for n, text in rows if text.strip()
             )
-            for line, document in rows:
-                if document.strip():
-                    yield {"source": name, "path": file.name, "line": line, "text": document}

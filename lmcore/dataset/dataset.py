@@ -1,7 +1,7 @@
 """A published dataset, as Python programs read it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -13,11 +13,9 @@ from lmcore.base.errors import DamagedError, InputError, unknown
 from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
 from lmcore.dataset.mixture import Mixture
 from lmcore.dataset.passes import Passes
-from lmcore.dataset.versions import CURRENT
 from lmcore.dataset.windows import read_group
 from lmcore.sources.settings import SPLITS, Split
-from lmcore.storage.object_store import ObjectStore
-from lmcore.storage.remote import explaining_remote_errors
+from lmcore.storage import layout
 from lmcore.storage.store import Store, open_store
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
@@ -42,23 +40,16 @@ class Dataset:
         if os.path.isfile(output):
             raise InputError(f"{output} is a file. Dataset.open takes a recipe's output folder.")
         store = open_store(output)
-        folder = f"versions/{version}" if version else CURRENT
-        if version and not store.exists(f"{folder}/manifest.json"):
-            raise InputError(f"{store.root}: {unknown('version', version, store.names('versions'))}")
-        if os.path.islink(store.path(folder)) and not store.exists(f"{folder}/manifest.json"):
-            raise DamagedError(
-                f"{store.path(folder)}/manifest.json is missing. `lmcore prepare` writes it again."
-            )
+        folder = layout.version(version) if version else layout.CURRENT
+        manifest_name = layout.manifest(folder)
+        if version and not store.exists(manifest_name):
+            raise InputError(f"{store.root}: {unknown('version', version, store.names(layout.VERSIONS))}")
+        if os.path.islink(store.path(folder)) and not store.exists(manifest_name):
+            raise DamagedError(f"{store.path(manifest_name)} is missing. `lmcore prepare` writes it again.")
         try:
-            if isinstance(store, ObjectStore):
-                with explaining_remote_errors(store.root):
-                    found = store.exists(f"{folder}/manifest.json")
-                manifest = read_manifest(store, folder if found else ".")
-                return cls(ObjectStore(store.root, places=manifest.locations), manifest)
-            store = open_store(
-                os.path.realpath(store.path(folder) if store.exists(folder) else store.root, strict=True)
-            )
-            return cls(store, read_manifest(store, "."))
+            store, folder = store.find_version(folder)
+            manifest = read_manifest(store, folder)
+            return cls(store.with_locations(manifest.locations), manifest)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
                 f"There is no dataset in {output}. Make one with `lmcore prepare RECIPE`."
@@ -66,7 +57,7 @@ class Dataset:
 
     @staticmethod
     def exists(output: str | os.PathLike[str]) -> bool:
-        return open_store(output).exists(f"{CURRENT}/manifest.json")
+        return open_store(output).exists(layout.manifest())
 
     def __repr__(self) -> str:
         return f"<Dataset {self.id}: {self.manifest.token_count():,} tokens>"
@@ -77,7 +68,7 @@ class Dataset:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.store.fetch("vocab"))
+        return load_tokenizer(self.store.fetch(layout.VOCAB))
 
     def token_files(self, split: Split | None = None, source: str | None = None) -> list[TokenFile]:
         _check_choice("split", split, SPLITS)
@@ -92,7 +83,7 @@ class Dataset:
                 yield read_group(self.store, file.path, group, columns)
 
     def rows(self, split: Split | None = None, source: str | None = None) -> Iterator[dict[str, Any]]:
-        """Each document's `input_ids` as an array, with its `source`, `path` and `line`."""
+        """Yield each document's `input_ids` as an array, with its `source`, `path` and `line`."""
         for table in self.row_groups(["input_ids", "source", "path", "line"], split, source):
             offsets, ids = list_values(table["input_ids"])
             origins = table.drop_columns("input_ids").to_pylist()
@@ -100,31 +91,28 @@ class Dataset:
                 yield {"input_ids": ids[start:end], **origin}
 
     def documents(self, split: Split | None = None, source: str | None = None) -> Iterator[str]:
-        """Each document's text, decoded from its ids. By default, of both splits."""
+        """Yield each document's text, decoded from its ids. By default, of both splits."""
         begin = len(self.tokenizer.begin_ids)
         for row in self.rows(split, source):
             yield self.tokenizer.decode(row["input_ids"][begin:-1], skip_special_tokens=False)
 
     def stats(self) -> "pd.DataFrame":
-        """A row for each source and split."""
+        """Return a row of counts for each source and split."""
         import pandas as pd
 
-        rows = [
-            {
-                "source": source,
-                "split": split,
-                "documents": sum(file.rows for file in files),
-                "tokens": sum(file.tokens for file in files),
-                "text_bytes": sum(file.text_bytes for file in files),
-            }
-            for source in self.manifest.sources
-            for split in SPLITS
-            for files in [self.manifest.token_files(split, source)]
-        ]
-        for split in SPLITS if self.manifest.vision else ():
-            samples = self.manifest.sample_files(split)
-            counts = {"documents": sum(f.rows for f in samples), "tokens": sum(f.tokens for f in samples)}
-            rows.append({"source": "vision", "split": split, **counts, "text_bytes": 0})
+        rows = []
+        for source, _, all_files in self.manifest.by_source():
+            for split in SPLITS:
+                files = [file for file in all_files if file.split == split]
+                rows.append(
+                    {
+                        "source": source,
+                        "split": split,
+                        "documents": sum(file.rows for file in files),
+                        "tokens": sum(file.tokens for file in files),
+                        "text_bytes": sum(file.text_bytes for file in files if isinstance(file, TokenFile)),
+                    }
+                )
         return pd.DataFrame(rows)
 
     def batches(
@@ -135,7 +123,7 @@ class Dataset:
         seed: int | None = 0,
         epochs: int = 1,
     ) -> "TorchBatches":
-        """Dicts of `input_ids`, `labels` and `position_ids`. A seed of None keeps the stored order."""
+        """Return dicts of `input_ids`, `labels` and `position_ids`. A seed of None keeps the stored order."""
         from lmcore.dataset.torch_batches import TorchBatches
 
         mixture = self.windows(split, seq_length, seed)
@@ -144,7 +132,7 @@ class Dataset:
     def vision_batches(
         self, batch_size: int = 8, split: Split = "train", seed: int | None = 0, epochs: int = 1
     ) -> "VisionBatches":
-        """The keyword arguments of Qwen3VLForConditionalGeneration, with labels on the answers only."""
+        """Return the keyword arguments of Qwen3VLForConditionalGeneration, with labels on the answers only."""
         from lmcore.dataset.samples import SampleReader
         from lmcore.dataset.vision_batches import VisionBatches
         from lmcore.vision.encoder import pad_ids
@@ -156,7 +144,7 @@ class Dataset:
         return VisionBatches(reader, pad_ids(self.tokenizer), Passes(len(reader), batch_size, epochs))
 
     def doc_ds(self, split: Split | None = None, source: str | None = None) -> "tf.data.Dataset":
-        """`documents()` as scalar strings."""
+        """Return `documents()` as scalar strings."""
         from lmcore.dataset.tf_datasets import text_dataset
 
         count = sum(file.rows for file in self.token_files(split, source))
@@ -170,7 +158,7 @@ class Dataset:
         seed: int | None = 0,
         epochs: int = 1,
     ) -> "tf.data.Dataset":
-        """Pairs of inputs and targets, where the targets are the inputs shifted by one."""
+        """Return pairs of inputs and targets, where the targets are the inputs shifted by one."""
         from lmcore.dataset.tf_datasets import window_dataset
 
         mixture = self.windows(split, seq_length, seed)
@@ -183,6 +171,6 @@ class Dataset:
         return Mixture(self.store, self.manifest, split, seq_length, seed)
 
 
-def _check_choice(kind: str, name: str | None, known: Any) -> None:
+def _check_choice(kind: str, name: str | None, known: Collection[str]) -> None:
     if name is not None and name not in known:
         raise InputError(unknown(kind, name, known))

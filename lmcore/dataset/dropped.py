@@ -1,29 +1,51 @@
 """Examples of what a version left out."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Self
+
+from pydantic import Field
 
 from lmcore.dataset.dataset import Dataset
+from lmcore.storage.layout import BAD_RECORDS, DROPPED
+from lmcore.storage.store import Stored
 
-DROPPED, BAD_RECORDS = "dropped.jsonl", "bad_records.jsonl"
+
+class Excerpt(Stored):
+    """The start of a document, and where it came from."""
+
+    source: str
+    path: str
+    line: int
+    text: str
+
+    @property
+    def origin(self) -> str:
+        return f"{self.source}: {self.path}, line {self.line}"
+
+    def shortened(self, chars: int) -> Self:
+        return self.model_copy(update={"text": self.text[:chars]})
 
 
-def dropped_examples(dataset: Dataset, reason: str) -> Iterator[dict[str, Any]]:
-    """Each has `source`, `path`, `line` and `text`, and a duplicate has the copy that stayed under `kept`."""
+class DroppedExample(Excerpt):
+    reason: str
+    kept: Excerpt | None = Field(
+        None, exclude_if=lambda kept: not kept
+    )  # of a duplicate: the copy that stayed
+
+
+def dropped_examples(dataset: Dataset, reason: str) -> Iterator[DroppedExample]:
+    """Yield the stored examples of a reason. For a broken record, the text says what is wrong with it."""
     name = BAD_RECORDS if reason == "bad_record" else DROPPED
     if dataset.store.exists(name):
         with dataset.store.open(name) as file:
             for entry in map(json.loads, file):
                 if name == BAD_RECORDS:
-                    yield entry | {"reason": reason, "text": entry["reason"]}
+                    yield DroppedExample.model_validate(entry | {"reason": reason, "text": entry["reason"]})
                 elif entry["reason"] == reason:
-                    yield entry
+                    yield DroppedExample.model_validate(entry)
 
 
-def drop_reasons(dataset: Dataset) -> dict[str, int]:
-    counts: dict[str, int] = {}
-    for entry in filter(None, [*dataset.manifest.sources.values(), dataset.manifest.vision]):
-        for reason, count in entry.dropped.items():
-            counts[reason] = counts.get(reason, 0) + count
-    return counts
+def drop_reasons(dataset: Dataset) -> Counter[str]:
+    return sum((Counter(entry.dropped) for _, entry, _ in dataset.manifest.by_source()), Counter())

@@ -2,7 +2,6 @@
 
 import json
 from array import array
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any
@@ -12,12 +11,16 @@ from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
 
 from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.hashing import digest
-from lmcore.sources.settings import SPLITS, Split
+from lmcore.sources.settings import Split
+from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored, StoredFile
+from lmcore.vision.settings import VISION
 
 FORMAT_VERSION = 1
 # A list in JSON, but packed in memory: a large dataset has millions of these numbers.
-Counted = Annotated[Sequence[int], PlainValidator(lambda numbers: array("I", numbers)), PlainSerializer(list)]
+PackedInts = Annotated[
+    Sequence[int], PlainValidator(lambda numbers: array("I", numbers)), PlainSerializer(list)
+]
 
 
 class Vocabulary(Stored):
@@ -35,8 +38,8 @@ class Vocabulary(Stored):
 
     @property
     def folder(self) -> str:
-        """Where the output keeps it, beyond the versions that use it."""
-        return f"vocabularies/{self.key}"
+        """Where the output keeps a copy, which outlives the versions that use it."""
+        return layout.vocabulary(self.key)
 
 
 class Health(Stored):
@@ -46,43 +49,39 @@ class Health(Stored):
     byte_fallback_share: float
 
 
-class TokenFile(StoredFile):
-    source: str
+class ShardFile(StoredFile):
     split: Split
     rows: int
+    tokens: int
+
+
+class TokenFile(ShardFile):
+    source: str
     text_bytes: int
     fallback_tokens: int
-    lengths: Counted  # item n counts the rows of 2**n tokens or more, and fewer than twice that
-    row_groups: Counted  # tokens in each
-
-    tokens: int
+    lengths: PackedInts  # item n counts the rows of 2**n tokens or more, and fewer than twice that
+    row_groups: PackedInts  # tokens in each
 
 
-class SampleFile(StoredFile):
-    split: Split
-    rows: int
+class SampleFile(ShardFile):
     rows_a_group: int
-    answered: int
-    tokens: int
+    answered: int  # rows that have an answer to train on
 
 
-class Counts(Stored):
+class SourceEntry(Stored):
     read: int
     kept: int
     dropped: dict[str, int]
     files: int
-
-
-class VisionEntry(Counts):
-    columns: list[str]
-    settings: dict[str, Any]
-
-
-class SourceEntry(Counts):
-    unchecked: dict[str, int]  # kept, though a filter could not judge them
+    unchecked: dict[str, int] = Field(default_factory=dict)  # kept, though a filter could not judge them
     rewritten: int = 0  # kept, with text that a filter changed
     weight: float | None = None
     split: Split | None = None
+
+
+class VisionEntry(SourceEntry):
+    columns: list[str]
+    settings: dict[str, Any]
 
 
 class Manifest(Stored):
@@ -101,7 +100,7 @@ class Manifest(Stored):
 
     @property
     def is_from_first_release(self) -> bool:
-        """Release 0.1.0 recorded no settings for the sources."""
+        """Whether release 0.1.0 wrote it. That release recorded no settings for the sources."""
         return "sources" not in self.settings
 
     @property
@@ -118,42 +117,18 @@ class Manifest(Stored):
     def sample_files(self, split: Split | None = None) -> list[SampleFile]:
         return [file for file in self.samples if split in (None, file.split)]
 
+    def by_source(self) -> list[tuple[str, SourceEntry, Sequence[ShardFile]]]:
+        """Return the name, counts and shards of each source. The vision samples are the last source."""
+        sources: list[tuple[str, SourceEntry, Sequence[ShardFile]]] = [
+            (name, entry, self.token_files(source=name)) for name, entry in self.sources.items()
+        ]
+        if self.vision:
+            sources.append((VISION, self.vision, self.samples))
+        return sources
+
     @property
     def input_files(self) -> int:
-        return sum(counts.files for counts in (*self.sources.values(), self.vision) if counts)
-
-    def summary(self) -> dict[str, Any]:
-        dropped = Counter({"empty": 0})
-        for source in self.sources.values():
-            dropped.update(source.dropped)
-        rewritten = sum(source.rewritten for source in self.sources.values())
-        return {
-            "id": self.id,
-            "vocab_size": self.vocabulary.size,
-            "end_of_text": self.vocabulary.end_of_text,
-            "documents": {
-                "read": sum(source.read for source in self.sources.values()),
-                "kept": sum(source.kept for source in self.sources.values()),
-                "dropped": dict(dropped),
-                **({"rewritten": rewritten} if rewritten else {}),
-            },
-            "tokens": {split: self.token_count(split) for split in SPLITS},
-            "sources": {
-                name: source.model_dump()
-                | {"tokens": {split: self.token_count(split, name) for split in SPLITS}}
-                for name, source in self.sources.items()
-            },
-            "vision": {
-                "samples": sum(file.rows for file in self.samples),
-                **{split: sum(file.rows for file in self.sample_files(split)) for split in SPLITS},
-                **(self.vision.model_dump(include={"read", "kept", "dropped"}) if self.vision else {}),
-            },
-            "vocabulary": {
-                "type": self.vocabulary.type,
-                "now": (now := health_of(self.tokens)) and now.model_dump(),
-                "at_first": self.first_health and self.first_health.model_dump(),
-            },
-        }
+        return sum(entry.files for entry in (*self.sources.values(), self.vision) if entry)
 
 
 def health_of(files: list[TokenFile]) -> Health | None:
@@ -169,17 +144,17 @@ def health_of(files: list[TokenFile]) -> Health | None:
 _last_read: dict[str, Manifest] = {}
 
 
-def read_manifest(store: Store, version: str) -> Manifest:
-    """Raises FileNotFoundError if the folder `version` has none. A large one is slow, so the last is remembered."""
-    name = f"{version}/manifest.json"
+def read_manifest(store: Store, folder: str) -> Manifest:
+    """Read a version's manifest, or raise FileNotFoundError. The last one is remembered, since parsing is slow."""
+    name = layout.manifest(folder)
     content = store.read(name)
     if known := _last_read.get(key := xxhash.xxh3_128_hexdigest(content)):
         return known
     try:
-        parsed = json.loads(content, object_hook=_packed)
-        if (found := parsed["format_version"]) > FORMAT_VERSION:
+        parsed = json.loads(content, object_hook=_pack_shard)
+        if (version := parsed["format_version"]) > FORMAT_VERSION:
             raise InputError(
-                f"{store.path(name)} has format version {found}, but this lmcore reads up to version "
+                f"{store.path(name)} has format version {version}, but this lmcore reads up to version "
                 f"{FORMAT_VERSION}. Upgrade lmcore to use it."
             )
         manifest = Manifest.model_validate(parsed)
@@ -190,8 +165,8 @@ def read_manifest(store: Store, version: str) -> Manifest:
     return manifest
 
 
-def _packed(entry: dict[str, Any]) -> Any:
-    """Each shard as it is parsed, so that all their numbers are never Python objects at once."""
+def _pack_shard(entry: dict[str, Any]) -> Any:
+    """Make each shard a record as it is parsed, so that all their numbers are never Python objects at once."""
     with suppress(ValidationError):  # which may be a newer format's, and is reported later if not
         return TokenFile.model_validate(entry) if "row_groups" in entry else entry
     return entry

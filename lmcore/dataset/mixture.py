@@ -6,34 +6,47 @@ from fractions import Fraction
 import numpy as np
 
 from lmcore.base.errors import InputError
-from lmcore.dataset.manifest import Manifest, TokenFile
+from lmcore.dataset.manifest import Manifest, SourceEntry, TokenFile
 from lmcore.dataset.windows import Windows, WindowStream
 from lmcore.sources.settings import Split
 from lmcore.storage.store import Store
 
 
 def source_shares(manifest: Manifest, split: Split = "train") -> dict[str, float]:
-    """Each source's share of the text's tokens."""
-    shares, _ = _divide(manifest, split)
+    """Return each text source's share of the text's tokens."""
+    shares, _ = _shares(manifest, split)
     total = sum(shares.values())
     return {name: share / total for name, share in shares.items() if share}
 
 
 def vision_share(manifest: Manifest) -> float:
-    """Of all training tokens."""
-    shares, vision = _divide(manifest, "train")
+    """Return the vision samples' share of all training tokens."""
+    shares, vision = _shares(manifest, "train")
     return vision / (vision + sum(shares.values())) if vision else 0
 
 
-def _divide(manifest: Manifest, split: Split) -> tuple[dict[str, float], float]:
-    """Vision samples and the sources without a weight divide what is left by their sizes."""
-    sizes = {name: size for name in manifest.sources if (size := manifest.token_count(split, name))}
-    given = {name: manifest.sources[name].weight if split == "train" else None for name in sizes}
-    left = max(0, round(1 - sum(weight or 0 for weight in given.values()), 12))
-    vision = sum(file.tokens * file.answered / file.rows for file in manifest.sample_files(split))
-    unweighted = vision + sum(size for name, size in sizes.items() if given[name] is None)
-    shares = {name: left * sizes[name] / unweighted if w is None else w for name, w in given.items()}
-    return shares, left * vision / unweighted if vision else 0
+def _shares(manifest: Manifest, split: Split) -> tuple[dict[str, float], float]:
+    """Return the shares of the text sources and of vision. Those with no weight divide the rest by size."""
+    # Vision goes by None here, since in release 0.1.0 a text source could have its name.
+    entries: dict[str | None, SourceEntry | None] = {None: manifest.vision}
+    entries.update(manifest.sources.items())
+    sizes: dict[str | None, float] = {
+        None: sum(file.tokens * file.answered / file.rows for file in manifest.sample_files(split))
+    }
+    sizes |= {name: manifest.token_count(split, name) for name in manifest.sources}
+    weights = {
+        name: entry.weight if split == "train" else None
+        for name, entry in entries.items()
+        if entry and sizes[name]
+    }
+    rest = max(0, round(1 - sum(weight or 0 for weight in weights.values()), 12))
+    # The text's whole numbers are added first. Rounding decides the order of training, which must not change.
+    unweighted_size = sum(sizes[name] for name in reversed(weights) if weights[name] is None)
+    shares = {
+        name: rest * sizes[name] / unweighted_size if weight is None else weight
+        for name, weight in weights.items()
+    }
+    return {name: share for name, share in shares.items() if name is not None}, shares.get(None, 0)
 
 
 class Mixture:
@@ -73,7 +86,7 @@ class Mixture:
         return stream.pieces_of(start)
 
     def _deal(self, first: int, count: int) -> Iterator[tuple[WindowStream, int, list[int]]]:
-        """For each stream: the number of its next window, and the rows of the batch that it fills."""
+        """Yield each stream, the number of its next window, and the rows of the batch that it fills."""
         rows = list(range(count))
         for stream, part in zip(self.streams, self._parts, strict=True):
             dealt = [(first + n) * part.numerator // part.denominator for n in range(len(rows) + 1)]

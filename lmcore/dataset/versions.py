@@ -1,19 +1,16 @@
-"""Publishing: a version's files are put in place, its manifest is written, and `dataset` switches to it."""
+"""An output's versions: which is current, their history and pins, and publishing a new one."""
 
-import re
 from collections.abc import Iterator, Mapping
 
-from lmcore.base.errors import BusyError, DamagedError, InputError, unknown
+from lmcore.base.errors import DamagedError, InputError, unknown
 from lmcore.dataset.manifest import Manifest, read_manifest
-from lmcore.storage.object_store import ObjectStore
+from lmcore.storage import layout
+from lmcore.storage.layout import CURRENT, HISTORY, PINS, VERSIONS
 from lmcore.storage.store import Store
 
-CURRENT, HISTORY, PINS = "dataset", "history.txt", "pins"
-VERSION_NAME = re.compile(r"[0-9a-f]{16}")
 
-
-def manifest_if_whole(store: Store, folder: str = CURRENT) -> Manifest | None:
-    """Return None for a version that is not there, or that is damaged and so has to be published again."""
+def intact_manifest(store: Store, folder: str = CURRENT) -> Manifest | None:
+    """Return a version's manifest, or None if it is missing or damaged and so has to be published again."""
     try:
         return read_manifest(store, folder)
     except (FileNotFoundError, DamagedError):
@@ -21,89 +18,73 @@ def manifest_if_whole(store: Store, folder: str = CURRENT) -> Manifest | None:
 
 
 def stored_manifests(store: Store) -> Iterator[Manifest]:
-    """Yield those that are whole, newest first."""
-    return filter(None, (manifest_if_whole(store, f"versions/{version}") for version in history(store)))
+    """Yield the intact manifests, newest first."""
+    return filter(None, (intact_manifest(store, layout.version(id)) for id in history(store)))
+
+
+def has_version(store: Store, id: str) -> bool:
+    return store.exists(layout.manifest(layout.version(id)))
 
 
 def current_id(store: Store) -> str | None:
-    """From the link where there is one, so that a damaged manifest does not cost a version its place."""
+    """Return the current version's id. It comes from the link if there is one, since a manifest may be damaged."""
     if (target := store.target(CURRENT)) != CURRENT:
         return target.rpartition("/")[2]
-    return manifest.id if (manifest := manifest_if_whole(store)) else None
+    manifest = intact_manifest(store)
+    return manifest.id if manifest else None
 
 
 def history(store: Store) -> list[str]:
-    """Return the versions, newest first. Those that a lost or damaged history leaves out go by their files' times."""
+    """Return the versions' ids, newest first. Those that history.txt has lost go by their files' times."""
     listed = next(store.read_each([HISTORY])).decode(errors="replace").split()
-    stored = set(filter(VERSION_NAME.fullmatch, store.names("versions")))
-    others = [
-        version for version in stored.difference(listed) if store.exists(f"versions/{version}/manifest.json")
-    ]
-    others.sort(key=lambda version: store.modified(f"versions/{version}/manifest.json"), reverse=True)
-    return [version for version in listed if version in stored] + others
+    stored = set(filter(layout.VERSION_ID.fullmatch, store.names(VERSIONS)))
+    unlisted = [id for id in stored.difference(listed) if has_version(store, id)]
+    unlisted.sort(key=lambda id: store.modified(layout.manifest(layout.version(id))), reverse=True)
+    return [id for id in listed if id in stored] + unlisted
 
 
-def write_history(store: Store, versions: list[str]) -> None:
-    store.write_if_changed(HISTORY, "".join(f"{version}\n" for version in dict.fromkeys(versions)).encode())
+def write_history(store: Store, ids: list[str]) -> None:
+    store.write_if_changed(HISTORY, "".join(f"{id}\n" for id in dict.fromkeys(ids)).encode())
 
 
 def pins(store: Store) -> list[str]:
     return store.names(PINS)
 
 
-def set_pin(store: Store, version: str | None, pinned: bool) -> str:
-    """By default, of the current version."""
-    known = [name for name in store.names("versions") if store.exists(f"versions/{name}/manifest.json")]
-    if not known:
+def set_pin(store: Store, id: str | None, pinned: bool) -> str:
+    """Pin or unpin a version, by default the current one, and return its id."""
+    stored = [name for name in store.names(VERSIONS) if has_version(store, name)]
+    if not stored:
         raise InputError(f"There is no dataset in {store.root}.")
-    version = version or current_id(store) or ""
-    if version not in (known if pinned else pins(store)):
-        raise InputError(
-            unknown("version" if pinned else "pinned version", version, known if pinned else pins(store))
-        )
+    id = id or current_id(store) or ""
+    kind, choices = ("version", stored) if pinned else ("pinned version", pins(store))
+    if id not in choices:
+        raise InputError(unknown(kind, id, choices))
     if pinned:
-        store.write(f"{PINS}/{version}", b"", durable=True, scratch=".locks")
+        store.write(f"{PINS}/{id}", b"", durable=True, scratch=layout.LOCKS)
     else:
-        store.remove(f"{PINS}/{version}")
-    return version
+        store.remove(f"{PINS}/{id}")
+    return id
 
 
-def publish_by_reference(
-    store: ObjectStore, manifest: Manifest, cached: Mapping[str, str], seen: str | None
-) -> None:
-    """With no links, shards stay where they are and the manifest says where that is.
+def publish(store: Store, manifest: Manifest, cached: Mapping[str, str], revision: str | None) -> None:
+    """Put a version's files in place, write its manifest, and make it current.
 
-    `seen` is the current manifest's revision when the build began.
+    `cached` maps each path in the manifest to the cached file that it should be. `revision` is the store's
+    current revision when the build began. Publishing a version again repairs it, and touches only what is wrong.
     """
-    version, locations = f"versions/{manifest.id}", dict(cached)
-    for file in manifest.other_files:
-        locations[file.path] = name = f"{version}/{file.path}"
-        if not store.exists(name) or store.describe(name).checksum != file.checksum:
-            store.copy(cached[file.path], name)
-    content = manifest.model_copy(update={"locations": locations}).model_dump_json().encode()
-    store.write_if_changed(f"{version}/manifest.json", content)
-    write_history(store, [manifest.id, *history(store)])
-    current = f"{CURRENT}/manifest.json"
-    if not store.holds(current, content) and not store.replace(current, content, seen):
-        raise BusyError(
-            f"Another run published to {store.root} while this one worked, so this one published nothing. "
-            "Its work is cached: run it again."
-        )
-
-
-def publish(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None:
-    """`cached` maps each path in the manifest to the intact file that it should be.
-
-    Publishing a version again mends it, and touches only what is wrong.
-    """
-    version = f"versions/{manifest.id}"
+    folder = layout.version(manifest.id)
+    locations = {}
     for file in manifest.files:
-        name = f"{version}/{file.path}"
+        name = f"{folder}/{file.path}"
         if file.path.endswith(".parquet"):
-            store.link(cached[file.path], name)
+            name = store.link(cached[file.path], name)
         elif not store.exists(name) or store.describe(name).checksum != file.checksum:
-            store.copy(cached[file.path], name)  # small and precious, so not a link that shares any damage
-    store.write_if_changed(f"{version}/manifest.json", manifest.model_dump_json().encode())
+            store.copy(cached[file.path], name)  # it cannot be rebuilt, and a link would share any damage
+        locations[file.path] = name
+    if any(name != f"{folder}/{path}" for path, name in locations.items()):
+        manifest = manifest.model_copy(update={"locations": locations})
+    content = manifest.model_dump_json().encode()
+    store.write_if_changed(layout.manifest(folder), content)
     write_history(store, [manifest.id, *history(store)])
-    if store.target(CURRENT) != version:
-        store.point(CURRENT, version)
+    store.make_current(folder, content, revision)

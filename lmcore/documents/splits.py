@@ -1,13 +1,13 @@
 """Whether a document trains or validates."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from lmcore.base.arrays import offsets_of, single
-from lmcore.documents.loading import SCHEMA, Part, read_column, read_part, table_of
+from lmcore.documents.parts import SCHEMA, Part, read_column, read_part, table_of
 from lmcore.sources.settings import Split, SplitSettings
 from lmcore.storage.store import Store
 
@@ -16,18 +16,19 @@ NEVER = np.iinfo(np.int64).max  # where the held-out text of a training document
 CUT_HASH = 0  # the split_hash of both pieces of a document that a tail split cut
 
 
-@dataclass(frozen=True)
-class SplitRule:
+class SplitRule(NamedTuple):
     """All that decides the splits of one part, and so a piece of its shard's key."""
 
     everything: Split | None = None
     hashed_share: float | None = None
     tail_share: float | None = None  # of each file in the part
     tail: tuple[int, int] | None = None  # of a file in several parts: its start in this one, and its size
+    # For each of the part's media sets. None leaves its samples out; a sample with no media goes by `hashed_share`.
+    by_media: tuple[Split | None, ...] = ()
 
 
 def rules_for(parts: Sequence[Part], settings: SplitSettings, pinned: Split | None) -> list[SplitRule]:
-    """The rules for the parts of one file, or for the one part of a group."""
+    """Return the rules for the parts of one file, or for the one part of a group."""
     if pinned or not settings.validation:
         return [SplitRule(everything=pinned or "train")] * len(parts)
     if settings.by == "document":
@@ -57,6 +58,12 @@ def validation_starts(store: Store, part: Part, rule: SplitRule) -> np.ndarray:
         starts, tail_sizes = _tail_starts(store, part, rule)
         cut = (sizes > np.minimum(tail_sizes, WHOLE_DOCUMENT_BYTES)) & (starts > 0) & (starts < sizes)
         return np.select([cut, starts * 2 < sizes], [starts, 0], NEVER)
+    if rule.by_media:
+        sets = read_column(store, part, "media_set")
+        has_media = np.array([bool(indices) for indices in part.media_sets])[sets]
+        by_media = np.array([split == "validation" for split in rule.by_media])[sets]
+        by_text = held_out(read_column(store, part, "split_hash"), rule.hashed_share or 0)
+        return np.where(np.where(has_media, by_media, by_text), 0, NEVER)
     if rule.hashed_share:
         return np.where(held_out(read_column(store, part, "split_hash"), rule.hashed_share), 0, NEVER)
     return np.full(part.rows, 0 if rule.everything == "validation" else NEVER)
@@ -65,10 +72,10 @@ def validation_starts(store: Store, part: Part, rule: SplitRule) -> np.ndarray:
 def split_batches(
     store: Store, part: Part, rule: SplitRule, kept: np.ndarray
 ) -> Iterator[tuple[Split, pa.Table]]:
-    """The part's rows for which `kept` is true, in batches of one split each."""
+    """Yield the part's rows for which `kept` is true, in batches of one split each."""
     all_starts = validation_starts(store, part, rule)
     rows = slice(0, 0)
-    for batch in read_part(store, part, SCHEMA.names):
+    for batch in read_part(store, part, None if part.has_samples else SCHEMA.names):
         rows = slice(rows.stop, rows.stop + len(batch))
         keep, starts = kept[rows].copy(), all_starts[rows]
         # A row with no line end goes to the nearer side.
@@ -78,11 +85,11 @@ def split_batches(
             if halves := _cut_at_line_end(batch.slice(row, 1), starts[row]):
                 keep[row] = False
                 pieces += [("train", halves[0]), ("validation", halves[1])]
-        yield from _in_order("train", batch, keep & ~validation, pieces)
-        yield from _in_order("validation", batch, keep & validation, pieces)
+        yield from _rows_of_split("train", batch, keep & ~validation, pieces)
+        yield from _rows_of_split("validation", batch, keep & validation, pieces)
 
 
-def _in_order(
+def _rows_of_split(
     split: Split, batch: pa.Table, chosen: np.ndarray, pieces: list[tuple[Split, pa.Table]]
 ) -> Iterator[tuple[Split, pa.Table]]:
     table = batch if chosen.all() else batch.filter(chosen)
@@ -95,7 +102,7 @@ def _in_order(
 
 
 def _tail_starts(store: Store, part: Part, rule: SplitRule) -> tuple[np.ndarray, np.ndarray]:
-    """For each row: where its file's tail starts, counted from the row's own start, and that tail's size."""
+    """Return where the tail of each row's file starts, counted from the row's own start, and that tail's size."""
     rows = pa.concat_tables(read_part(store, part, ["path", "text_bytes"]))
     offsets = offsets_of(rows["text_bytes"].to_numpy())
     if rule.tail:

@@ -6,13 +6,14 @@ from pydantic import AfterValidator
 
 from lmcore.base.errors import InputError
 from lmcore.base.settings import RecipePath, Settings, one_of
+from lmcore.base.urls import is_url
 
 EXPORT_FORMATS = ("bin", "megatron", "tfrecord")
 TEXT_ONLY = "An export holds text only, and this dataset has no text sources."
 
 
 def local_only(path: str) -> str:
-    if "://" in path:
+    if is_url(path):
         raise InputError(f"An export goes to a local folder, which {path} is not.")
     return path
 

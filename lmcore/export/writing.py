@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
-from typing import Any
+
+from pydantic import Field
 
 from lmcore.base.errors import InputError, unknown
 from lmcore.base.hashing import digest
 from lmcore.base.redaction import public_url
+from lmcore.base.urls import is_url
 from lmcore.dataset.dataset import Dataset
 from lmcore.export.formats import Piece, pieces
 from lmcore.export.settings import EXPORT_FORMATS, ExportSettings
@@ -24,13 +26,21 @@ FILE_NAME = re.compile(
 )
 
 
-class _Written(Stored):
+class ExportResult(Stored):
+    format: str
+    path: str
+    files: list[str]
+    written: int  # of those files; the others were shared with the last export
+
+
+class _ExportRecord(Stored):
     pieces: dict[str, list[StoredFile]]  # by key
-    older: list[str] = []  # noqa: RUF012 (pydantic copies it)
+    # What a later export may remove: the files of a single export, or the versions of a recipe's, newest first.
+    older: list[str] = Field(default_factory=list)
     output: str | None = None  # that a recipe's export follows: a URL, or a path from the export's own folder
 
 
-def export_once(dataset: Dataset, destination: str | Path, format: str) -> dict[str, Any]:
+def export_once(dataset: Dataset, destination: str | Path, format: str) -> ExportResult:
     """Write into a new folder, or over an earlier export."""
     if format not in EXPORT_FORMATS:
         raise InputError(unknown("export format", format, EXPORT_FORMATS))
@@ -43,7 +53,7 @@ def export_once(dataset: Dataset, destination: str | Path, format: str) -> dict[
     names = [name for piece in planned for name in piece.names]
     store.claim()
     with locks.hold(store, "export", "exporting"):
-        earlier = store.load_record(RECORD, _Written)
+        earlier = store.load_record(RECORD, _ExportRecord)
         ours = earlier.older if earlier else []
         if taken := [name for name in names if store.exists(name) and name not in ours]:
             raise InputError(
@@ -52,15 +62,15 @@ def export_once(dataset: Dataset, destination: str | Path, format: str) -> dict[
         # Old files go first, so that a kill cannot leave a mixture that looks whole.
         for name in [SCRATCH, *ours]:
             store.remove(name)
-        store.save_record(RECORD, _Written(pieces={}, older=names), SCRATCH)
+        store.save_record(RECORD, _ExportRecord(pieces={}, older=names), SCRATCH)
         for piece in planned:
             _write(store, piece.names, piece)
         store.remove(SCRATCH)
-    return {"format": format, "path": store.root, "files": names, "written": len(names)}
+    return ExportResult(format=format, path=store.root, files=names, written=len(names))
 
 
-def _holder(settings: ExportSettings) -> Store:
-    """The hidden folder, beside the link, that holds the exported versions."""
+def _versions_store(settings: ExportSettings) -> Store:
+    """Return the hidden folder, beside the link, that holds the exported versions."""
     parent, name = os.path.split(settings.path)
     return open_store(f"{parent}/.{name}.versions", "export")
 
@@ -70,23 +80,23 @@ def _version(dataset_id: str, settings: ExportSettings) -> str:
 
 
 def is_current(dataset_id: str, settings: ExportSettings) -> bool:
-    store = _holder(settings)
+    store = _versions_store(settings)
     linked = os.path.realpath(settings.path) == os.path.realpath(store.path(_version(dataset_id, settings)))
-    written = store.load_record(RECORD, _Written) if linked else None
-    return bool(written and all(map(Integrity(store).intact, chain(*written.pieces.values()))))
+    written = store.load_record(RECORD, _ExportRecord) if linked else None
+    return written is not None and all(map(Integrity(store).intact, chain(*written.pieces.values())))
 
 
 def _output_from(holder: Store, output: str) -> str:
-    return public_url(output) if "://" in output else os.path.relpath(output, holder.root)
+    return public_url(output) if is_url(output) else os.path.relpath(output, holder.root)
 
 
 def check_destination(settings: ExportSettings, output: str) -> None:
-    path, holder = settings.path, _holder(settings)
+    path, holder = settings.path, _versions_store(settings)
     holder.check_ours()
-    written = holder.load_record(RECORD, _Written)
+    written = holder.load_record(RECORD, _ExportRecord)
     if written and written.output not in (None, _output_from(holder, output)):
         other = str(written.output)
-        other = other if "://" in other else os.path.normpath(holder.path(other))
+        other = other if is_url(other) else os.path.normpath(holder.path(other))
         if open_store(other).is_ours():
             raise InputError(
                 f"export.path: {path} is the export of {other}. Choose a new path, or delete it and "
@@ -102,17 +112,17 @@ def check_destination(settings: ExportSettings, output: str) -> None:
 
 def keep_current(
     dataset: Dataset, settings: ExportSettings, output: str, keep: int, pinned: Sequence[str]
-) -> dict[str, Any]:
+) -> ExportResult:
     """Switch the link at `settings.path` to an export of `dataset`, sharing the files that have not changed."""
     check_destination(settings, output)
-    store = _holder(settings)
+    store = _versions_store(settings)
     version = _version(dataset.id, settings)
     planned = pieces(dataset, settings.format, store.path(version))
     store.claim()
     with locks.hold(store, "export", "exporting"):
         store.remove(SCRATCH)
         integrity = Integrity(store)
-        earlier = store.load_record(RECORD, _Written) or _Written(pieces={})
+        earlier = store.load_record(RECORD, _ExportRecord) or _ExportRecord(pieces={})
         # Noted first, so that a version that a kill leaves unfinished is removed in its turn.
         history = [version, *(name for name in earlier.older if name != version)]
         store.save_record(RECORD, earlier.model_copy(update={"older": history}))
@@ -136,19 +146,16 @@ def keep_current(
         if os.path.isdir(settings.path) and not os.path.islink(settings.path):
             os.rmdir(settings.path)
         store.point(f"../{os.path.basename(settings.path)}", f"{os.path.basename(store.root)}/{version}")
-        kept = list(
-            dict.fromkeys(
-                [*history[:keep], *(name for id in pinned if (name := _version(id, settings)) in history)]
-            )
-        )
+        pinned_versions = [_version(id, settings) for id in pinned]
+        kept = [name for age, name in enumerate(history) if age < keep or name in pinned_versions]
         for old_version in set(history) - set(kept):
             store.remove_files(
                 [f"{old_version}/{name}" for name in store.names(old_version) if FILE_NAME.fullmatch(name)]
             )
-        store.save_record(RECORD, _Written(pieces=now, older=kept, output=_output_from(store, output)))
+        store.save_record(RECORD, _ExportRecord(pieces=now, older=kept, output=_output_from(store, output)))
         integrity.save()
     names = [name for piece in planned for name in piece.names]
-    return {"format": settings.format, "path": settings.path, "files": names, "written": written}
+    return ExportResult(format=settings.format, path=settings.path, files=names, written=written)
 
 
 def _write(store: Store, names: list[str], piece: Piece) -> None:

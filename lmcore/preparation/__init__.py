@@ -1,1 +1,1 @@
-"""One run of `prepare`: the work that remains at each stage, and the version it ends in."""
+"""The stages that turn a recipe's files into a published dataset. Each is a function of earlier stages' records."""

@@ -1,20 +1,22 @@
-"""Putting a build's results together as a version's manifest."""
+"""Putting the stages' results together as a version's manifest."""
 
 import shutil
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lmcore.base.hashing import digest
 from lmcore.dataset import versions
-from lmcore.dataset.dropped import BAD_RECORDS, DROPPED
-from lmcore.dataset.manifest import Manifest, Vocabulary, health_of
+from lmcore.dataset.manifest import Manifest, SourceEntry, VisionEntry, Vocabulary, health_of
+from lmcore.preparation.build import Build
 from lmcore.preparation.changes import dataset_settings
-from lmcore.preparation.samples import SampleShard
-from lmcore.preparation.shards import Shard
-from lmcore.preparation.text import TextStages
-from lmcore.preparation.vision import VisionStages
+from lmcore.preparation.cleaning import Kept
+from lmcore.preparation.shards import Encoded
+from lmcore.preparation.tables import columns_of
 from lmcore.recipe import Recipe
+from lmcore.storage import layout
 from lmcore.storage.store import Store, StoredFile
+from lmcore.vision.settings import VISION
 
 VOCABULARY_KEYS = {"type", "vocab_size", "sample_bytes", "seed", "end_of_text"}
 
@@ -22,33 +24,44 @@ F = TypeVar("F", bound=StoredFile)
 
 
 def assemble(
-    text: TextStages, vision: VisionStages, vocabulary: Vocabulary, previous: Manifest | None
+    build: Build, kept: Kept, vocabulary: Vocabulary, shards: Sequence[Encoded], samples: Sequence[Encoded]
 ) -> tuple[Manifest, dict[str, str]]:
-    """The new version, and where in the cache each of its files is."""
-    store, recipe = text.store, text.recipe
+    """Return the new version's manifest, and where the cache has each of its files."""
+    store, recipe, previous = build.store, build.recipe, build.previous
     cached: dict[str, str] = {}
 
     def place(file: F, path: str) -> F:
         cached[path] = file.path
         return file.model_copy(update={"path": path})
 
-    def place_all(shards: Sequence[Shard | SampleShard], folder: str) -> list[Any]:
-        return [
-            place(file, f"{folder}/{file.split}/{number:06d}-{shard.key[:12]}.parquet")
-            for number, shard in enumerate(shards)
-            for file in shard.files
-        ]
-
-    other = [
-        place(store.describe(f"{vocabulary.folder}/{name}"), f"vocab/{name}") for name in vocabulary.files
+    other_files = [
+        place(store.describe(f"{vocabulary.folder}/{name}"), f"{layout.VOCAB}/{name}")
+        for name in vocabulary.files
     ]
-    if set_aside := text.set_aside() + vision.set_aside():
-        other.append(place(_join(store, set_aside, f"cache/{BAD_RECORDS}"), BAD_RECORDS))
-    if (merged := text.cleaning.merged) and merged.examples.bytes:
-        other.append(place(merged.examples, DROPPED))
-
-    tokens = place_all(text.ordered_shards(), "tokens")
-    first_health = health_of(tokens)
+    set_aside = [loaded.set_aside for _, loaded in kept.documents.units] + [
+        shard.set_aside for *_, shard in samples
+    ]
+    if bad_records := [bad.file for bad in set_aside if bad and bad.file]:
+        other_files.append(place(_join(store, bad_records, layout.JOINED_BAD_RECORDS), layout.BAD_RECORDS))
+    if kept.examples.bytes:
+        other_files.append(place(kept.examples, layout.DROPPED))
+    token_files = [
+        place(file, layout.shard("tokens", file.split, number, key))
+        for number, (key, _, shard) in enumerate(shards)
+        for file in shard.tokens
+    ]
+    sample_files = [
+        place(file, layout.shard("vision", file.split, number, key))
+        for number, (key, _, shard) in enumerate(samples)
+        for file in shard.samples
+    ]
+    vision = None
+    if recipe.vision:
+        columns, settings = columns_of(kept.documents.of(VISION)), recipe.vision.for_encoder()
+        vision = VisionEntry(
+            **dict(_count(recipe, VISION, kept, samples)), columns=columns, settings=settings
+        )
+    first_health = health_of(token_files)
     if previous and previous.vocabulary.fingerprint == vocabulary.fingerprint:
         first_health = previous.first_health
     manifest = Manifest(
@@ -57,17 +70,16 @@ def assemble(
         | {"tokenizer": recipe.tokenizer.model_dump(include=VOCABULARY_KEYS)},
         vocabulary=vocabulary,
         first_health=first_health,
-        sources={name: text.account(name) for name in sorted(recipe.sources)},
-        tokens=tokens,
-        vision=vision.account(),
-        samples=place_all(vision.ordered_shards(), "vision"),
-        media=[place(file, path) for path, file in vision.media_shards().items()],
-        other_files=other,
+        sources={name: _count(recipe, name, kept, shards) for name in sorted(recipe.sources)},
+        tokens=token_files,
+        vision=vision,
+        samples=sample_files,
+        media=[place(file, path) for path, file in kept.media.shards.items()],
+        other_files=other_files,
     )
-    keys = [shard.key for shards in (text.ordered_shards(), vision.ordered_shards()) for shard in shards]
-    id = _version_id(recipe, manifest, keys)
-    update: dict[str, Any] = {"id": id}
-    if stored := versions.manifest_if_whole(store, f"versions/{id}"):
+    id = _version_id(recipe, manifest, [encoded.key for encoded in (*shards, *samples)])
+    update: dict[str, object] = {"id": id}
+    if stored := versions.intact_manifest(store, layout.version(id)):
         # A published version never changes, so it keeps its account of how it was first made.
         update |= {
             "settings": stored.settings,
@@ -75,6 +87,31 @@ def assemble(
             "first_health": stored.first_health,
         }
     return manifest.model_copy(update=update), cached
+
+
+def _count(recipe: Recipe, name: str, kept: Kept, shards: Sequence[Encoded]) -> SourceEntry:
+    """Count a source's records. Each count comes from another stage, so a loss between stages would show."""
+    source, units = recipe.all_sources[name], kept.documents.of(name)
+    unreadable = sum(unit.set_aside.count for unit in units)
+    dropped = Counter(bad_record=unreadable)
+    rows = rewritten = 0
+    for _, selection, shard in shards:
+        if selection.source == name:
+            dropped.update(selection.drops.counts)
+            dropped["bad_record"] += shard.set_aside.count if shard.set_aside else 0
+            rows += shard.kept
+            rewritten += selection.drops.rewritten
+    media_files = 0 if name in recipe.sources else len(kept.media.checksums)
+    return SourceEntry(
+        read=unreadable + sum(part.rows for unit in units for part in unit.parts),
+        kept=rows,
+        dropped=dict(sorted((+dropped).items())),
+        unchecked=dict(kept.unchecked[name]),
+        rewritten=rewritten,
+        files=len(kept.documents.files.fingerprints[name]) + media_files,
+        weight=source.weight,
+        split=source.split,
+    )
 
 
 def _version_id(recipe: Recipe, manifest: Manifest, shard_keys: list[str]) -> str:

@@ -1,73 +1,110 @@
-"""What the last published build was made from, and how the present inputs differ."""
+"""What a build was made from, how that differs from the last one, and how many files it had to process."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
 
+from lmcore.base.redaction import public_url
+from lmcore.documents.loading import LoadJob
+from lmcore.preparation.cleaning import Kept
+from lmcore.preparation.shards import ShardJob
 from lmcore.recipe import Recipe
+from lmcore.sources.units import Unit
+from lmcore.storage.cache import JobCache
 from lmcore.storage.store import Stored
-
-LAST_INPUTS = "cache/inputs.json"
+from lmcore.vision.media import MediaJob
+from lmcore.vision.settings import VISION
 
 
 class Inputs(Stored):
-    settings: dict[str, Any]  # by dotted key
+    settings: dict[str, object]  # by dotted key
     files: dict[str, dict[str, str]]  # source: name: checksum
 
 
+class Change(Stored):
+    change: Literal["new", "edited", "removed", "renamed", "set"]
+    what: str
+    detail: str = ""
+
+
+class FileCounts(Stored):
+    processed: int
+    reused: int
+
+
 def dataset_settings(recipe: Recipe, exclude_defaults: bool = False) -> dict[str, Any]:
-    """Return the settings that shape a version, without paths, which count only through the files they match."""
-    places = {"path", "exclude", "root"}
+    """Return the settings that shape a version, as JSON. Paths count only through the files that they match."""
+    paths = {"path", "exclude", "root"}
     settings = recipe.model_dump(
         mode="json",
         include={"sources", "bad_records", "clean", "split", "vision"},
-        exclude={"sources": {"__all__": places}, "vision": places, "clean": {"decontaminate": places}},
+        exclude={"sources": {"__all__": paths}, "vision": paths, "clean": {"decontaminate": paths}},
         exclude_defaults=exclude_defaults,
     )
     if "filters" in settings.get("clean", {}):
-        settings["clean"]["filters"] = [one.name for one in recipe.clean.filters]
+        settings["clean"]["filters"] = [filter.name for filter in recipe.clean.filters]
     return settings
 
 
-def dotted_settings(recipe: Recipe) -> dict[str, Any]:
-    return _flatten(dataset_settings(recipe) | {"export": {"format": recipe.export and recipe.export.format}})
+def inputs_of(recipe: Recipe, kept: Kept) -> Inputs:
+    found = kept.documents.files
+
+    def checksums(source: str) -> dict[str, str]:
+        return {name: fingerprint.checksum for name, fingerprint in found.fingerprints[source].items()}
+
+    files = {name: checksums(name) for name in sorted(recipe.sources)}
+    if recipe.vision:
+        # A file that a table names goes by its whole path, which would change if the folder moved.
+        first = found.listings[VISION].files[0]
+        root = public_url(first.location).removesuffix(first.name)
+        media = {file.name.removeprefix(root): checksum for file, checksum in kept.media.checksums.items()}
+        for label, of_vision in (("tables", checksums(VISION)), ("media", media)):
+            files[f"{label} (vision)" if label in files else label] = of_vision
+    export = {"export": {"format": recipe.export.format if recipe.export else None}}
+    return Inputs(settings=dict(_flatten(dataset_settings(recipe) | export)), files=files)
 
 
-def _flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flatten(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
-def differences(before: Inputs | None, now: Inputs) -> list[dict[str, str]]:
-    """Each is a `change` (new, edited, removed, renamed or set) of `what`."""
+def differences(before: Inputs | None, now: Inputs) -> list[Change]:
     if before is None:
         return []
-    found = [
-        {"change": "set", "what": key, "detail": f"{before.settings[key]!r} to {value!r}"}
+    changes = [
+        Change(change="set", what=key, detail=f"{before.settings[key]!r} to {value!r}")
         for key, value in now.settings.items()
         if before.settings.get(key, value) != value
     ]
     for source in dict.fromkeys([*now.files, *before.files]):
-        old, new = before.files.get(source, {}), now.files.get(source, {})
-        gone: dict[str, list[str]] = {}
-        for name in sorted(old.keys() - new.keys()):
-            gone.setdefault(old[name], []).append(name)
-        for name, checksum in new.items():
-            if name not in old and gone.get(checksum):
-                found.append(
-                    {
-                        "change": "renamed",
-                        "what": f"{source}: {name}",
-                        "detail": f"was {gone[checksum].pop()}",
-                    }
-                )
-            elif old.get(name) != checksum:
-                found.append(
-                    {"change": "edited" if name in old else "new", "what": f"{source}: {name}", "detail": ""}
-                )
-        found += [
-            {"change": "removed", "what": f"{source}: {name}", "detail": ""}
-            for names in gone.values()
-            for name in names
-        ]
-    return found
+        changes += _file_changes(source, before.files.get(source, {}), now.files.get(source, {}))
+    return changes
+
+
+def _file_changes(source: str, old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[Change]:
+    gone: dict[str, list[str]] = {}  # by checksum
+    for name in sorted(old.keys() - new.keys()):
+        gone.setdefault(old[name], []).append(name)
+    for name, checksum in new.items():
+        if name not in old and gone.get(checksum):
+            yield Change(change="renamed", what=f"{source}: {name}", detail=f"was {gone[checksum].pop()}")
+        elif old.get(name) != checksum:
+            yield Change(change="edited" if name in old else "new", what=f"{source}: {name}")
+    for names in gone.values():
+        yield from (Change(change="removed", what=f"{source}: {name}") for name in names)
+
+
+def count_files(units: Iterable[Unit]) -> int:
+    return len({(unit.source, file.name) for unit in units for file in unit.files})
+
+
+def processed_files(cache: JobCache, kept: Kept, more_units: Iterable[Unit] = ()) -> int:
+    """Count the input files that were loaded, tokenized or decoded in this build."""
+    loaded = [job.unit for job in cache.redone_of(LoadJob)]
+    encoded = [job.selection.unit for job in cache.redone if isinstance(job, ShardJob)]
+    decoded = {item.checksum for job in cache.redone_of(MediaJob) for item in job.items}
+    media_files = sum(checksum in decoded for checksum in kept.media.checksums.values())
+    return count_files([*loaded, *encoded, *more_units]) + media_files

@@ -1,191 +1,145 @@
-"""The clean stage of a build: filters and signatures for each part, then one merge over all of them."""
+"""The stage that decides which rows are kept: filters and signatures for each part, then one merge over all."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
 
-from lmcore.base.hashing import digest
-from lmcore.cleaning import leaks, user_code
-from lmcore.cleaning.held_out import Answers
-from lmcore.cleaning.merging import Candidate, Drops, Merged, MergeJob, Verdicts
-from lmcore.cleaning.parts import FILTER_VERSION, Filtered, FilterJob, MinHashJob, PartJob, Signed
+from lmcore.cleaning import user_code
+from lmcore.cleaning.filtering import Filtered, FilterJob
+from lmcore.cleaning.leaks import Index, IndexJob
+from lmcore.cleaning.merging import Candidate, MergeJob
+from lmcore.cleaning.selection import Selection
 from lmcore.cleaning.settings import CleanSettings
-from lmcore.documents.loading import Part
+from lmcore.cleaning.signatures import MinHashJob
+from lmcore.documents.parts import Part
 from lmcore.documents.splits import SplitRule, rules_for
-from lmcore.recipe import Recipe
-from lmcore.sources.files import InputFile
-from lmcore.sources.fingerprints import FingerprintJob, Fingerprints
+from lmcore.preparation.build import Build
+from lmcore.preparation.cleaning_checks import check_conditions_tested, check_sources_survive
+from lmcore.preparation.documents import Documents
+from lmcore.preparation.files import EVALUATION, Files
+from lmcore.preparation.media import Media
 from lmcore.sources.units import Unit
-from lmcore.storage.integrity import Integrity
-from lmcore.storage.store import R, Store
-
-EVALUATION = "\0evaluation"  # a name for the fingerprints that no source can have by accident
+from lmcore.storage.store import StoredFile
 
 
-class Loaded(NamedTuple):
+@dataclass(frozen=True)
+class Kept:
+    documents: Documents
+    media: Media
+    selections: Sequence[Selection]  # in the dataset's order
+    examples: StoredFile  # of what was dropped
+    unchecked: Mapping[str, Mapping[str, int]]  # by source: the rows that a filter could not judge, by why
+    short_evaluation_items: int
+
+
+@dataclass(frozen=True)
+class _FilteredPart:
     unit: Unit
-    part: Part
-
-
-class Cleaned(NamedTuple):
-    unit: Unit
-    part: Part
-    rule: SplitRule
-    drops: Drops
-
-
-class Cleaning:
-    def __init__(
-        self,
-        recipe: Recipe,
-        store: Store,
-        evaluation: Sequence[InputFile],
-        fingerprints: Fingerprints,
-        integrity: Integrity,
-    ) -> None:
-        self.recipe, self.settings, self.store = recipe, recipe.clean, store
-        self.evaluation, self.fingerprints, self.integrity = evaluation, fingerprints, integrity
-        self.code = {one.function: user_code.find_code(one) for one in self.settings.filters if one.function}
-        self.filtered: dict[str, Filtered] = {}  # by the loaded part's path
-        self.signed: dict[str, Signed] = {}  # by the part's content
-        self.index: leaks.Index | None = None
-        self.merged: Merged | None = None
-        self._merge: MergeJob | None = None
-        self.keys: list[str] = []  # of all that it uses in the cache
-
-    def check_functions(self) -> None:
-        for one in self.settings.filters:
-            if one.function:
-                user_code.load_function(one, self.code[one.function])
-
-    def fingerprint_jobs(self) -> list[FingerprintJob]:
-        return self.fingerprints.jobs(EVALUATION, self.evaluation, None)
-
-    def index_jobs(self) -> list[leaks.IndexJob]:
-        if not (settings := self.settings.decontaminate):
-            return []
-        content = sorted(self.fingerprints.of(EVALUATION, file)[0] for file in self.evaluation)
-        key = digest("leaks", FILTER_VERSION, content, settings.model_dump(exclude={"path"}))
-        self.keys.append(key)
-        job = leaks.IndexJob(self.store, key, self.evaluation, settings)
-        if (cached := self.store.load_record(job.record_name, leaks.Index)) and self.integrity.intact(cached):
-            self.index = cached
-            return []
-        self.index = leaks.Index(path="", bytes=0, checksum=key)  # so that a plan finds every part unchecked
-        return [job]
-
-    def add_index(self, job: leaks.IndexJob, index: leaks.Index) -> None:
-        self.index = index
-        self.integrity.trust([index])
-
-    def filter_jobs(self, parts: Sequence[Loaded]) -> list[FilterJob]:
-        jobs = []
-        leaks_only = CleanSettings.model_construct(decontaminate=self.settings.decontaminate)
-        for unit, part in parts:
-            source = self.recipe.sources[unit.source]
-            settings, own_index = (
-                self.settings if source.filters else leaks_only,
-                None if source.split == "validation" else self.index,
-            )
-            if settings.has_filters or own_index:
-                jobs.append(FilterJob(self.store, unit.label, part, settings, self.code, own_index))
-        self.filtered = {job.part.file.path: cached for job, cached in self._cached(jobs, Filtered)}
-        return [job for job in jobs if job.part.file.path not in self.filtered]
-
-    def _cached(self, jobs: Sequence[PartJob], kind: type[R]) -> Iterator[tuple[PartJob, R]]:
-        self.keys += [job.key for job in jobs]
-        records = self.integrity.reusable((job.record_name for job in jobs), kind)
-        return ((job, cached) for job, cached in zip(jobs, records, strict=True) if cached)
-
-    def add_filtered(self, job: FilterJob, filtered: Filtered) -> None:
-        self.filtered[job.part.file.path] = filtered
-        self.integrity.trust(filtered.files)
-
-    def after_filters(self, part: Part) -> Part:
-        return filtered.part if (filtered := self.filtered.get(part.file.path)) else part
-
-    def sign_jobs(self, parts: Sequence[Loaded]) -> list[MinHashJob]:
-        if self.settings.dedup != "near":
-            return []
-        jobs = [MinHashJob(self.store, unit.label, self.after_filters(part)) for unit, part in parts]
-        self.signed = {job.part.content: cached for job, cached in self._cached(jobs, Signed)}
-        return list({job.key: job for job in jobs if job.part.content not in self.signed}.values())
-
-    def add_signed(self, job: MinHashJob, signed: Signed) -> None:
-        self.signed[job.part.content] = signed
-        self.integrity.trust(signed.files)
-
-    def _in_order_of_precedence(self, parts: Sequence[Loaded]) -> list[int]:
-        """Of copies, one in a source that validates stays."""
-        sources = self.recipe.sources
-        return sorted(
-            range(len(parts)), key=lambda place: sources[parts[place].unit.source].split != "validation"
-        )
-
-    def _split_rules(self, parts: Sequence[Loaded]) -> Iterator[SplitRule]:
-        for (source, _), of_a_file in groupby(parts, lambda one: (one.unit.source, one.unit.files[0].name)):
-            filtered = [self.after_filters(part) for _, part in of_a_file]
-            yield from rules_for(filtered, self.recipe.split, self.recipe.sources[source].split)
-
-    def merge_jobs(self, parts: Sequence[Loaded], answers: Sequence[Answers] = ()) -> list[MergeJob]:
-        """Needs every part filtered and signed."""
-        rules, candidates = list(self._split_rules(parts)), []
-        for place in self._in_order_of_precedence(parts):
-            unit, loaded = parts[place]
-            signed = self.signed.get(self.after_filters(loaded).content)
-            filtered = self.filtered.get(loaded.file.path)
-            candidates.append(
-                Candidate(unit.source, loaded, filtered, signed.file if signed else None, rules[place])
-            )
-        described = [
-            (
-                one.source,
-                one.loaded.content,
-                one.filtered and (one.part.content, one.filtered.verdicts.checksum, one.filtered.reasons),
-                astuple(one.rule),
-            )
-            for one in candidates
-        ]
-        answers = answers if parts else ()
-        rules_for_copies = self.settings.dedup, self.settings.similarity
-        key = digest("merge", FILTER_VERSION, described, rules_for_copies, [one.key for one in answers])
-        self.keys.append(key)
-        self._merge = MergeJob(self.store, key, candidates, self.settings, answers)
-        (self.merged,) = self.integrity.reusable([self._merge.record_name], Merged)
-        return [] if self.merged else [self._merge]
-
-    def add_merged(self, job: MergeJob, merged: Merged) -> None:
-        self.merged = merged
-        self.integrity.trust(merged.files)
-
-    def cleaned(self, parts: Sequence[Loaded]) -> list[Cleaned]:
-        """Of the parts that `merge_jobs` had. A plan runs no job, so for one the merge is done here, unsaved."""
-        assert self._merge
-        candidates = self._merge.candidates
-        if self.merged:
-            drops = self.merged.drops
-        else:
-            drops = [
-                found
-                for found, _ in Verdicts(self.store, candidates, self.settings, self._merge.answers).drops()
-            ]
-        cleaned = {
-            place: Cleaned(parts[place].unit, one.part, one.rule, own_drops)
-            for place, one, own_drops in zip(
-                self._in_order_of_precedence(parts), candidates, drops, strict=True
-            )
-        }
-        return [cleaned[place] for place in range(len(parts))]
+    loaded: Part
+    filtered: Filtered | None
 
     @property
-    def held_out_answers(self) -> frozenset[int]:
-        return frozenset(self.merged.held_out_answers if self.merged else ())
+    def part(self) -> Part:
+        return self.filtered.part if self.filtered else self.loaded
 
-    def unchecked(self, parts: Sequence[Loaded]) -> dict[str, int]:
-        """How many documents each filter had to let through."""
-        counts = Counter[str]()
-        for _, part in parts:
-            counts.update(filtered.unchecked if (filtered := self.filtered.get(part.file.path)) else {})
-        return dict(counts)
+
+def clean_documents(build: Build, documents: Documents, media: Media) -> Kept:
+    recipe = build.recipe
+    index = _index_evaluation(build, documents.files)
+    parts = _filter(build, documents, index)
+    signatures = _minhash(build, parts)
+
+    units, candidates = [], []
+    for part, rule in _with_rules(build, parts, media):
+        if part.part.content not in signatures:  # in a dry run, its signatures are still to be made
+            continue
+        items = media.parts[part.loaded.file.path].items if part.loaded.has_samples else ()
+        units.append(part.unit)
+        candidates.append(
+            Candidate(
+                part.unit.source, part.loaded, part.filtered, signatures[part.part.content], rule, items
+            )
+        )
+
+    # Of copies the first stays, so the sources that are pinned to validation go first.
+    sources = recipe.all_sources
+    order = sorted(range(len(candidates)), key=lambda n: sources[candidates[n].source].split != "validation")
+    merge = MergeJob([candidates[n] for n in order], recipe.clean)
+    merged = build.cache.results([merge])[merge.key]
+    drops = dict(zip(order, merged.drops, strict=True))
+    selections = [
+        Selection(unit, candidate.part, candidate.rule, drops[n], merged.rows.path, candidate.media)
+        for n, (unit, candidate) in enumerate(zip(units, candidates, strict=True))
+    ]
+
+    unchecked = {name: Counter[str]() for name in sources}
+    for part in parts:
+        if part.filtered:
+            unchecked[part.unit.source].update(part.filtered.unchecked)
+    if not build.dry_run:
+        check_conditions_tested(recipe.clean, [part.filtered for part in parts if part.filtered])
+        check_sources_survive(recipe, selections)
+    return Kept(documents, media, selections, merged.examples, unchecked, index.too_short if index else 0)
+
+
+def _index_evaluation(build: Build, files: Files) -> Index | None:
+    if not (settings := build.recipe.clean.decontaminate):
+        return None
+    checksums = [fingerprint.checksum for fingerprint in files.fingerprints[EVALUATION].values()]
+    job = IndexJob(files.listings[EVALUATION].files, checksums, settings)
+    return build.cache.results([job])[job.key]
+
+
+def _filter(build: Build, documents: Documents, index: Index | None) -> list[_FilteredPart]:
+    """Filter each part as its source asks. A dry run leaves out the parts that have yet to be filtered."""
+    clean, sources = build.recipe.clean, build.recipe.all_sources
+    code = {filter.function: user_code.find_code(filter) for filter in clean.filters if filter.function}
+    no_filters = CleanSettings()
+
+    def job_for(unit: Unit, part: Part) -> FilterJob | None:
+        source = sources[unit.source]
+        settings = clean if source.filters else no_filters
+        # Many samples may ask one question, so they are checked for leaks only along with the filters.
+        checks_leaks = source.split != "validation" and (source.filters or not part.has_samples)
+        leak_index = index if checks_leaks else None
+        return (
+            FilterJob(unit, part, settings, code, leak_index) if settings.has_filters or leak_index else None
+        )
+
+    parts = [(unit, part, job_for(unit, part)) for unit, loaded in documents.units for part in loaded.parts]
+    results = build.cache.results([job for _, _, job in parts if job])
+    return [
+        _FilteredPart(unit, part, results[job.key] if job else None)
+        for unit, part, job in parts
+        if not job or job.key in results
+    ]
+
+
+def _minhash(build: Build, parts: Sequence[_FilteredPart]) -> dict[str, StoredFile | None]:
+    """Return the signatures of each part by its content, or None for a part that needs none."""
+    signatures: dict[str, StoredFile | None] = {}
+    jobs = []
+    for part in parts:
+        if build.recipe.clean.dedup == "near" and not part.part.has_samples:
+            jobs.append(MinHashJob(part.unit, part.part))
+        else:
+            signatures[part.part.content] = None
+    results = build.cache.results(jobs)
+    return signatures | {job.part.content: results[job.key].file for job in jobs if job.key in results}
+
+
+def _with_rules(
+    build: Build, parts: Sequence[_FilteredPart], media: Media
+) -> Iterator[tuple[_FilteredPart, SplitRule]]:
+    """Pair each part with its split rule. A tail split looks at all the parts of a file together."""
+    texts = [part for part in parts if part.unit.source in build.recipe.sources]
+    for (source, _), group in groupby(texts, lambda part: (part.unit.source, part.unit.files[0].name)):
+        of_a_file = list(group)
+        rules = rules_for(
+            [part.part for part in of_a_file], build.recipe.split, build.recipe.sources[source].split
+        )
+        yield from zip(of_a_file, rules, strict=True)
+    for part in parts:
+        if part_media := media.parts.get(part.loaded.file.path):
+            yield part, part_media.rule

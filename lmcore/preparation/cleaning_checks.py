@@ -1,29 +1,33 @@
-"""Refusing the ways in which cleaning does not do what was meant, and the counts would not say so."""
+"""Refusing a build in which cleaning plainly did not do what was meant, such as one that empties a source."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from lmcore.base.errors import InputError
-from lmcore.cleaning.parts import Filtered
+from lmcore.cleaning.filtering import Filtered
+from lmcore.cleaning.selection import Selection
 from lmcore.cleaning.settings import CleanSettings
-from lmcore.preparation.cleaning import Cleaned
 from lmcore.recipe import Recipe
+from lmcore.vision.settings import VISION
 
 ENOUGH_TO_JUDGE = 20  # documents
 SURELY_ANOTHER_LANGUAGE = 0.9  # the share of those judged that lack English stop words
 
 
-def check_outcome(recipe: Recipe, cleaned: Sequence[Cleaned], filtered: Iterable[Filtered]) -> None:
+def check_sources_survive(recipe: Recipe, selections: Iterable[Selection]) -> None:
     dropped: dict[str, Counter[str]] = {}
     kept = Counter[str]()
-    for unit, part, _, drops in cleaned:
-        dropped.setdefault(unit.source, Counter()).update(drops.counts)
-        kept[unit.source] += part.rows - sum(drops.counts.values())
+    for selection in selections:
+        dropped.setdefault(selection.source, Counter()).update(selection.drops.counts)
+        kept[selection.source] += selection.rows
+    if recipe.vision and VISION in dropped and not kept[VISION]:
+        raise InputError(
+            f"vision.path gives no usable sample: all were dropped ({_reasons(dropped[VISION])})."
+        )
     for source, counts in dropped.items():
         _check_source_survives(recipe, source, kept[source], counts)
-    _check_conditions_tested(recipe.clean, filtered)
-    if recipe.sources and not kept.total():
-        why = _reasons(sum(dropped.values(), Counter()))
+    if recipe.sources and not any(kept[source] for source in recipe.sources):
+        why = _reasons(sum((dropped.get(source, Counter()) for source in recipe.sources), Counter()))
         raise InputError(
             f"No document is left: {f'all were dropped ({why})' if why else 'the files are empty'}."
         )
@@ -34,7 +38,7 @@ def _reasons(dropped: Counter[str]) -> str:
 
 
 def _check_source_survives(recipe: Recipe, source: str, kept: int, dropped: Counter[str]) -> None:
-    settings, foreign = recipe.sources[source], dropped["gopher_stop_words"]
+    settings, foreign = recipe.all_sources[source], dropped["gopher_stop_words"]
     by_rules = sum(count for reason, count in dropped.items() if reason.startswith(("gopher_", "c4_")))
     relied_on = (settings.weight or settings.split == "validation") and dropped.total() > dropped["empty"]
     if not kept and not foreign and (relied_on or by_rules >= ENOUGH_TO_JUDGE):
@@ -49,14 +53,14 @@ def _check_source_survives(recipe: Recipe, source: str, kept: int, dropped: Coun
         )
 
 
-def _check_conditions_tested(settings: CleanSettings, filtered: Iterable[Filtered]) -> None:
+def check_conditions_tested(settings: CleanSettings, filtered: Iterable[Filtered]) -> None:
     tested, unchecked = Counter[str](), Counter[str]()
     for part in filtered:
         tested.update(part.tested)
         unchecked.update(part.unchecked)
-    for one in settings.filters:
-        if one.condition and not tested[one.where or ""] and unchecked[f"{one.where}, with no such value"]:
+    for filter in settings.filters:
+        if filter.condition and not tested[filter.name] and unchecked[f"{filter.name}, with no such value"]:
             raise InputError(
-                f"clean.filters: no document has a value in {one.condition['field']!r} that `{one.where}` can "
+                f"clean.filters: no document has a value in {filter.condition['field']!r} that `{filter.name}` can "
                 "be tested on. Check the field's name and type; a nested one is written as metadata.language."
             )

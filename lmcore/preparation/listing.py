@@ -15,7 +15,7 @@ from lmcore.sources.readers.records import Request
 
 
 def list_input(recipe: Recipe, key: str) -> Listing:
-    """`key` is one of `recipe.inputs`."""
+    """List the files of one of `recipe.inputs`."""
     settings = recipe.inputs[key]
     try:
         never, base = [recipe.output, str(recipe.file)], str(recipe.file.parent)
@@ -41,13 +41,13 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
     taken: dict[object, dict[str, str]] = {}  # by what is read from them
     for name in sorted(listings, key=precedence):
         source = recipe.sources[name]
-        place = source.records or source.text[0].rpartition(".")[0]
+        record_path = source.records or source.text[0].rpartition(".")[0]
         same_fields = taken.setdefault((tuple(map(fold, source.text)), source.records), {})
         listing = without(listings[name], same_fields)
         listing = without(listing, _plain_text(listing, recipe.request_for(name), taken.values()))
-        for other_place, files in held_out.items():
+        for other_record_path, files in held_out.items():
             # One JSON file may have its training records under one key, and its held-out ones under another.
-            other_records = place and other_place and place != other_place
+            other_records = record_path and other_record_path and record_path != other_record_path
             if source.split != "validation" and not other_records:
                 listing = without(listing, files)
         if source.weight and not listing.files:
@@ -58,7 +58,7 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
         for identity, file in zip(listing.identities, listing.files, strict=True):
             same_fields[identity] = file.location
             if source.split == "validation":
-                held_out.setdefault(place, {})[identity] = file.location
+                held_out.setdefault(record_path, {})[identity] = file.location
         listings[name] = listing
 
     # What one source excludes and another reads is not passed over.

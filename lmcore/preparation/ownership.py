@@ -7,12 +7,12 @@ from pydantic import ValidationError
 from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.hashing import digest
 from lmcore.base.redaction import public_url
+from lmcore.base.urls import is_url
 from lmcore.dataset.manifest import Manifest
 from lmcore.recipe import Recipe
 from lmcore.sources.files import as_utf8_name
+from lmcore.storage.layout import OWNER
 from lmcore.storage.store import Store, Stored
-
-OWNER = "owner.json"
 
 
 class Owner(Stored):
@@ -33,7 +33,7 @@ def check_owner(store: Store, recipe: Recipe, current: Manifest | None) -> None:
         return
     except ValidationError:
         raise InputError(
-            f"{store.path(OWNER)} is damaged, so whose output this is is unknown. {way_out}"
+            f"{store.path(OWNER)} is damaged, so the output's recipe is unknown. {way_out}"
         ) from None
     now = _as_owner(store, recipe)
     same_file = owner.recipe == now.recipe or owner.from_output == now.from_output
@@ -45,12 +45,12 @@ def check_owner(store: Store, recipe: Recipe, current: Manifest | None) -> None:
 
 
 def _check_by_names(store: Store, recipe: Recipe, current: Manifest) -> None:
-    """Release 0.1.0 recorded no owner, so the names of the sources are all there is to go by."""
+    """Check an output of release 0.1.0, which recorded no owner, by the names of its sources."""
     if current.sources.keys().isdisjoint(recipe.sources) and not (current.vision and recipe.vision):
         raise InputError(
             f"{store.root} holds a dataset of other sources ({quoted_names(current.sources or ['vision'])}), which "
-            "would be lost. Give this recipe an `output` of its own. If you renamed the sources, prepare once with their "
-            "old names."
+            "would be lost. Give this recipe an `output` of its own. If you renamed the sources, prepare once with "
+            "their old names."
         )
 
 
@@ -59,21 +59,20 @@ def take_ownership(store: Store, recipe: Recipe) -> None:
 
 
 def _as_owner(store: Store, recipe: Recipe) -> Owner:
-    def inputs(start: str) -> str:
+    def hash_inputs(start: str) -> str:
         described = {}
-        for key, given in recipe.inputs.items():
+        for key, settings in recipe.inputs.items():
             paths = [
-                public_url(path) if "://" in path else os.path.relpath(path, start) for path in given.path
+                public_url(path) if is_url(path) else os.path.relpath(path, start) for path in settings.path
             ]
-            described[key] = [paths, given.model_dump(include={"exclude", "records", "text"})]
+            described[key] = [paths, settings.model_dump(include={"exclude", "records", "text"})]
         described.pop("clean.decontaminate", None)
         return digest(described)
 
     file = as_utf8_name(os.path.realpath(recipe.file))
-    from_output = os.path.relpath(file, os.path.realpath(store.root)) if store.is_local else file
     return Owner(
         recipe=file,
-        from_output=as_utf8_name(from_output),
-        inputs=inputs("/"),
-        inputs_as_written=inputs(str(recipe.file.parent)),
+        from_output=as_utf8_name(store.relative_path(file)),
+        inputs=hash_inputs("/"),
+        inputs_as_written=hash_inputs(str(recipe.file.parent)),
     )

@@ -1,106 +1,90 @@
-"""Removing old versions and unused cache. Only names that lmcore gives are ever removed."""
+"""Removing old versions and unused cache. Only files with the names that lmcore gives are ever removed."""
 
-import os
-import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from lmcore.base.errors import DamagedError
 from lmcore.dataset.manifest import read_manifest
-from lmcore.dataset.versions import CURRENT, VERSION_NAME, current_id, history, pins, write_history
+from lmcore.dataset.versions import current_id, history, pins, write_history
 from lmcore.runs.run import all_runs
-from lmcore.storage.store import SCRATCH, Store, Stored
-
-VERSION_FILE = re.compile(
-    r"manifest\.json|(bad_records|dropped)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
-    r"|(tokens|vision)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
-)
-RESULT_FOLDERS = ("documents", "clean", "tokens", "samples", "media", "vision")
-CACHE_FOLDERS = (*RESULT_FOLDERS, "vocab", "builds")
-CACHE_FILE = re.compile(
-    r"(?P<key>[0-9a-f]{32}|[0-9a-f]{16})((-(\d+|train|validation|bad))?\.(json|jsonl|parquet|pack|npy)"
-    r"|/(tokenizer\.json|tokenizer_config\.json|vocab\.txt))"
-)
+from lmcore.storage import layout
+from lmcore.storage.store import Store, Stored
 
 
-class Uses(Stored):
+class UsedKeys(Stored):
     """The keys in the cache that a version was built from. Losing this record costs only time."""
 
     keys: list[str]
 
 
-def uses_name(version: str) -> str:
-    return f"cache/builds/{version}.json"
-
-
-@dataclass
+@dataclass(frozen=True)
 class Garbage:
-    versions: list[str] = field(default_factory=list)
-    kept: dict[str, str] = field(default_factory=dict)  # version: why
-    files: list[str] = field(default_factory=list)
+    versions: list[str]
+    kept: dict[str, str]  # version: why it stays
+    files: list[str]
 
 
 def find_garbage(store: Store, keep: int) -> Garbage:
-    """`keep` counts the newest versions, the current one included. Hold the dataset's lock for this.
+    """List what can be removed if the `keep` newest versions stay. The caller must hold the dataset's lock.
 
     Raises DamagedError if a record that says what is needed cannot be read.
     """
-    garbage = Garbage()
-    reasons = garbage.kept
-    current = current_id(store)
-    if current is None and store.exists(f"{CURRENT}/manifest.json"):
-        raise DamagedError(
-            f"{store.path(CURRENT)}/manifest.json is damaged. `lmcore prepare` writes it again."
-        )
-    recent = dict.fromkeys(filter(None, [current, *history(store)]))
-    reasons |= dict.fromkeys(list(recent)[:keep], "recent")
-    runs = all_runs(store)
-    reasons |= {run.record.dataset: f"run {run.record.id} needs it" for run in runs if run.needs_its_dataset}
-    reasons |= dict.fromkeys(pins(store), "pinned")
-    if current:
-        reasons[current] = "current"
-
-    for version in filter(VERSION_NAME.fullmatch, store.names("versions")):
-        if version not in reasons:
+    kept = _versions_to_keep(store, keep)
+    old_versions, files = [], []
+    for id in filter(layout.VERSION_ID.fullmatch, store.names(layout.VERSIONS)):
+        folder = layout.version(id)
+        if id not in kept and (names := list(filter(layout.VERSION_FILE.fullmatch, store.walk(folder)))):
+            old_versions.append(id)
             # The manifest goes first, so that a half-removed version cannot be opened.
-            names = sorted(
-                filter(VERSION_FILE.fullmatch, store.walk(f"versions/{version}")), key="manifest.json".__ne__
+            files += sorted(
+                (f"{folder}/{name}" for name in names), key=lambda name: name != layout.manifest(folder)
             )
-            garbage.versions += [version] * bool(names)
-            garbage.files += [f"versions/{version}/{name}" for name in names]
 
-    used = {*reasons, *_keys_of_shards(store, reasons)}
-    for version in reasons:
-        used.update(uses.keys if (uses := store.load_record(uses_name(version), Uses)) else ())
-    for folder in CACHE_FOLDERS:
-        matches = filter(None, map(CACHE_FILE.fullmatch, store.walk(f"cache/{folder}")))
-        garbage.files += [f"cache/{folder}/{match[0]}" for match in matches if match["key"] not in used]
-    garbage.files += [
-        f"{SCRATCH}/{name}" for name in store.names(SCRATCH) if re.fullmatch("[0-9a-f]{32}", name)
-    ]
-    return garbage
+    used = {*kept, *_keys_of_shards(store, kept)}
+    for id in kept:
+        if record := store.load_record(layout.keys_used_by(id), UsedKeys):
+            used.update(record.keys)
+    for folder in store.cache_folders():
+        matches = (layout.CACHE_FILE.fullmatch(f"{folder}/{name}") for name in store.walk(folder))
+        files += [match[0] for match in matches if match and match["key"] not in used]
+    unfinished = filter(layout.SCRATCH_NAME.fullmatch, store.names(layout.SCRATCH))
+    return Garbage(old_versions, kept, files + [f"{layout.SCRATCH}/{name}" for name in unfinished])
 
 
-def _keys_of_shards(store: Store, versions: Iterable[str]) -> Iterator[str]:
-    """In a bucket, a version's shards lie in the cache. In a folder, it has links of its own to them."""
-    if store.is_local:
+def _versions_to_keep(store: Store, keep: int) -> dict[str, str]:
+    current = current_id(store)
+    if current is None and store.exists(layout.manifest()):
+        raise DamagedError(f"{store.path(layout.manifest())} is damaged. `lmcore prepare` writes it again.")
+    recent = list(dict.fromkeys(filter(None, [current, *history(store)])))
+    kept = dict.fromkeys(recent[:keep], "recent")
+    kept |= {
+        run.record.dataset: f"run {run.record.id} needs it"
+        for run in all_runs(store)
+        if run.needs_its_dataset
+    }
+    kept |= dict.fromkeys(pins(store), "pinned")
+    if current:
+        kept[current] = "current"
+    return kept
+
+
+def _keys_of_shards(store: Store, ids: Iterable[str]) -> Iterator[str]:
+    """Yield the keys of the cached files that these versions point to, where they cannot link to them."""
+    if store.has_links:
         return
-    for version in versions:
-        folder = f"versions/{version}"
+    for folder in map(layout.version, ids):
         try:
             locations = read_manifest(store, folder).locations.values()
         except (FileNotFoundError, DamagedError):
             if not store.exists(folder):
                 continue
             raise DamagedError(
-                f"{store.path(folder)}/manifest.json is damaged or missing, so that version's shards cannot be "
+                f"{store.path(layout.manifest(folder))} is damaged or missing, so that version's shards cannot be "
                 "told from unused ones. Restore it, or delete its folder to give the version up."
             ) from None
-        yield from (
-            match["key"] for name in locations if (match := CACHE_FILE.fullmatch(os.path.basename(name)))
-        )
+        yield from (match["key"] for name in locations if (match := layout.CACHE_FILE.fullmatch(name)))
 
 
 def remove(store: Store, garbage: Garbage) -> None:
     store.remove_files(garbage.files)  # first, because writing the history needs space
-    write_history(store, [version for version in history(store) if version in garbage.kept])
+    write_history(store, [id for id in history(store) if id in garbage.kept])

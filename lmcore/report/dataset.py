@@ -1,45 +1,58 @@
-"""The report's sections about a version that has just been published."""
+"""The stage that writes the report's sections about a version that has just been published."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice, zip_longest
-from typing import Any
 
 import numpy as np
 
 from lmcore.cleaning.selection import Selection
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import drop_reasons, dropped_examples
-from lmcore.dataset.manifest import Counts, Manifest, health_of
+from lmcore.dataset.manifest import Manifest, health_of
 from lmcore.dataset.samples import SampleReader
-from lmcore.documents.loading import read_part
+from lmcore.documents.parts import read_part, start_of
 from lmcore.preparation.build import Build
+from lmcore.preparation.cleaning import Kept
+from lmcore.preparation.publishing import Published
+from lmcore.report.contact_sheet import contact_sheet
 from lmcore.report.page import update_page
-from lmcore.report.samples import contact_sheet
-from lmcore.report.sections import Section, picture, table
+from lmcore.report.sections import Section, picture, table, take_in_turn
+from lmcore.sources.settings import SPLITS
+from lmcore.storage.jobs import Job
 from lmcore.storage.store import Store
 
-SAMPLE_DOCUMENTS, SAMPLE_CHARS, SAMPLE_PICTURES, BAR_WIDTH, DROPPED_EXAMPLES = 8, 300, 12, 30, 3
+SAMPLE_DOCUMENTS = 8
+SAMPLE_CHARS = 300
+SAMPLE_PICTURES = 12
+DROPPED_EXAMPLES = 3  # for each reason
+BAR_WIDTH = 30
+
+
+def report_dataset(build: Build, kept: Kept, dataset: Published) -> list[Section]:
+    """Write the dataset's part of report.html, and return its sections."""
+    changes = table("changes", "What changed since the last version", _changes(build.previous, dataset))
+    texts = [selection for selection in kept.selections if not selection.part.has_samples]
+    firsts = [next(group) for _, group in groupby(texts, lambda selection: selection.source)]
+    return build.cache.run([ReportJob(build.recipe.file.stem, changes, firsts[:SAMPLE_DOCUMENTS])])[0]
 
 
 @dataclass(frozen=True)
-class ReportJob:
-    store: Store
+class ReportJob(Job[list[Section]]):
+    name = "report"
+
     title: str
     changes: Section
-    firsts: list[Selection]  # of each source
-    size, label = 0, ""
+    firsts: Sequence[Selection]  # of each source
+
+    def run(self, store: Store) -> list[Section]:
+        sections = _sections(store, self)
+        update_page(store, self.title, "dataset", sections)
+        return sections
 
 
-def report_job(build: Build, summary: dict[str, Any]) -> ReportJob:
-    changes = _changes(build.previous, Dataset.open(build.recipe.output).manifest, summary)
-    firsts = [next(parts) for _, parts in groupby(build.text.selections, lambda selection: selection.source)]
-    section = table("changes", "What changed since the last version", changes)
-    return ReportJob(build.store, build.recipe.file.stem, section, firsts[:SAMPLE_DOCUMENTS])
-
-
-def write_report(job: ReportJob) -> list[Section]:
-    dataset = Dataset.open(job.store.root)
+def _sections(store: Store, job: ReportJob) -> list[Section]:
+    dataset = Dataset.open(store.root)
     manifest = dataset.manifest
     sections = [
         table("documents", "Documents by source", _counts(manifest)),
@@ -48,70 +61,48 @@ def write_report(job: ReportJob) -> list[Section]:
     ]
     if manifest.tokens:
         sections.append(table("lengths", "Document lengths", _lengths(manifest)))
-        sections.append(table("samples", "Sample documents", _samples(job.store, job.firsts)))
+        sections.append(table("samples", "Sample documents", _samples(store, job.firsts)))
     if dropped := list(_dropped(dataset)):
         sections.append(table("dropped", "Examples of what was dropped", dropped))
     if manifest.vision:
         reader = SampleReader(dataset.store, manifest, None, seed=0)
         samples = [reader.sample(number) for number in range(min(SAMPLE_PICTURES, len(reader)))]
         sections.append(picture("contact-sheet", "What the model sees", contact_sheet(samples)))
-    update_page(job.store, job.title, "dataset", sections)
     return sections
 
 
 def _counts(manifest: Manifest) -> Iterator[dict[str, object]]:
-    counted: list[tuple[str, Counts, list[Any]]] = [
-        (name, counts, manifest.token_files(source=name)) for name, counts in manifest.sources.items()
-    ]
-    for name, counts, files in counted + (
-        [("vision", manifest.vision, manifest.samples)] if manifest.vision else []
-    ):
-        yield {
-            "source": name,
-            "read": counts.read,
-            "kept": counts.kept,
-            "dropped": ", ".join(f"{count:,} {reason}" for reason, count in counts.dropped.items()) or "0",
-            **{
-                f"{side} tokens": sum(f.tokens for f in files if f.split == side)
-                for side in ("train", "validation")
-            },
+    for name, counts, files in manifest.by_source():
+        dropped = ", ".join(f"{count:,} {reason}" for reason, count in counts.dropped.items()) or "0"
+        tokens = {
+            f"{split} tokens": sum(file.tokens for file in files if file.split == split) for split in SPLITS
         }
+        yield {"source": name, "read": counts.read, "kept": counts.kept, "dropped": dropped, **tokens}
 
 
 def _dropped(dataset: Dataset) -> Iterator[dict[str, object]]:
-    def place(entry: dict[str, Any]) -> str:
-        return f"{entry['source']}: {entry['path']}, line {entry['line']}"
-
     for reason in drop_reasons(dataset):
-        for entry in islice(dropped_examples(dataset, reason), DROPPED_EXAMPLES):
-            kept = entry.get("kept")
+        for example in islice(dropped_examples(dataset, reason), DROPPED_EXAMPLES):
             yield {
                 "reason": reason,
-                "from": place(entry),
-                "text": entry["text"][:SAMPLE_CHARS],
-                "the copy that stayed": kept and place(kept),
+                "from": example.origin,
+                "text": example.text[:SAMPLE_CHARS],
+                "the copy that stayed": example.kept.origin if example.kept else None,
             }
 
 
-def _changes(before: Manifest | None, now: Manifest, summary: dict[str, Any]) -> Iterator[dict[str, object]]:
-    def row(what: str, change: str) -> dict[str, object]:
-        return {"what": what, "change": change}
-
-    yield row(
-        "version",
-        f"{now.id}, "
-        + ("the first" if not before else "unchanged" if before.id == now.id else f"after {before.id}"),
-    )
-    yield row("files", "{processed:,} processed, {reused:,} reused".format(**summary["files"]))
-    if before and before.id != now.id:
+def _changes(before: Manifest | None, now: Published) -> Iterator[dict[str, object]]:
+    succession = f"after {before.id}" if before else "the first"
+    yield {"what": "version", "change": f"{now.id}, {succession if now.changed else 'unchanged'}"}
+    yield {"what": "files", "change": f"{now.files.processed:,} processed, {now.files.reused:,} reused"}
+    if before and now.changed:
         for name in dict.fromkeys([*now.sources, *before.sources]):
-            old, new = (
-                manifest.sources[name].kept if name in manifest.sources else 0 for manifest in (before, now)
-            )
-            tokens = now.token_count(source=name) - before.token_count(source=name)
-            yield row(name, f"{new - old:+,} documents, {tokens:+,} tokens")
-    for change in summary["changes"]:
-        yield row(change["what"], f"{change['change']} {change['detail']}".strip())
+            old, new = before.sources.get(name), now.sources.get(name)
+            documents = (new.kept if new else 0) - (old.kept if old else 0)
+            tokens = (sum(new.tokens.values()) if new else 0) - before.token_count(source=name)
+            yield {"what": name, "change": f"{documents:+,} documents, {tokens:+,} tokens"}
+    for change in now.changes:
+        yield {"what": change.what, "change": f"{change.change} {change.detail}".strip()}
 
 
 def _vocabulary(manifest: Manifest) -> Iterator[dict[str, object]]:
@@ -125,8 +116,8 @@ def _vocabulary(manifest: Manifest) -> Iterator[dict[str, object]]:
             yield {
                 "text": measured,
                 "vocabulary": f"{manifest.vocabulary.size:,} ({manifest.vocabulary.type})",
-                "bytes a token": health and health.bytes_per_token,
-                "byte fallback": health and f"{health.byte_fallback_share:.2%}",
+                "bytes a token": health.bytes_per_token if health else None,
+                "byte fallback": f"{health.byte_fallback_share:.2%}" if health else None,
             }
 
 
@@ -137,17 +128,13 @@ def _lengths(manifest: Manifest) -> Iterator[dict[str, object]]:
         yield {"tokens": f"{1 << power:,} to {(2 << power) - 1:,}", "documents": counts[power], "share": bar}
 
 
-def _samples(store: Store, firsts: list[Selection]) -> Iterator[dict[str, object]]:
-    """From the cache of documents, so that a run with nothing to do need not load the tokenizer."""
+def _samples(store: Store, firsts: Sequence[Selection]) -> list[dict[str, object]]:
+    """Return a few documents of each source. They come from the cache, which saves loading the tokenizer."""
 
-    def first_of(selection: Selection) -> Iterator[dict[str, object]]:
+    def documents_of(selection: Selection) -> Iterator[dict[str, object]]:
         batch = next(read_part(store, selection.part))
-        for row in np.flatnonzero(selection.kept(store)[: len(batch)]):
-            start = (
-                batch["text"][int(row)].as_buffer()[: 4 * SAMPLE_CHARS].to_pybytes().decode(errors="ignore")
-            )
-            place = f"{selection.source}: {batch['path'][int(row)]}, line {batch['line'][int(row)]}"
-            yield {"from": place, "text": start[:SAMPLE_CHARS]}
+        for row in np.flatnonzero(selection.is_kept(store)[: len(batch)])[:SAMPLE_DOCUMENTS].tolist():
+            origin = f"{selection.source}: {batch['path'][row]}, line {batch['line'][row]}"
+            yield {"from": origin, "text": start_of(batch["text"][row], SAMPLE_CHARS)}
 
-    in_turn = zip_longest(*map(first_of, firsts))
-    return islice((row for rows in in_turn for row in rows if row), SAMPLE_DOCUMENTS)
+    return take_in_turn(map(documents_of, firsts), SAMPLE_DOCUMENTS)

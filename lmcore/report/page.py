@@ -4,6 +4,7 @@ from datetime import datetime
 from html import escape
 
 from lmcore.report.sections import Section
+from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored
 
 STYLE = """
@@ -22,15 +23,15 @@ class _Part(Stored):
 
 def update_page(store: Store, title: str, part: str, sections: list[Section]) -> None:
     """Replace one of PARTS. `prepare` and `train` may be separate commands, so the other is remembered."""
-    store.save_record(f"cache/report-{part}.json", _Part(sections=sections), scratch=".locks")
-    parts = [store.load_record(f"cache/report-{name}.json", _Part) for name in PARTS]
-    body = "".join(_html(section) for found in parts if found for section in found.sections)
+    store.save_record(layout.report_part(part), _Part(sections=sections), scratch=layout.LOCKS)
+    parts = [store.load_record(layout.report_part(name), _Part) for name in PARTS]
+    body = "".join(_html(section) for saved in parts if saved for section in saved.sections)
     page = (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{escape(title)}</title>\n'
         f'<meta http-equiv="Content-Security-Policy" content="{POLICY}"><style>{STYLE}</style>\n'
         f"<h1>{escape(title)}</h1><p>{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}</p>\n{body}</html>\n"
     )
-    store.write("report.html", page.encode(errors="backslashreplace"), scratch=".locks")
+    store.write(layout.REPORT, page.encode(errors="backslashreplace"), scratch=layout.LOCKS)
 
 
 def _html(section: Section) -> str:

@@ -2,10 +2,14 @@
 
 import base64
 from collections.abc import Iterable, Mapping
+from itertools import islice, zip_longest
+from typing import TypeVar
 
 from lmcore.base.redaction import hide, secrets
 from lmcore.base.terminal import one_line
 from lmcore.storage.store import Stored
+
+T = TypeVar("T")
 
 
 class Section(Stored):
@@ -30,3 +34,8 @@ def table(key: str, title: str, rows: Iterable[Mapping[str, object]]) -> Section
 
 def picture(key: str, title: str, png: bytes) -> Section:
     return Section(key=key, title=title, image=f"data:image/png;base64,{base64.b64encode(png).decode()}")
+
+
+def take_in_turn(streams: Iterable[Iterable[T]], count: int) -> list[T]:
+    """Return `count` items, taking one from each stream in turn."""
+    return list(islice((item for items in zip_longest(*streams) for item in items if item), count))

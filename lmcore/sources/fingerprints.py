@@ -1,9 +1,9 @@
 """The content hashes of input files, remembered so that an unchanged file is not read."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import IO
+from typing import IO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -11,27 +11,40 @@ import xxhash
 
 from lmcore.base.errors import is_decoding_error
 from lmcore.base.hashing import digest
+from lmcore.base.urls import is_url
 from lmcore.sources.files import READ_WHOLE_BYTES, InputFile, one_thread_for_tiny_files
 from lmcore.sources.readers import fault, file_format
 from lmcore.sources.readers.records import Request, Span
 from lmcore.sources.readers.streams import count_lines, read_chunks
+from lmcore.storage.cache import JobCache
 from lmcore.storage.integrity import CLOCK_TICK_SECONDS
+from lmcore.storage.jobs import Job
 from lmcore.storage.remote import UNRELIABLE
 from lmcore.storage.store import Store, Stored
 
-REMEMBERED = "cache/fingerprints.json"
 SPAN_BYTES = 32 << 20
 JOB_BYTES, JOB_FILES = 128 << 20, 10_000
 
-# A file's checksum, and for one that can be read in parts, each part with its own.
-Fingerprint = tuple[str, tuple[tuple[Span, str], ...]]
+
+class Fingerprint(NamedTuple):
+    checksum: str
+    spans: tuple[
+        tuple[Span, str], ...
+    ] = ()  # of a large file that can be read in pieces, each with its checksum
+
+
+class FileGroup(NamedTuple):
+    files: Sequence[InputFile]
+    request: Request | None = None  # how they are read, if they may be read in spans
 
 
 @dataclass(frozen=True)
-class FingerprintJob:
-    source: str
+class FingerprintJob(Job[list[Fingerprint]]):
+    name = "check files"
+
+    group: str
     files: Sequence[InputFile]
-    request: Request | None  # None for files that are never read in parts
+    request: Request | None
 
     @property
     def size(self) -> int:
@@ -39,17 +52,60 @@ class FingerprintJob:
 
     @property
     def label(self) -> str:
-        return name_files(self.source, self.files)
+        return files_label(self.group.lstrip("\0"), self.files)
+
+    def run(self, store: Store) -> list[Fingerprint]:
+        _wait_until_edits_would_show(self.files)
+        with one_thread_for_tiny_files(self.files):
+            return [_checked_fingerprint(file, self.request) for file in self.files]
+
+    def preview(self, store: Store) -> list[Fingerprint]:
+        return self.run(store)
 
 
-def name_files(source: str, files: Sequence[InputFile]) -> str:
+class _Remembered(Stored):
+    groups: dict[str, dict[str, tuple[str, Fingerprint]]]  # group: file name: stamp, fingerprint
+
+
+def fingerprint(
+    cache: JobCache, record: str, groups: Mapping[str, FileGroup]
+) -> dict[str, dict[str, Fingerprint]]:
+    """Return each file's fingerprint, by group and name. Files that are as `record` remembers are not read."""
+    remembered = cache.store.load_record(record, _Remembered)
+    earlier = remembered.groups if remembered else {}
+    current: dict[str, dict[str, tuple[str, Fingerprint]]] = {group: {} for group in groups}
+    jobs = []
+    for group, (files, request) in groups.items():
+        changed = []
+        for file in files:
+            known = earlier.get(group, {}).get(file.name)
+            if known and not file.stamp.endswith(UNRELIABLE) and known[0] == _stamp(file, request):
+                current[group][file.name] = known
+            else:
+                changed.append(file)
+        jobs += [FingerprintJob(group, batch, request) for batch in _batches(changed)]
+    for job, fingerprints in zip(jobs, cache.run(jobs), strict=True):
+        for file, result in zip(job.files, fingerprints, strict=True):
+            current[job.group][file.name] = (_stamp(file, job.request), result)
+    if current != earlier and not cache.executor.dry_run:
+        cache.store.save_record(record, _Remembered.model_construct(groups=current))
+    return {group: {name: entry[1] for name, entry in entries.items()} for group, entries in current.items()}
+
+
+def files_label(source: str, files: Sequence[InputFile]) -> str:
     return f"{source}: {files[0].name}" + (f" and {len(files) - 1:,} more" if len(files) > 1 else "")
 
 
-def fingerprint_files(job: FingerprintJob) -> list[Fingerprint]:
-    _wait_until_edits_would_show(job.files)
-    with one_thread_for_tiny_files(job.files):
-        return [_checked_fingerprint(file, job.request) for file in job.files]
+def _batches(files: Sequence[InputFile]) -> list[list[InputFile]]:
+    batches: list[list[InputFile]] = []
+    size = 0
+    for file in files:
+        if not batches or size + file.size > JOB_BYTES or len(batches[-1]) == JOB_FILES:
+            batches.append([])
+            size = 0
+        batches[-1].append(file)
+        size += file.size
+    return batches
 
 
 def _checked_fingerprint(file: InputFile, request: Request | None) -> Fingerprint:
@@ -62,8 +118,8 @@ def _checked_fingerprint(file: InputFile, request: Request | None) -> Fingerprin
 
 
 def _wait_until_edits_would_show(files: Sequence[InputFile]) -> None:
-    """An edit in the same clock tick as the last one leaves the stamp as it is, so let that tick pass."""
-    ctimes = [int(file.stamp.rpartition(":")[2]) for file in files if "://" not in file.location]
+    """Wait out the clock tick of the latest edit, since another edit within it would leave the stamp as it is."""
+    ctimes = [int(file.stamp.rpartition(":")[2]) for file in files if not is_url(file.location)]
     if ctimes:
         tick = 2 if max(ctimes) % 10**9 == 0 else CLOCK_TICK_SECONDS  # some file systems count whole seconds
         time.sleep(min(tick, max(0, max(ctimes) / 1e9 + tick - time.time())))
@@ -73,21 +129,21 @@ def _fingerprint(file: InputFile, request: Request | None) -> Fingerprint:
     format, compressed = "", False
     if request and file.size > SPAN_BYTES and file.can_seek:
         format, compressed = file_format(file, request)
-    if not format and file.size <= READ_WHOLE_BYTES and "://" not in file.location:
-        return xxhash.xxh3_128_hexdigest(file.read()), ()
+    if not format and file.size <= READ_WHOLE_BYTES and not is_url(file.location):
+        return Fingerprint(xxhash.xxh3_128_hexdigest(file.read()))
     with file.open() as stream:
         if request and format == "jsonl" and not compressed:
-            two_byte = stream.read(2) in (b"\xff\xfe", b"\xfe\xff")
+            is_utf16 = stream.read(2) in (b"\xff\xfe", b"\xfe\xff")
             stream.seek(0)
-            if request.encoding == "utf-8" and not two_byte:
+            if request.encoding == "utf-8" and not is_utf16:
                 spans = tuple(_line_spans(stream))
-                return digest(spans), spans
+                return Fingerprint(digest(spans), spans)
         hasher = xxhash.xxh3_128()
         for chunk in read_chunks(stream):
             hasher.update(chunk)
         checksum = hasher.hexdigest()
         groups = _row_group_spans(stream) if format == "parquet" and not compressed else ()
-        return checksum, tuple((span, checksum) for span in groups)
+        return Fingerprint(checksum, tuple((span, checksum) for span in groups))
 
 
 def _line_spans(stream: IO[bytes]) -> Iterator[tuple[Span, str]]:
@@ -124,48 +180,6 @@ def _row_group_spans(stream: IO[bytes]) -> Iterator[Span]:
         if size >= SPAN_BYTES or index == metadata.num_row_groups - 1:
             yield Span("parquet", start, index + 1, first_row)
             start, size, first_row = index + 1, 0, row
-
-
-class _Remembered(Stored):
-    sources: dict[str, dict[str, tuple[str, Fingerprint]]]  # source: file name: stamp, fingerprint
-
-
-class Fingerprints:
-    """The fingerprints of one build's files."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        remembered = store.load_record(REMEMBERED, _Remembered)
-        self._earlier = remembered.sources if remembered else {}
-        self._current: dict[str, dict[str, tuple[str, Fingerprint]]] = {}
-
-    def jobs(self, source: str, files: Sequence[InputFile], request: Request | None) -> list[FingerprintJob]:
-        """The work that remains before `of` knows all of `files`."""
-        earlier, current = self._earlier.get(source, {}), self._current.setdefault(source, {})
-        batches: list[list[InputFile]] = []
-        size = 0
-        for file in files:
-            known = earlier.get(file.name)
-            if known and not file.stamp.endswith(UNRELIABLE) and known[0] == _stamp(file, request):
-                current[file.name] = known
-                continue
-            if not batches or size + file.size > JOB_BYTES or len(batches[-1]) == JOB_FILES:
-                batches.append([])
-                size = 0
-            batches[-1].append(file)
-            size += file.size
-        return [FingerprintJob(source, batch, request) for batch in batches]
-
-    def add(self, job: FingerprintJob, found: Sequence[Fingerprint]) -> None:
-        for file, fingerprint in zip(job.files, found, strict=True):
-            self._current[job.source][file.name] = (_stamp(file, job.request), fingerprint)
-
-    def of(self, source: str, file: InputFile) -> Fingerprint:
-        return self._current[source][file.name][1]
-
-    def save(self) -> None:
-        if self._current != self._earlier:
-            self.store.save_record(REMEMBERED, _Remembered.model_construct(sources=self._current))
 
 
 def _stamp(file: InputFile, request: Request | None) -> str:

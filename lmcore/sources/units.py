@@ -1,7 +1,7 @@
 """Cutting a source into units of work, at boundaries that depend only on its files."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TypeVar
 
@@ -9,7 +9,7 @@ import xxhash
 
 from lmcore.base.hashing import digest
 from lmcore.sources.files import InputFile
-from lmcore.sources.fingerprints import Fingerprints, name_files
+from lmcore.sources.fingerprints import Fingerprint, files_label
 from lmcore.sources.readers.records import Request, Span
 
 READER_VERSION = 2  # raise it when the same file would give other documents
@@ -22,32 +22,32 @@ T = TypeVar("T")
 class Unit:
     """A file, a span of a large file, or a group of small files."""
 
-    key: str
+    key: str  # of all that decides what is read from it
     source: str
+    label: str
     files: tuple[InputFile, ...]
     request: Request
-    span: Span | None
     size: int
-
-    @property
-    def label(self) -> str:
-        return name_files(self.source, self.files) + (f" from {self.span.first_line:,}" if self.span else "")
+    span: Span | None = None
 
 
 def plan_units(
-    source: str, files: Sequence[InputFile], request: Request, fingerprints: Fingerprints
+    source: str, files: Sequence[InputFile], request: Request, fingerprints: Mapping[str, Fingerprint]
 ) -> list[Unit]:
-    def unit(files: Sequence[InputFile], content: object, span: Span | None, size: int) -> Unit:
+    """Cut a text source into units, in the order of their first files' names."""
+
+    def unit(files: Sequence[InputFile], content: object, size: int, span: Span | None = None) -> Unit:
         key = digest(READER_VERSION, source, asdict(request), [file.name for file in files], content, span)
-        return Unit(key, source, tuple(files), request, span, size)
+        label = files_label(source, files) + (f" from {span.first_line:,}" if span else "")
+        return Unit(key, source, label, tuple(files), request, size, span)
 
     units = []
     for group in _groups(files):
-        size, spans = sum(file.size for file in group), fingerprints.of(source, group[0])[1]
-        if spans:
-            units += [unit(group, checksum, span, size // len(spans)) for span, checksum in spans]
+        size = sum(file.size for file in group)
+        if spans := fingerprints[group[0].name].spans:
+            units += [unit(group, checksum, size // len(spans), span) for span, checksum in spans]
         else:
-            units.append(unit(group, [fingerprints.of(source, file)[0] for file in group], None, size))
+            units.append(unit(group, [fingerprints[file.name].checksum for file in group], size))
     return sorted(units, key=lambda unit: unit.files[0].name)
 
 
@@ -60,7 +60,7 @@ def _groups(files: Sequence[InputFile]) -> Iterator[list[InputFile]]:
 
 
 def grouped(items: Iterable[T], boundary: Callable[[T], tuple[str, int]]) -> Iterator[list[T]]:
-    """A group ends after an item whose name hashes so, which a new item cannot shift for other groups.
+    """Cut items into groups at boundaries that their names' hashes decide, so a new item changes only its own group.
 
     `boundary` gives an item's name, and how many such items make a group on average.
     """

@@ -2,42 +2,45 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 from lmcore.base import stopping
-from lmcore.storage.store import R, Store, Stored, StoredFile
+from lmcore.storage import layout
+from lmcore.storage.jobs import Job
+from lmcore.storage.store import Store, Stored, StoredFile
 
-CHECKED = "cache/checked.json"
 CLOCK_TICK_SECONDS = 0.02  # file times are this coarse, so two changes within one tick look like one
 JOB_BYTES, JOB_FILES = 128 << 20, 1000
 
 
-class _Checked(Stored):
+class _Checksums(Stored):
     files: dict[str, tuple[str, str]]  # path: stamp, checksum
 
 
 @dataclass
-class ChecksumJob:
-    store: Store
-    stamps: dict[str, str] = field(default_factory=dict)  # by path
-    size: int = 0
+class ChecksumJob(Job[list[StoredFile]]):
+    name = "check cache"
+
+    stamps: dict[str, str]  # by path
+    total_bytes: int = 0
 
     @property
     def label(self) -> str:
         return f"({len(self.stamps):,} files)"
 
+    @property
+    def size(self) -> int:
+        return self.total_bytes
 
-def sum_files(job: ChecksumJob) -> list[StoredFile]:
-    found = []
-    for path in job.stamps:
-        stopping.check()
-        try:
-            found.append(job.store.describe(path))
-        except FileNotFoundError:  # on object storage, another run may have removed it
-            continue
-    return found
+    def run(self, store: Store) -> list[StoredFile]:
+        files = []
+        for path in self.stamps:
+            stopping.check()
+            with suppress(FileNotFoundError):  # in a bucket, another run may have removed it
+                files.append(store.describe(path))
+        return files
 
 
 class Integrity:
@@ -45,26 +48,26 @@ class Integrity:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        checked = store.load_record(CHECKED, _Checked)
-        self._earlier = checked.files if checked else {}
+        saved = store.load_record(layout.CHECKSUMS, _Checksums)
+        self._earlier = saved.files if saved else {}
         self._known: dict[str, tuple[str, str]] = {}
 
-    def jobs(self, folders: Iterable[str]) -> list[ChecksumJob]:
-        """The reading that `intact` would otherwise do itself, as it must after a kill or a move."""
+    def checksum_jobs(self) -> list[ChecksumJob]:
+        """Return jobs for the cached files with a new stamp. After a kill or a move, that is many of them."""
         jobs: list[ChecksumJob] = []
-        for folder in folders:
+        for folder in self.store.cache_folders():
             for path, size, stamp in self.store.stamps(folder):
                 if (earlier := self._earlier.get(path)) and earlier[0] == stamp:
                     self._known[path] = earlier
                 elif not path.endswith(".json"):  # a record holds its own checksum
                     if not jobs or jobs[-1].size + size > JOB_BYTES or len(jobs[-1].stamps) == JOB_FILES:
-                        jobs.append(ChecksumJob(self.store))
+                        jobs.append(ChecksumJob({}))
                     jobs[-1].stamps[path] = stamp
-                    jobs[-1].size += size
+                    jobs[-1].total_bytes += size
         return jobs
 
-    def add(self, job: ChecksumJob, found: Sequence[StoredFile]) -> None:
-        self._known |= {file.path: (job.stamps[file.path], file.checksum) for file in found}
+    def add(self, job: ChecksumJob, files: Sequence[StoredFile]) -> None:
+        self._known |= {file.path: (job.stamps[file.path], file.checksum) for file in files}
 
     def intact(self, file: StoredFile) -> bool:
         stopping.check()
@@ -80,28 +83,20 @@ class Integrity:
                 self._known[file.path] = (stamp, self.store.describe(file.path).checksum)
         return self._known[file.path][1] == file.checksum
 
-    def reusable(self, names: Iterable[str], kind: type[R]) -> Iterator[R | None]:
-        """Each cached record, if it and all the `files` that it lists are whole."""
-        record: Any
-        for record in self.store.load_records(names, kind):
-            yield record if record and all(map(self.intact, record.files)) else None
-
     def trust(self, files: Iterable[StoredFile]) -> None:
-        """Note files that were written and summed a moment ago."""
+        """Note files that were written and checksummed a moment ago."""
         for file in files:
-            self._known[file.path] = (
-                self.store.stamp(file.path) if self.store.is_local else "",
-                file.checksum,
-            )
+            # An object's stamp costs a request, so `save` takes them all from one listing.
+            stamp = self.store.stamp(file.path) if self.store.has_links else ""
+            self._known[file.path] = (stamp, file.checksum)
 
     def save(self) -> None:
-        """Call after linking and unlinking, which change a local file's ctime but not its content."""
-        files = self._restamped() if self.store.is_local else self._listed()
+        """Store the checksums. Call it after linking and unlinking, which change a file's stamp."""
+        files = self._restamped() if self.store.has_links else self._stamped_from_listing()
         if files != self._earlier:
-            self.store.save_record(CHECKED, _Checked.model_construct(files=files))
+            self.store.save_record(layout.CHECKSUMS, _Checksums.model_construct(files=files))
 
-    def _listed(self) -> dict[str, tuple[str, str]]:
-        """New objects get their stamps from a listing, which saves a request for each."""
+    def _stamped_from_listing(self) -> dict[str, tuple[str, str]]:
         return {
             path: (known[0] or stamp, known[1])
             for folder in {os.path.dirname(path) for path in self._known}
@@ -110,6 +105,7 @@ class Integrity:
         }
 
     def _restamped(self) -> dict[str, tuple[str, str]]:
+        """Return the checksums under their files' present stamps, if only the ctime has changed."""
         time.sleep(CLOCK_TICK_SECONDS)
         files = {}
         for path, (before, checksum) in self._known.items():

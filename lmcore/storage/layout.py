@@ -21,6 +21,8 @@ CACHE = "cache"
 SCRATCH = "cache/scratch"
 CHECKSUMS = "cache/checked.json"
 FINGERPRINTS = "cache/fingerprints.json"
+MEDIA_FINGERPRINTS = "cache/media-fingerprints.json"
+JOINED_BAD_RECORDS = "cache/bad_records.jsonl"
 LAST_INPUTS = "cache/inputs.json"
 
 # Within a version.
@@ -36,7 +38,7 @@ VERSION_FILE = re.compile(
 )
 CACHE_FILE = re.compile(
     r"cache/\w+/(?P<key>[0-9a-f]{32}|[0-9a-f]{16})"
-    r"((-\w+)?\.\w+|/(tokenizer\.json|tokenizer_config\.json|vocab\.txt))"
+    r"((-\w+)*\.\w+|/(tokenizer\.json|tokenizer_config\.json|vocab\.txt))"
 )
 SCRATCH_NAME = re.compile(r"[0-9a-f]{32}")
 

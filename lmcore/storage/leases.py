@@ -21,7 +21,7 @@ from lmcore.storage.store import Stored
 LEASE_SECONDS = 120.0
 
 
-class _Record(Stored):
+class _LeaseRecord(Stored):
     holder: str  # in words
     token: str  # names a file that the holder keeps locked on its own machine
     renewals: int = 0  # so that each renewal is another revision
@@ -29,19 +29,19 @@ class _Record(Stored):
 
 def holder(store: ObjectStore, name: str) -> str | None:
     """Return who holds the lease, if anyone does."""
-    return _look(store, name)[1]
+    return _read_lease(store, name)[1]
 
 
 @contextmanager
 def hold(store: ObjectStore, name: str, who: str) -> Iterator[None]:
-    revision, other = _look(store, name)
+    revision, other = _read_lease(store, name)
     if other:
         raise BusyError(
             f"{store.root} is in use by {other}. Try again when it has finished, or {LEASE_SECONDS:.0f} seconds "
             "after it was killed."
         )
-    lease = _Lease(store, name, _Record(holder=who, token=uuid.uuid4().hex), revision)
-    with filelock.FileLock(_sign_of_life(lease.record.token), thread_local=False):
+    lease = _Lease(store, name, _LeaseRecord(holder=who, token=uuid.uuid4().hex), revision)
+    with filelock.FileLock(_liveness_file(lease.record.token), thread_local=False):
         lease.renew()
         renewer = threading.Thread(target=lease.keep_renewing, daemon=True)
         renewer.start()
@@ -53,11 +53,11 @@ def hold(store: ObjectStore, name: str, who: str) -> Iterator[None]:
             write_guards.remove(guard)
             lease.released.set()
             renewer.join()
-            lease.give_back()
+            lease.release()
 
 
 class _Lease:
-    def __init__(self, store: ObjectStore, name: str, record: _Record, revision: str | None) -> None:
+    def __init__(self, store: ObjectStore, name: str, record: _LeaseRecord, revision: str | None) -> None:
         self.store, self.name, self.record, self.revision = store, name, record, revision
         self.renewed = 0.0
         self.released = threading.Event()
@@ -78,24 +78,24 @@ class _Lease:
                 self.renew()
 
     def check(self) -> None:
-        """A process that was paused or cut off must not write until it knows that the lease is still its own."""
+        """Raise if the lease is lost. A process that was paused or cut off must know that before it writes."""
         if time.time() - self.renewed > LEASE_SECONDS / 2:
             self.renew()
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         with suppress(Exception):  # a lease that is left behind is free as a killed holder's is
             self.check()
             self.store.fs.rm_file(self.store.path(self.name))
-            os.unlink(_sign_of_life(self.record.token))
+            os.unlink(_liveness_file(self.record.token))
 
 
-def _look(store: ObjectStore, name: str) -> tuple[str | None, str | None]:
+def _read_lease(store: ObjectStore, name: str) -> tuple[str | None, str | None]:
     """Return the lease's revision, and who holds it."""
     try:
         revision, age = store.revision_and_age(name)
         if age > LEASE_SECONDS:
             return revision, None
-        record = _Record.model_validate_json(store.read(name))
+        record = _LeaseRecord.model_validate_json(store.read(name))
     except FileNotFoundError:
         return None, None
     except ValidationError:
@@ -103,16 +103,20 @@ def _look(store: ObjectStore, name: str) -> tuple[str | None, str | None]:
     return revision, None if _has_ended(record.token) else record.holder
 
 
-def _sign_of_life(token: str) -> str:
+def _liveness_file(token: str) -> str:
     return os.path.join(tempfile.gettempdir(), f"lmcore-lease-{os.path.basename(token)}")
 
 
 def _has_ended(token: str) -> bool:
-    path = _sign_of_life(token)
-    if not os.access(path, os.W_OK):  # another machine's, or another account's
-        return False
+    path = _liveness_file(token)
+    is_ours = os.access(path, os.W_OK)  # and not another machine's, or another account's
+    return is_ours and not is_locked(path)
+
+
+def is_locked(path: str) -> bool:
+    """Return whether a live process holds the lock on a local file."""
     try:
         with filelock.FileLock(path, timeout=0):
-            return True
+            return False
     except filelock.Timeout:
-        return False
+        return True

@@ -10,6 +10,7 @@ import filelock
 
 from lmcore.base.errors import BusyError
 from lmcore.storage import leases
+from lmcore.storage.layout import LOCKS
 from lmcore.storage.object_store import ObjectStore
 from lmcore.storage.store import Store
 
@@ -17,23 +18,18 @@ DATASET_LOCK = "dataset"
 
 
 def hold(store: Store, name: str, doing: str) -> AbstractContextManager[None]:
+    """Take a lock, or raise BusyError. `doing` tells whoever is refused what this process is busy with."""
     since = datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
     who = f"process {os.getpid()} on {socket.gethostname()}, {doing} since {since}"
     if isinstance(store, ObjectStore):
-        return leases.hold(store, f".locks/{name}", who)
-    return _hold_file(store, f".locks/{name}", who)
+        return leases.hold(store, f"{LOCKS}/{name}", who)
+    return _hold_file(store, f"{LOCKS}/{name}", who)
 
 
 def is_held(store: Store, name: str) -> bool:
     if isinstance(store, ObjectStore):
-        return leases.holder(store, f".locks/{name}") is not None
-    if not store.exists(f".locks/{name}.holder"):
-        return False
-    try:
-        with filelock.FileLock(store.path(f".locks/{name}"), timeout=0):
-            return False
-    except filelock.Timeout:
-        return True
+        return leases.holder(store, f"{LOCKS}/{name}") is not None
+    return store.exists(f"{LOCKS}/{name}.holder") and leases.is_locked(store.path(f"{LOCKS}/{name}"))
 
 
 @contextmanager

@@ -12,17 +12,12 @@ from email.utils import parsedate_to_datetime
 from itertools import islice
 from typing import IO
 
-from lmcore.base.errors import InputError
+from lmcore.base.errors import BusyError, InputError
 from lmcore.base.hashing import checksum, digest
+from lmcore.storage import layout
+from lmcore.storage.layout import MARKER, SCRATCH
 from lmcore.storage.remote import explaining_remote_errors, filesystem, remote_stamp
-from lmcore.storage.store import (
-    FILES_AT_ONCE,
-    OUTPUT_MARKER,
-    SCRATCH,
-    Store,
-    StoredFile,
-    explaining_full_disk,
-)
+from lmcore.storage.store import FILES_AT_ONCE, Store, StoredFile, explaining_full_disk
 
 READ_AHEAD_BYTES = 4 << 20
 
@@ -38,20 +33,19 @@ def _local_folder() -> str:
 
 
 class ObjectStore(Store):
-    is_local = False
+    has_links = False
 
-    def __init__(self, root: str, kind: str = "output", places: dict[str, str] | None = None) -> None:
-        """`places` gives other names to files, so that a version can be read as if it were a folder."""
+    def __init__(self, root: str, kind: str = "output", locations: dict[str, str] | None = None) -> None:
+        """`locations` says where each of a version's paths really is, so that it reads as if it were a folder."""
         if not root.startswith("s3://") or kind != "output":
-            raise InputError(
-                f"The {kind} {root} should be a folder{' or an s3:// URL' * (kind == 'output')}."
-            )
-        self.root, self.kind, self.places = root.rstrip("/"), kind, places or {}
+            choices = "a folder or an s3:// URL" if kind == "output" else "a folder"
+            raise InputError(f"The {kind} {root} should be {choices}.")
+        self.root, self.kind, self.locations = root.rstrip("/"), kind, locations or {}
         self.fs, _ = filesystem(root)
         self._written: dict[str, StoredFile] = {}
 
     def path(self, name: str) -> str:
-        return f"{self.root}/{os.path.normpath(self.places.get(name, name))}".removesuffix("/.")
+        return f"{self.root}/{os.path.normpath(self.locations.get(name, name))}".removesuffix("/.")
 
     def exists(self, name: str) -> bool:
         try:
@@ -67,8 +61,8 @@ class ObjectStore(Store):
             return []
 
     def walk(self, folder: str) -> list[str]:
-        if self.places:
-            return sorted(self.places)
+        if self.locations:
+            return sorted(self.locations)
         top = self.path(folder).removeprefix("s3://")
         return sorted(path[len(top) + 1 :] for path in self.fs.find(top))
 
@@ -110,15 +104,20 @@ class ObjectStore(Store):
         except FileNotFoundError as error:
             raise InputError(f"Cannot reach {self.root}: {error}") from None
 
-    def check_ours(self) -> None:
-        self.check_reachable()
-        super().check_ours()
+    def free_bytes(self) -> None:
+        return None
+
+    def freed_bytes(self, names: Iterable[str]) -> int:
+        return sum(map(self.size, names))
+
+    def relative_path(self, local_path: str) -> str:
+        return local_path
 
     def claim(self) -> None:
         self.check_ours()
         with explaining_remote_errors(self.root):
-            if not self.exists(OUTPUT_MARKER):
-                self.fs.pipe_file(self.path(OUTPUT_MARKER), f"{self.kind}\n".encode())
+            if not self.exists(MARKER):
+                self.fs.pipe_file(self.path(MARKER), f"{self.kind}\n".encode())
 
     @contextmanager
     def staging(self, name: str, scratch: str = SCRATCH) -> Iterator[str]:
@@ -130,23 +129,20 @@ class ObjectStore(Store):
             self.put_back(f"{folder}/draft", name)
 
     def fetch(self, name: str) -> str:
-        """A folder is fetched once, since none is changed after it is written."""
-        local, within = (
-            f"{_local_folder()}/{digest(self.root, name, self.places.get(f'{name}/tokenizer.json'))}",
-            f"{name}/",
-        )
-        files = (
-            [one.removeprefix(within) for one in self.places if one.startswith(within)]
-            if self.places
-            else self.walk(name)
-        )
+        """Download a file or a folder. A folder is fetched only once, since none changes after it is written."""
+        prefix = f"{name}/"
+        local = f"{_local_folder()}/{digest(self.root, name, self.locations.get(f'{name}/tokenizer.json'))}"
+        if self.locations:
+            files = [path.removeprefix(prefix) for path in self.locations if path.startswith(prefix)]
+        else:
+            files = self.walk(name)
         if not any(files):
             self.fs.get_file(self.path(name), local)
         elif not os.path.exists(local):
             draft = f"{local}-{uuid.uuid4().hex}"
             for file in files:
                 os.makedirs(os.path.dirname(f"{draft}/{file}"), exist_ok=True)
-                self.fs.get_file(self.path(within + file), f"{draft}/{file}")
+                self.fs.get_file(self.path(prefix + file), f"{draft}/{file}")
             os.rename(draft, local)
         return local
 
@@ -168,7 +164,7 @@ class ObjectStore(Store):
             return None
 
     def revision_and_age(self, name: str) -> tuple[str, float]:
-        """The age is in seconds by the server's clock, since this machine's may be wrong."""
+        """Return an object's ETag and its age in seconds, by the server's clock, since this machine's may be wrong."""
         bucket, key, _ = self.fs.split_path(self.path(name))
         found = self.fs.call_s3("head_object", Bucket=bucket, Key=key)
         now = parsedate_to_datetime(found["ResponseMetadata"]["HTTPHeaders"]["date"])
@@ -185,6 +181,27 @@ class ObjectStore(Store):
                 raise
             # The write may have arrived although its answer did not.
             return now if self.holds(name, data) else None
+
+    def link(self, source: str, name: str) -> str:
+        return source
+
+    def current_revision(self) -> str | None:
+        return self.revision(layout.manifest())
+
+    def make_current(self, version: str, manifest: bytes, revision: str | None) -> None:
+        name = layout.manifest()
+        if not self.holds(name, manifest) and not self.replace(name, manifest, revision):
+            raise BusyError(
+                f"Another run published to {self.root} while this one worked, so this one published nothing. "
+                "Its work is cached: run it again."
+            )
+
+    def find_version(self, folder: str) -> tuple[Store, str]:
+        with explaining_remote_errors(self.root):
+            return self, folder if self.exists(layout.manifest(folder)) else "."
+
+    def with_locations(self, locations: dict[str, str]) -> Store:
+        return ObjectStore(self.root, locations=locations)
 
     def point(self, name: str, target: str, scratch: str = SCRATCH) -> None:
         self.write(f"{name}.txt", f"{target}\n".encode())

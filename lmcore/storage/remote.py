@@ -42,14 +42,14 @@ def filesystem(url: str) -> tuple[Any, str]:
 
 
 def remote_stamp(info: Mapping[str, Any]) -> str:
-    """What changes whenever content does, and is the same from a listing as from one object's details."""
+    """Return a string that changes whenever a file's content does, from a listing or from the file's details."""
     mark = next((info[key] for key in REVISION_KEYS if info.get(key)), None)
     return digest(info.get("size"), str(mark)) + ("" if mark else UNRELIABLE)
 
 
 @contextmanager
 def explaining_remote_errors(url: str) -> Iterator[None]:
-    """Explain a client's errors, each of which has its own kinds. FileNotFoundError is left as it is."""
+    """Turn a storage client's errors into lmcore's own. FileNotFoundError is left as it is."""
     try:
         yield
     except (LmcoreError, FileNotFoundError):

@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
@@ -15,16 +16,17 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from lmcore.base.errors import InputError, LmcoreError, is_transient, quoted_names
 from lmcore.base.hashing import checksum, digest
+from lmcore.base.urls import is_url
+from lmcore.storage.layout import CACHE, CURRENT, MARKER, SCRATCH
 
-OUTPUT_MARKER = ".lmcore"
-SCRATCH = "cache/scratch"
+OUTPUT_MARKER = MARKER
 FILES_AT_ONCE = 64
-NOT_THERE = (FileNotFoundError, NotADirectoryError)
-NOT_ANYONES_WORK = {".DS_Store", "lost+found", ".gitkeep", ".gitignore"}
+NOT_FOUND = (FileNotFoundError, NotADirectoryError)
+HARMLESS_NAMES = {".DS_Store", "lost+found", ".gitkeep", ".gitignore"}
 
 
 class Stored(BaseModel):
-    """A record that rests as JSON."""
+    """A frozen record that is saved or printed as JSON."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -48,7 +50,7 @@ R = TypeVar("R", bound=Stored)
 
 
 def stamp_of(status: os.stat_result) -> str:
-    """What changes whenever content does. Unlike the modification time, ctime cannot be put back."""
+    """Return a string that changes whenever a file's content does. Unlike mtime, ctime cannot be put back."""
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ino}:{status.st_ctime_ns}"
 
 
@@ -66,12 +68,12 @@ def explaining_full_disk(place: str) -> Iterator[None]:
 
 
 class Store:
-    """Files under one root, named by their paths relative to it.
+    """Files in a local folder, named by their paths relative to it. ObjectStore does the same for a bucket.
 
     Only a file that is not there counts as absent. Any other failure to reach one raises its OSError.
     """
 
-    is_local = True
+    has_links = True  # so that a version shares the cache's files, and does not depend on them
 
     def __init__(self, root: str | os.PathLike[str], kind: str = "output") -> None:
         self.kind = kind
@@ -86,20 +88,20 @@ class Store:
     def names(self, folder: str) -> list[str]:
         try:
             return sorted(os.listdir(self.path(folder)))
-        except NOT_THERE:
+        except NOT_FOUND:
             return []
 
     def walk(self, folder: str) -> list[str]:
-        """Every file under a folder, by its path from there. Links are not followed."""
+        """List every file under a folder, by its path from there. Links are not followed."""
 
-        def unless_absent(error: OSError) -> None:
-            if not isinstance(error, NOT_THERE):
+        def raise_unless_absent(error: OSError) -> None:
+            if not isinstance(error, NOT_FOUND):
                 raise error
 
         top = self.path(folder)
         return sorted(
             os.path.relpath(f"{place}/{name}", top)
-            for place, _, names in os.walk(top, onerror=unless_absent)
+            for place, _, names in os.walk(top, onerror=raise_unless_absent)
             for name in names
         )
 
@@ -114,11 +116,11 @@ class Store:
             return file.read()
 
     def read_each(self, names: Iterable[str]) -> Iterator[bytes]:
-        """Small files, of which a missing one reads as empty. The disk is asked for many at once."""
+        """Read many small files, asking the disk for several at once. A missing file reads as empty."""
         remaining = map(self.path, names)
         while paths := list(islice(remaining, FILES_AT_ONCE)):
             with ExitStack() as stack:
-                files = [_open_early(path, stack) for path in paths]
+                files = [_open_and_prefetch(path, stack) for path in paths]
                 contents = [file.read() if file else b"" for file in files]
             yield from contents
 
@@ -129,14 +131,41 @@ class Store:
         return stamp_of(os.stat(self.path(name)))
 
     def stamps(self, folder: str) -> Iterator[tuple[str, int, str]]:
-        """The name, size and stamp of each file in a folder."""
+        """Yield the name, size and stamp of each file in a folder."""
         with suppress(FileNotFoundError), os.scandir(self.path(folder)) as entries:
             for entry in filter(os.DirEntry.is_file, entries):
                 status = entry.stat()
                 yield f"{folder}/{entry.name}", status.st_size, stamp_of(status)
 
+    def cache_folders(self) -> list[str]:
+        """List the folders in which jobs keep their results."""
+        folders = [f"{CACHE}/{name}" for name in self.names(CACHE) if "." not in name]
+        return [folder for folder in folders if folder != SCRATCH]
+
+    def free_bytes(self) -> int | None:
+        """Return the free space, or None if there is no limit."""
+        path = self.root
+        while not os.path.exists(path):
+            path = os.path.dirname(path)
+        return shutil.disk_usage(path).free
+
+    def freed_bytes(self, names: Iterable[str]) -> int:
+        """Return the bytes that deleting these files frees. A hard-linked file counts only if all its links go."""
+        links = Counter[int]()
+        freed = 0
+        for name in names:
+            status = os.lstat(self.path(name))
+            links[status.st_ino] += 1
+            if links[status.st_ino] == status.st_nlink:
+                freed += status.st_size
+        return freed
+
+    def relative_path(self, local_path: str) -> str:
+        """Return a path that stays right if the store and that file are moved together."""
+        return os.path.relpath(local_path, os.path.realpath(self.root))
+
     def fetch(self, name: str) -> str:
-        """A local path with the content of a file or a folder, for a library that needs one."""
+        """Return a local path with the content of a file or a folder, for a library that needs one."""
         return self.path(name)
 
     def put_back(self, local: str, name: str) -> None:
@@ -147,18 +176,19 @@ class Store:
             return StoredFile(path=name, checksum=checksum(file), bytes=file.tell())
 
     def check_reachable(self) -> None:
-        """Tell a store that cannot be reached from one that is empty."""
+        """Raise if the store cannot be reached, which would otherwise look like an empty one."""
+        if _mode(self.root, os.lstat) and not stat.S_ISDIR(_mode(self.root, os.stat)):
+            raise InputError(f"The {self.kind} {self.root} is a file, but should be a folder.")
 
     def is_ours(self) -> bool:
-        return self.exists(OUTPUT_MARKER) and self.read(OUTPUT_MARKER).strip() in (b"", self.kind.encode())
+        return self.exists(MARKER) and self.read(MARKER).strip() in (b"", self.kind.encode())
 
     def check_ours(self) -> None:
         """Refuse a folder that holds someone else's files, since lmcore replaces and removes things in it."""
-        if self.is_local and _mode(self.root, os.lstat) and not stat.S_ISDIR(_mode(self.root, os.stat)):
-            raise InputError(f"The {self.kind} {self.root} is a file, but should be a folder.")
-        names = set(self.names("")) - NOT_ANYONES_WORK
-        if OUTPUT_MARKER in names:
-            if (kind := self.read(OUTPUT_MARKER).decode(errors="replace").strip()) not in ("", self.kind):
+        self.check_reachable()
+        names = set(self.names("")) - HARMLESS_NAMES
+        if MARKER in names:
+            if (kind := self.read(MARKER).decode(errors="replace").strip()) not in ("", self.kind):
                 raise InputError(
                     f"{self.root} is an lmcore {kind}. Choose a new or empty folder for the {self.kind}."
                 )
@@ -169,12 +199,13 @@ class Store:
             )
 
     def claim(self) -> None:
+        """Make the folder if need be, and mark it as lmcore's."""
         try:
             self.check_ours()
             with explaining_full_disk(self.root):
                 os.makedirs(self.root, exist_ok=True)
-                if not self.exists(OUTPUT_MARKER):
-                    with open(self.path(OUTPUT_MARKER), "w") as marker:
+                if not self.exists(MARKER):
+                    with open(self.path(MARKER), "w") as marker:
                         marker.write(f"{self.kind}\n")
         except OSError as error:
             if is_transient(error):
@@ -183,7 +214,7 @@ class Store:
 
     @contextmanager
     def staging(self, name: str, scratch: str = SCRATCH) -> Iterator[str]:
-        """A local path to make a file, link or folder at, which becomes `name` in one step on success."""
+        """Yield a local path to make a file, link or folder at. On success it becomes `name`, in one step."""
         temporary = self.path(f"{scratch}/{uuid.uuid4().hex}")
         try:
             with explaining_full_disk(self.root):
@@ -221,16 +252,17 @@ class Store:
         with self.open(source) as original, self.create(name, durable=True) as file:
             shutil.copyfileobj(original, file)
 
-    def link(self, source: str, name: str) -> None:
-        """Make `name` the same file as `source`, sharing its bytes where the file system can."""
+    def link(self, source: str, name: str) -> str:
+        """Give `source` a second name, sharing its bytes if possible. Return the name to read it by."""
         with suppress(FileNotFoundError):
             if os.path.samefile(self.path(source), self.path(name)):
-                return
+                return name
         with self.staging(name) as temporary:
             try:
                 os.link(self.path(source), temporary)
             except OSError:
                 shutil.copyfile(self.path(source), temporary)
+        return name
 
     def point(self, name: str, target: str, scratch: str = SCRATCH) -> None:
         """Make `name` a relative symbolic link to the folder `target`, in one step."""
@@ -241,14 +273,35 @@ class Store:
             os.symlink(target, temporary)
 
     def target(self, name: str) -> str:
-        """The folder that `name` points to now."""
+        """Return the folder that `name` points to now, or `name` if it is no link."""
         return os.readlink(self.path(name)) if stat.S_ISLNK(_mode(self.path(name), os.lstat)) else name
+
+    def current_revision(self) -> str | None:
+        """Return a mark by which `make_current` notices another writer. A folder's lock makes one needless."""
+        return None
+
+    def make_current(self, version: str, manifest: bytes, revision: str | None) -> None:
+        """Switch `dataset` to a version's folder, in one step."""
+        if self.target(CURRENT) != version:
+            self.point(CURRENT, version)
+
+    def find_version(self, folder: str) -> tuple["Store", str]:
+        """Return where to read a version from, such that a later switch of `dataset` cannot move it.
+
+        If `folder` is not there, the root is taken to be a version's own folder.
+        """
+        path = self.path(folder) if self.exists(folder) else self.root
+        return Store(os.path.realpath(path, strict=True)), "."
+
+    def with_locations(self, locations: dict[str, str]) -> "Store":
+        """Return a store that reads a version's files by the paths in its manifest."""
+        return self
 
     def remove(self, name: str) -> None:
         _remove(self.path(name))
 
     def remove_files(self, names: Sequence[str]) -> None:
-        """And the folders that this leaves empty."""
+        """Remove files, and the folders that this leaves empty."""
         for name in names:
             self.remove(name)
         for folder in sorted({os.path.dirname(name) for name in names}, reverse=True):
@@ -260,7 +313,7 @@ class Store:
         self.write(name, f"{digest(text)}\n{text}".encode(), scratch=scratch)
 
     def load_record(self, name: str, kind: type[R]) -> R | None:
-        """A cached record, or None if it is missing or damaged."""
+        """Return a saved record, or None if it is missing or damaged."""
         return next(self.load_records([name], kind))
 
     def load_records(self, names: Iterable[str], kind: type[R]) -> Iterator[R | None]:
@@ -274,14 +327,14 @@ class Store:
 
 
 def open_store(root: str | os.PathLike[str], kind: str = "output") -> Store:
-    if "://" not in str(root):
+    if not is_url(str(root)):
         return Store(root, kind)
     from lmcore.storage.object_store import ObjectStore
 
     return ObjectStore(str(root), kind)
 
 
-def _open_early(path: str, stack: ExitStack) -> IO[bytes] | None:
+def _open_and_prefetch(path: str, stack: ExitStack) -> IO[bytes] | None:
     try:
         file = stack.enter_context(open(path, "rb", buffering=0))  # noqa: SIM115
     except FileNotFoundError:
@@ -291,11 +344,11 @@ def _open_early(path: str, stack: ExitStack) -> IO[bytes] | None:
     return file
 
 
-def _mode(path: str, look: Callable[[str], os.stat_result]) -> int:
-    """Return 0 for a path that is not there. os.path.exists and its like say the same of any error."""
+def _mode(path: str, stat_call: Callable[[str], os.stat_result]) -> int:
+    """Return a path's mode, or 0 if it is not there. os.path.exists would say that of any error."""
     try:
-        return look(path).st_mode
-    except NOT_THERE:
+        return stat_call(path).st_mode
+    except NOT_FOUND:
         return 0
 
 
@@ -303,5 +356,5 @@ def _remove(path: str) -> None:
     if stat.S_ISDIR(_mode(path, os.lstat)):
         shutil.rmtree(path)
     else:
-        with suppress(*NOT_THERE):
+        with suppress(*NOT_FOUND):
             os.unlink(path)

@@ -2,13 +2,12 @@
 
 import io
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import IO
+from functools import cached_property
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import xxhash
 
 from lmcore.base import stopping
@@ -18,7 +17,10 @@ from lmcore.chat.names import shown
 from lmcore.chat.turns import Kind
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers.records import SKIP_HINT
-from lmcore.storage.store import Store, Stored, StoredFile
+from lmcore.storage import layout
+from lmcore.storage.jobs import CachedJob, JobResult
+from lmcore.storage.parquet import shard_writer
+from lmcore.storage.store import Store, StoredFile
 from lmcore.vision.decoding import Decoded
 from lmcore.vision.geometry import MediaError, Shape, Visual
 from lmcore.vision.pictures import load_picture
@@ -40,9 +42,11 @@ SCHEMA = pa.schema(
 
 @dataclass(frozen=True)
 class MediaItem:
+    """A picture or clip to decode."""
+
     kind: Kind
     checksum: str
-    room: int
+    max_tokens: int
     name: str
     named_at: str  # for messages
     file: InputFile | None
@@ -50,7 +54,14 @@ class MediaItem:
 
     @property
     def size(self) -> int:
-        return self.file.size if self.file else self.packed[2] if self.packed else 0
+        if self.packed:
+            return self.packed[2]
+        return self.file.size if self.file else 0
+
+    @property
+    def identity(self) -> tuple[Kind, str, int]:
+        """What copies share, so that they are decoded once."""
+        return self.kind, self.checksum, self.max_tokens
 
     def open(self, store: Store) -> IO[bytes]:
         if self.file:
@@ -61,37 +72,42 @@ class MediaItem:
             return io.BytesIO(pack.read(self.packed[2]))
 
 
-class Placed(Stored):
-    shape: Shape
+class StoredMedia(NamedTuple):
+    """A decoded picture or clip, and where a version has it."""
+
+    file: str
     row_group: int
     row: int  # within that group
-    source_hash: int
-    pixel_hash: int
+    shape: Shape
+    source_hash: int  # of the pixels before resizing
+    pixel_hash: int  # and after
+    file_hash: int  # one file may be read both as a picture and as a clip
 
 
-class MediaShard(Stored):
+class MediaShard(JobResult):
     file: StoredFile
-    items: list[Placed | str]  # or why it cannot be used
+    items: list[StoredMedia | str]  # or why it cannot be used
+
+    @property
+    def files(self) -> list[StoredFile]:
+        return [self.file]
 
 
 @dataclass(frozen=True)
-class MediaJob:
-    store: Store
+class MediaJob(CachedJob[MediaShard]):
+    name, folder, result_type = "decode media", "media", MediaShard
+
     items: Sequence[MediaItem]
     settings: EncoderSettings
     skip_bad_records: bool
 
-    @property
+    @cached_property
     def key(self) -> str:
         shaping = {"size", "max_pixels"}
         if any(item.kind == "video" for item in self.items):
             shaping |= {"fps", "groups", "timestamps", "max_length"}
-        items = [(item.kind, item.checksum, item.room) for item in self.items]
+        items = [item.identity for item in self.items]
         return digest(MEDIA_VERSION, items, self.settings.model_dump(include=shaping))
-
-    @property
-    def record_name(self) -> str:
-        return f"cache/media/{self.key}.json"
 
     @property
     def size(self) -> int:
@@ -99,59 +115,46 @@ class MediaJob:
 
     @property
     def label(self) -> str:
-        return shown(self.items[0].name) + (
-            f" and {len(self.items) - 1:,} more" if len(self.items) > 1 else ""
-        )
+        more = len(self.items) - 1
+        return shown(self.items[0].name) + (f" and {more:,} more" if more else "")
+
+    def can_reuse(self, result: MediaShard) -> bool:
+        return self.skip_bad_records or not any(isinstance(item, str) for item in result.items)
+
+    def run(self, store: Store) -> MediaShard:
+        name, version_path = self.file(".parquet"), layout.media_shard(self.key)
+        results: list[StoredMedia | str] = []
+        rows: list[dict[str, object]] = []
+        group = size = 0
+        with store.create(name, durable=True) as file, shard_writer(file, SCHEMA) as writer:
+            for item in self.items:
+                stopping.check()
+                try:
+                    visual, source_hash = _decode(store, item, self.settings)
+                except MediaError as error:
+                    if not self.skip_bad_records:
+                        raise InputError(f"{item.named_at}: {error}{SKIP_HINT}.") from None
+                    results.append(str(error))
+                else:
+                    shape, pixels = visual
+                    hashes = source_hash, pixel_hash(visual), int(item.checksum[:16], 16)
+                    results.append(StoredMedia(version_path, group, len(rows), shape, *hashes))
+                    rows.append({"checksum": item.checksum, **shape._asdict(), "pixels": pixels.tobytes()})
+                    size += pixels.nbytes
+                if rows and (size >= ROW_GROUP_BYTES or item is self.items[-1]):
+                    writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
+                    rows, group, size = [], group + 1, 0
+        return MediaShard(file=store.describe(name), items=results)
 
 
-def write_media(job: MediaJob) -> MediaShard:
-    name = f"cache/media/{job.key}.parquet"
-    placed: list[Placed | str] = []
-    rows: list[dict[str, object]] = []
-    groups = size = 0
-    with ExitStack() as stack:
-        file = stack.enter_context(job.store.create(name, durable=True))
-        options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-        writer = stack.enter_context(
-            pq.ParquetWriter(file, SCHEMA, compression="zstd", compression_level=1, **options)
-        )
-        for item in job.items:
-            stopping.check()
-            try:
-                visual, source_hash = _decode(job, item)
-            except MediaError as error:
-                if not job.skip_bad_records:
-                    raise InputError(f"{item.named_at}: {error}{SKIP_HINT}.") from None
-                placed.append(str(error))
-            else:
-                shape, pixels = visual
-                placed.append(
-                    Placed(
-                        shape=shape,
-                        row_group=groups,
-                        row=len(rows),
-                        source_hash=source_hash,
-                        pixel_hash=pixel_hash(visual),
-                    )
-                )
-                rows.append({"checksum": item.checksum, **shape._asdict(), "pixels": pixels.tobytes()})
-                size += pixels.nbytes
-            if rows and (size >= ROW_GROUP_BYTES or item is job.items[-1]):
-                writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
-                rows, groups, size = [], groups + 1, 0
-    shard = MediaShard(file=job.store.describe(name), items=placed)
-    job.store.save_record(job.record_name, shard)
-    return shard
-
-
-def _decode(job: MediaJob, item: MediaItem) -> Decoded:
+def _decode(store: Store, item: MediaItem, settings: EncoderSettings) -> Decoded:
     try:
-        with item.open(job.store) as file:
+        with item.open(store) as file:
             if item.kind == "image":
-                return load_picture(file, job.settings)
+                return load_picture(file, settings)
             from lmcore.vision.videos import load_clip  # FFmpeg is slow to load
 
-            return load_clip(file, job.settings, item.room)
+            return load_clip(file, settings, item.max_tokens)
     finally:
         if item.file:
             item.file.check_unchanged()

@@ -1,6 +1,6 @@
 """The recipe's `vision`."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,7 @@ from lmcore.base.settings import RecipePath, Settings, one_of
 from lmcore.chat.turns import COLUMNS
 from lmcore.sources.settings import FileSettings
 
+VISION = "vision"  # the name that its samples have as a source
 TOKEN_SIDE = 32  # pixels
 MOST_SIDE = 1 << 14
 DEFAULT_INSTRUCTION = "Represent the user's input."
@@ -36,3 +37,6 @@ class EncoderSettings(Settings):
 class VisionSettings(FileSettings, EncoderSettings):
     root: RecipePath | None = None
     columns: dict[Annotated[str, one_of("column", COLUMNS)], str] = Field(default_factory=dict)
+    weight: float | None = Field(None, gt=0, lt=1)
+    filters: bool = False  # rules that were chosen for documents would drop most captions
+    split: ClassVar[None] = None  # unlike a text source, it cannot be pinned to one split

@@ -1,4 +1,4 @@
-"""Running tasks on Dask: reaching the cluster, vetting its workers, and saying what went wrong there."""
+"""Running tasks on Dask: reaching the cluster, checking its workers, and saying what went wrong there."""
 
 import logging
 import os
@@ -12,9 +12,11 @@ from prefect.futures import PrefectFuture
 
 from lmcore.base import stopping
 from lmcore.base.errors import InputError, LmcoreError, needs_extra
+from lmcore.base.urls import is_url
 from lmcore.recipe import Recipe
-from lmcore.storage.store import OUTPUT_MARKER
-from tasks.runtime.batching import Batch, Done
+from lmcore.storage.layout import MARKER
+from tasks.runtime.batching import Batch, BatchResult
+from tasks.runtime.prefect_internals import wrapped_future
 from tasks.runtime.progress import say
 
 try:
@@ -51,59 +53,60 @@ def connect(recipe: Recipe) -> Iterator["Cluster"]:
 class Cluster:
     def __init__(self, recipe: Recipe, runner: Any, client: Any) -> None:
         self.address, self.runner, self.client = recipe.cluster, runner, client
-        paths = [f"{recipe.output}/{OUTPUT_MARKER}", *(p for one in recipe.inputs.values() for p in one.path)]
-        self._shared = [path for path in paths if "://" not in path and os.path.exists(path)]
-        self._look_around = _inspector()
-        self._our_code, _ = self._look_around([])
-        self._vetted: set[str] = set()
-        self._alone_since: float | None = None
+        paths = [
+            f"{recipe.output}/{MARKER}",
+            *(path for files in recipe.inputs.values() for path in files.path),
+        ]
+        self._shared = [path for path in paths if not is_url(path) and os.path.exists(path)]
+        self._probe = _make_probe()
+        self._our_code, _ = self._probe([])
+        self._checked: set[str] = set()
+        self._no_workers_since: float | None = None
 
-    def submit(self, stage: Task, batch: Batch) -> PrefectFuture:
-        with self._expecting_the_scheduler():
-            return self.runner.submit(stage, {"batch": batch})
+    def submit(self, task: Task, batch: Batch) -> PrefectFuture:
+        with self._explaining_lost_scheduler():
+            return self.runner.submit(task, {"batch": batch})
 
     def slots(self) -> int:
-        """Asked again and again, since workers come and go. Twice as many keeps each one's next task ready."""
-        with self._expecting_the_scheduler():
+        """Return twice the threads that the cluster has now, so that each has its next task ready."""
+        with self._explaining_lost_scheduler():
             threads = self.client.nthreads()
-            self._vet(list(threads.keys() - self._vetted))
+            self._check_workers(list(threads.keys() - self._checked))
         if threads:
-            self._alone_since = None
-        elif self._alone_since is None:
-            self._alone_since = time.monotonic()
+            self._no_workers_since = None
+        elif self._no_workers_since is None:
+            self._no_workers_since = time.monotonic()
             say(f"The Dask scheduler at {self.address} has no workers. Waiting for some.")
-        elif time.monotonic() - self._alone_since > WAIT_FOR_WORKERS_SECONDS:
+        elif time.monotonic() - self._no_workers_since > WAIT_FOR_WORKERS_SECONDS:
             raise LmcoreError(
                 f"The Dask scheduler at {self.address} has had no workers for {WAIT_FOR_WORKERS_SECONDS // 60} "
                 "minutes. Start some, and run the same command again."
             )
         return max(1, 2 * sum(threads.values()))
 
-    def result(self, stage: Task, batch: Batch, future: PrefectFuture) -> Done:
+    def result(self, batch: Batch, future: PrefectFuture) -> BatchResult:
         try:
             return future.result()
         except KilledWorker:
             raise LmcoreError(
-                f"Each worker that took the task `{stage.name} {batch.label}` died, perhaps for lack of memory "
+                f"Each worker that took the task `{batch.title}` died, perhaps for lack of memory "
                 "or in a filter. Their logs may say more."
             ) from None
         except FutureCancelledError:
-            raise self._lost() from None
+            raise self._lost_scheduler_error() from None
 
-    def abandon(self, future: Any) -> None:
-        """On a cluster that others may share, a task that has started runs on. All that it writes is whole."""
+    def cancel(self, future: PrefectFuture) -> None:
+        """Cancel a task. On a shared cluster, one that has started runs on, but it writes only whole files."""
         if self.client.status == "running":
-            future.wrapped_future.cancel()
+            wrapped_future(future).cancel()
             if self.address == "local":
                 self.client.run(stopping.request, on_error="ignore")
 
-    def _vet(self, workers: list[str]) -> None:
-        found = (
-            self.client.run(self._look_around, self._shared, workers=workers, on_error="ignore")
-            if workers
-            else {}
-        )
-        for worker, (code, missing) in found.items():
+    def _check_workers(self, workers: list[str]) -> None:
+        if not workers:
+            return
+        answers = self.client.run(self._probe, self._shared, workers=workers, on_error="ignore")
+        for worker, (code, missing) in answers.items():
             if code != self._our_code:
                 raise LmcoreError(
                     f"The Dask worker at {worker} has {'another' if code else 'no'} lmcore. Install the one that "
@@ -111,31 +114,31 @@ class Cluster:
                 )
             if missing:
                 raise LmcoreError(
-                    f"The Dask worker at {worker} cannot see {missing[0].removesuffix(OUTPUT_MARKER)}. Workers "
+                    f"The Dask worker at {worker} cannot see {missing[0].removesuffix(MARKER)}. Workers "
                     "need the sources and the output at the same paths, or in a bucket."
                 )
-            self._vetted.add(worker)
+            self._checked.add(worker)
 
     @contextmanager
-    def _expecting_the_scheduler(self) -> Iterator[None]:
+    def _explaining_lost_scheduler(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # a client whose scheduler is gone fails in many ways
             if self.client.status == "running" and not isinstance(error, OSError):
                 raise
-            raise self._lost() from None
+            raise self._lost_scheduler_error() from None
 
-    def _lost(self) -> LmcoreError:
+    def _lost_scheduler_error(self) -> LmcoreError:
         return LmcoreError(
             f"The Dask scheduler at {self.address} stopped answering, or cancelled the tasks. The same command "
             "carries on from the work that was finished."
         )
 
 
-def _inspector() -> Callable[[list[str]], tuple[str | None, list[str]]]:
+def _make_probe() -> Callable[[list[str]], tuple[str | None, list[str]]]:
     # Nested, so that it is sent whole and runs on a worker that has no lmcore.
-    def look_around(paths: list[str]) -> tuple[str | None, list[str]]:
-        """A hash of the lmcore here, and those of `paths` that are not here."""
+    def probe(paths: list[str]) -> tuple[str | None, list[str]]:
+        """Return a hash of the lmcore here, and those of `paths` that are not here."""
         import hashlib
         import importlib.util
         from pathlib import Path
@@ -147,4 +150,4 @@ def _inspector() -> Callable[[list[str]], tuple[str | None, list[str]]]:
         code = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
         return code, [path for path in paths if not Path(path).exists()]
 
-    return look_around
+    return probe

@@ -1,4 +1,4 @@
-"""What every task shares: its name, its retries, and errors without secrets."""
+"""Making Prefect tasks of lmcore's stages and jobs: their names, their retries, and errors without secrets."""
 
 import functools
 import traceback
@@ -13,44 +13,86 @@ from lmcore.base.errors import LmcoreError, is_storage_client_error, is_transien
 from lmcore.base.redaction import redact
 from lmcore.base.retrying import PAUSES_SECONDS
 from lmcore.base.terminal import one_line
-from tasks.runtime.batching import Batch, Done, run_batch
+from lmcore.storage.store import Stored
+from tasks.runtime.batching import Batch, BatchResult
 
 
-def _should_retry(task: Any, run: Any, state: Any) -> bool:
-    return is_transient(state.data) and not stopping.requested.is_set()
+class Handle:
+    """Carries a large record from one task to the next.
+
+    Prefect draws an edge for it. It would also search a bare record for futures, which is slow, and send it to
+    Dask along with every nested task.
+    """
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return Handle, ()
 
 
-def stage(name: str) -> Callable[[Callable[..., Any]], Task]:
-    """A task that retries passing I/O errors. lmcore's own store decides what is reused, not Prefect's cache."""
+def stage_task(
+    name: str, function: Callable[..., Any], only_with: str | None = None, retry: bool = False
+) -> Callable[..., Any]:
+    """Make a task of a stage, whose first argument is the build.
 
-    def run_name(parameters: dict[str, Any]) -> str:
+    If the recipe lacks the key `only_with`, the stage has nothing to do and gets no task. `retry` is for a stage
+    that works by itself, since jobs have retries of their own.
+    """
+
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Any:
+        result = function(*(item.value if isinstance(item, Handle) else item for item in arguments))
+        return result if isinstance(result, Stored | None) else Handle(result)
+
+    as_task = make_task(name, retry)(run)
+
+    def call(build: Handle, *arguments: Any) -> Any:
+        is_idle = only_with and not getattr(build.value.recipe, only_with)
+        return run(build, *arguments) if is_idle else as_task(build, *arguments)
+
+    return call
+
+
+@functools.cache
+def job_task(name: str) -> Task:
+    """Return the task that runs a batch of the jobs with this name."""
+
+    def run(batch: Batch) -> BatchResult:
+        return batch.run()
+
+    run.__name__ = run.__qualname__ = f"{name} jobs".replace(" ", "_")  # Prefect tells tasks apart by it
+    return make_task(name)(run)
+
+
+def make_task(name: str, retry: bool = True) -> Callable[[Callable[..., Any]], Task]:
+    """Return a decorator that makes a task. lmcore's own cache decides what is reused, so Prefect's is off."""
+
+    def run_name(parameters: dict[str, object]) -> str:
         batch = parameters.get("batch")
-        return f"{name} {one_line(batch.label)}".rstrip() if batch else name
+        return one_line(batch.title) if isinstance(batch, Batch) else name
 
     declare = task(
         name=name,
         task_run_name=run_name,  # type: ignore[arg-type]
         cache_policy=NO_CACHE,
         persist_result=False,
-        retries=len(PAUSES_SECONDS),
+        retries=len(PAUSES_SECONDS) if retry else 0,
         retry_delay_seconds=list(PAUSES_SECONDS),
         retry_condition_fn=_should_retry,
     )
     return lambda function: declare(_without_secrets(function))
 
 
-def stage_of_jobs(name: str, work: Callable[[Any], Any]) -> Task:
-    """A task for `Workers.each`, which runs `work` on each job of a batch."""
+stage = make_task
 
-    def run(batch: Batch) -> Done:
-        return run_batch(work, batch)
 
-    run.__name__ = run.__qualname__ = name.replace(" ", "_")  # Prefect tells tasks apart by it
-    return stage(name)(run)
+def _should_retry(task: Any, run: Any, state: Any) -> bool:
+    return is_transient(state.data) and not stopping.requested.is_set()
 
 
 def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Prefect logs an error with all its causes, and a library's may quote a URL that holds a token."""
+    """Redact a function's errors. Prefect logs each with its causes, which may quote a URL that holds a token."""
 
     @functools.wraps(function)
     def guarded(*arguments: Any, **keywords: Any) -> Any:
@@ -59,8 +101,8 @@ def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             if is_storage_client_error(error):
                 raise ConnectionError(redact(str(error) or type(error).__name__)) from None
-            story = "".join(traceback.format_exception(error))
-            if redact(story) == story:
+            full_text = "".join(traceback.format_exception(error))
+            if redact(full_text) == full_text:
                 raise
             if isinstance(error, LmcoreError):
                 raise error from None

@@ -17,7 +17,7 @@ from lmcore import Dataset
 from lmcore.base.errors import InputError, LmcoreError
 from lmcore.commands.init.drafting import write_starter
 from lmcore.dataset.samples import SampleReader
-from lmcore.report.samples import describe_sample
+from lmcore.report.contact_sheet import describe_sample
 
 from support import prepare, write_clip, write_picture, write_recipe, write_rows
 

@@ -10,12 +10,11 @@ from PIL import Image
 
 from lmcore import Dataset
 from lmcore.cleaning import merging
-from lmcore.commands.plan import plan
 from lmcore.dataset.verification import find_problems
-from lmcore.documents.loading import split_hash, split_hashes, text_hashes
+from lmcore.documents.parts import split_hash, split_hashes, text_hashes
 from lmcore.recipe import load_recipe
 
-from support import prepare, sentences, write_jsonl, write_picture, write_recipe, write_rows
+from support import plan, prepare, sentences, write_jsonl, write_picture, write_recipe, write_rows
 
 HELD = {"path": "data/valid.jsonl", "split": "validation"}
 
@@ -125,7 +124,6 @@ def test_captions_that_are_documents_too_are_held_out_in_both_kinds(tmp_path, mo
     assert summary["vision"]["dropped"]["held_out"] and summary["documents"]["dropped"]["held_out"]
 
     monkeypatch.setattr(merging.Verdicts, "_drop_copies_of_held_out_text", lambda *arguments: None)
-    monkeypatch.setattr(merging, "held_out_answers", lambda *arguments: [])
     prepare(recipe, "output=leaky")
     problems = find_problems(Dataset.open(tmp_path / "leaky"))
     assert [problem.partition("/")[0] for problem in problems] == ["tokens", "vision"]

@@ -8,16 +8,26 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.base.errors import FileChangedError
-from lmcore.commands.plan import plan
 from lmcore.dataset.verification import find_problems
 from lmcore.documents import loading
+from lmcore.documents.loading import LoadJob
+from lmcore.preparation.tokens import TokenizeJob
 from lmcore.recipe import load_recipe
 from lmcore.sources import fingerprints, units
 from lmcore.sources.files import InputFile
 from lmcore.tokenizer.chars import char_tokenizer
 
-import support
-from support import prepare, rows_of, sentences, write_jsonl, write_picture, write_recipe, write_rows
+from support import (
+    plan,
+    prepare,
+    record_jobs,
+    rows_of,
+    sentences,
+    write_jsonl,
+    write_picture,
+    write_recipe,
+    write_rows,
+)
 
 SETTINGS = {
     "split.validation": [0, 0.1, 0.4],
@@ -39,17 +49,13 @@ def small_units(monkeypatch):
     monkeypatch.setattr(fingerprints, "SPAN_BYTES", 1500)
     monkeypatch.setattr(loading, "PART_BYTES", 500)
     monkeypatch.setattr(loading, "BATCH_ROWS", 7)
-    monkeypatch.setattr("lmcore.preparation.vision.PICTURES_A_JOB", ((float("inf"), 2),))
+    monkeypatch.setattr("lmcore.preparation.media.PICTURES_PER_JOB", ((float("inf"), 2),))
 
 
 @pytest.fixture
 def work(monkeypatch):
     """The files that were loaded, and the parts that were tokenized."""
-    done = {"loaded": [], "tokenized": []}
-    load, write = support.load_unit, support.write_shard
-    monkeypatch.setattr(support, "load_unit", lambda job: done["loaded"].append(job.label) or load(job))
-    monkeypatch.setattr(support, "write_shard", lambda job: done["tokenized"].append(job.label) or write(job))
-    return done
+    return {"loaded": record_jobs(monkeypatch, LoadJob), "tokenized": record_jobs(monkeypatch, TokenizeJob)}
 
 
 def follow_a_model(folder, seed, clean=None, steps=12):
@@ -187,9 +193,17 @@ def test_touching_or_moving_the_input_redoes_nothing(built, tmp_path):
     assert built("sources.docs.path=elsewhere") == ([], [], [], True)
 
 
-def test_an_unchanged_file_is_not_read(built, monkeypatch):
-    monkeypatch.setattr(InputFile, "open", lambda file: pytest.fail(f"{file.name} was opened"))
-    assert built() == ([], [], [], True)
+def test_an_unchanged_file_is_not_read(built, tmp_path, monkeypatch):
+    opened = set()
+
+    def spy(method):
+        return lambda file: opened.add(file.name) or method(file)
+
+    for name in ("open", "read"):  # a small file is read without `open`
+        monkeypatch.setattr(InputFile, name, spy(getattr(InputFile, name)))
+    assert (built(), opened) == (([], [], [], True), set())
+    (tmp_path / "data/b.jsonl").touch()
+    assert (built(), opened) == (([], [], [], True), {"b.jsonl"})
 
 
 def test_a_setting_redoes_only_the_stages_that_it_affects(built):

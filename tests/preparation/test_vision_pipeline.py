@@ -14,7 +14,6 @@ from lmcore import Dataset
 from lmcore.base.errors import InputError
 from lmcore.commands.init.drafting import write_starter
 from lmcore.commands.inspection import inspect_samples
-from lmcore.commands.plan import plan
 from lmcore.export.writing import export_once
 from lmcore.models.generate import Sampler
 from lmcore.recipe import load_recipe
@@ -23,6 +22,7 @@ from lmcore.vision import VisionEncoder, media
 
 from support import (
     TINY_MODEL,
+    plan,
     prepare,
     sentences,
     train_recipe,
@@ -64,12 +64,16 @@ def project(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     names, decode = [], media._decode
-    monkeypatch.setattr(media, "_decode", lambda job, item: names.append(item.name) or decode(job, item))
+    monkeypatch.setattr(
+        media,
+        "_decode",
+        lambda store, item, settings: names.append(item.name) or decode(store, item, settings),
+    )
     return names
 
 
 def samples(folder):
-    found = inspect_samples(Dataset.open(folder / "out"), 100, folder / "sheet.png")["samples"]
+    found = map(dict, inspect_samples(Dataset.open(folder / "out"), 100, folder / "sheet.png"))
     return sorted(found, key=lambda sample: (sample["path"], sample["line"], sample["text"]))
 
 

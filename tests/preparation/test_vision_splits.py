@@ -10,7 +10,7 @@ from PIL import Image, PngImagePlugin
 
 from lmcore import Dataset
 from lmcore.dataset.verification import find_problems
-from lmcore.preparation import samples
+from lmcore.documents.splits import NEVER
 from lmcore.vision.splits import MediaSet, assign_splits
 
 from support import prepare, write_clip, write_picture, write_recipe, write_rows
@@ -141,7 +141,7 @@ def test_verify_finds_a_picture_in_both_splits_by_its_pixels(tmp_path, monkeypat
     write_picture(tmp_path / "4.png", 4)
     Image.open(tmp_path / "2.png").save(tmp_path / "2.bmp")
     monkeypatch.setattr(
-        samples.SampleSelection, "split_of", lambda _, sample: "validation" if sample.line == 3 else "train"
+        "lmcore.documents.splits.validation_starts", lambda store, part, rule: np.array([NEVER, NEVER, 0])
     )
     build(tmp_path, rows)
     assert any(

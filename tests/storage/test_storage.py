@@ -19,7 +19,6 @@ from lmcore.commands.gc import collect
 from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
 from lmcore.export.writing import export_once
-from lmcore.preparation.build import Build
 from lmcore.recipe import load_recipe
 from lmcore.storage import leases, locks
 from lmcore.storage.store import Store, open_store
@@ -77,9 +76,9 @@ def test_gc_goes_by_manifests_and_not_by_the_cache(output, tmp_path, harm):
             store.write(f"cache/builds/{name}", b"{")
         else:
             store.remove(f"cache/builds/{name}")
-    if not store.is_local:
+    if not store.has_links:
         age_objects(output.split("/")[2], days=2)  # so that nothing is spared for being new
-    assert collect(output, 1, False)["versions"] == [old]
+    assert collect(output, 1, False).versions == [old]
     assert [find_problems(Dataset.open(output, version)) for version in (pinned, current)] == [[], []]
 
 
@@ -106,15 +105,15 @@ def test_a_damaged_history_costs_no_recent_version(tmp_path):
 
 
 def test_gc_is_refused_while_a_prepare_reuses_old_shards(bucket, tmp_path, monkeypatch):
-    recipe, publish = recipe_for(tmp_path, bucket), Build.publish
+    recipe, publish = recipe_for(tmp_path, bucket), versions.publish
     first, _ = night(recipe, 0), night(recipe, 1)
 
-    def after_a_gc(build):
+    def after_a_gc(*arguments):
         with pytest.raises(BusyError, match="preparing"):
             collect(bucket, 1, False)
-        return publish(build)
+        return publish(*arguments)
 
-    monkeypatch.setattr(Build, "publish", after_a_gc)
+    monkeypatch.setattr(versions, "publish", after_a_gc)
     assert night(recipe, 0) == first
     assert find_problems(Dataset.open(bucket)) == []
 
@@ -137,7 +136,7 @@ def test_a_second_training_of_one_run_is_refused(output, tmp_path):
 @pytest.mark.parametrize("elsewhere", [False, True])
 def test_a_killed_holders_lease_ends(bucket, tmp_path, monkeypatch, elsewhere):
     code = (
-        "import os, sys; from lmcore.dataset import locks, store\n"
+        "import os, sys; from lmcore.storage import locks, store\n"
         "with locks.hold(store.open_store(sys.argv[1]), 'dataset', 'working'): os._exit(0)"
     )
     if elsewhere:
@@ -280,7 +279,7 @@ def test_gc_tries_again_after_a_passing_error(tmp_path, monkeypatch):
         return read(store, name)
 
     monkeypatch.setattr(Store, "read", failing_once)
-    assert collect(str(tmp_path / "out"), 1, False)["versions"] == [old]
+    assert collect(str(tmp_path / "out"), 1, False).versions == [old]
     assert not errors
 
 

@@ -1,15 +1,30 @@
 """The real command against a real Prefect server."""
 
+import inspect
 import os
 import re
+import shutil
 import subprocess
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import psutil
 import pytest
 
-from support import LMCORE, TINY_MODEL, api, prepare, sentences, wait_for, write_jsonl, write_recipe
+from lmcore.commands import prepare as without_prefect
+
+from support import (
+    LMCORE,
+    TINY_MODEL,
+    api,
+    prepare,
+    sentences,
+    wait_for,
+    write_jsonl,
+    write_picture,
+    write_recipe,
+)
 
 TINY = {"model": TINY_MODEL, "train": {"steps": 2, "seq_length": 16, "batch_size": 2}}
 
@@ -35,7 +50,7 @@ def test_run_from_a_folder_with_its_own_flows_and_tasks(lmcore, server, tmp_path
     assert run["state_type"] == "COMPLETED"
     expected = {
         "load documents docs: a.jsonl",
-        "build vocabulary (bpe)",
+        "build vocabulary",
         "tokenize docs: a.jsonl",
         "publish",
         "train",
@@ -133,5 +148,53 @@ def test_many_quick_jobs_share_tasks_and_give_the_same_dataset(lmcore, server, t
     assert lmcore("prepare", recipe, "--json")["dataset"]["id"] == prepare(recipe, "output=alone")["id"]
     query = {"flow_runs": {"name": {"any_": ["prepare batched"]}}}
     wait_for(lambda: "report" in [task["name"] for task in api(server, "task_runs/filter", query)])
-    names = [task["name"] for task in api(server, "task_runs/filter", query) if "load" in task["name"]]
+    names = [
+        task["name"] for task in api(server, "task_runs/filter", query) if "load documents s" in task["name"]
+    ]
     assert len(names) < sum(1 + int((re.findall(r"then (\d+) more", name) or [0])[0]) for name in names) == 30
+
+
+def test_the_flow_is_a_graph_of_the_stages_that_lmcore_prepare_calls(lmcore, server, tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(30))
+    write_picture(tmp_path / "pictures/a.png", 0)
+    keys = {"vision": {"path": "pictures", "size": 32}, "export": {"format": "bin", "path": "bin"}}
+    recipe = write_recipe(tmp_path, "graph", split={"validation": 0}, **keys)
+    printed = lmcore("prepare", recipe, "--json")
+    shutil.rmtree(tmp_path / "out")
+    shutil.rmtree(tmp_path / ".bin.versions")
+    (tmp_path / "bin").unlink()
+
+    # A stage is any function of the build.
+    called = []
+    for name, function in inspect.getmembers(without_prefect, inspect.isfunction):
+        if next(iter(inspect.signature(function).parameters), "") == "build" and name != "make_shards":
+            monkeypatch.setattr(
+                without_prefect, name, lambda *a, n=name, f=function: called.append(n) or f(*a)
+            )
+    assert without_prefect.prepare(recipe) == printed
+    flow = (Path(__file__).parents[2] / "flows/pipeline.py").read_text()
+    assert called == re.findall(r"stages\.(\w+)\(build", flow)
+
+    def edges():
+        tasks = api(server, "task_runs/filter", {"flow_runs": {"name": {"any_": ["prepare graph"]}}})
+        names = {task["id"]: task["name"] for task in tasks}
+        return {
+            (names.get(upstream["id"]), "holds" if parameter == "__parents__" else "feeds", task["name"])
+            for task in tasks
+            for parameter, upstreams in task["task_inputs"].items()
+            for upstream in upstreams
+        }
+
+    expected = {
+        ("find files", "feeds", "load documents"),
+        ("load documents", "holds", "load documents docs: a.jsonl"),
+        ("load documents", "feeds", "decode media"),
+        ("decode media", "feeds", "clean documents"),
+        ("clean documents", "feeds", "build vocabulary"),
+        ("build vocabulary", "feeds", "tokenize"),
+        ("tokenize", "holds", "tokenize docs: a.jsonl"),
+        ("tokenize", "feeds", "publish"),
+        ("make vision inputs", "feeds", "publish"),
+        ("publish", "feeds", "export"),
+    }
+    wait_for(lambda: expected <= edges(), 20)

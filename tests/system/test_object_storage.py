@@ -14,9 +14,10 @@ from lmcore import Dataset
 from lmcore.base.errors import BusyError, InputError
 from lmcore.commands.gc import collect
 from lmcore.commands.trace import trace
+from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
 from lmcore.models.generate import Sampler
-from lmcore.preparation.build import Build
+from lmcore.preparation.listing import list_sources
 from lmcore.recipe import load_recipe
 from lmcore.sources.listing import list_files
 
@@ -71,13 +72,13 @@ def test_a_bucket_gives_the_same_dataset_and_notices_changes_without_downloading
     locations = json.loads(s3.fs.cat_file(f"{output}/dataset/manifest.json"))["locations"]
     current = {f"{output}/{place}" for path, place in locations.items() if path.startswith("tokens/")}
     assert {f"s3://{path}" for path in s3.fs.glob(f"{output}/cache/tokens/*.parquet")} == current
-    assert collect(output, 1, False)["files"] == 0
+    assert collect(output, 1, False).files == 0
 
 
 def test_a_listing_past_1000_keys(s3, bucket, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: s3.fs.pipe_file(f"{bucket}/data/many/{n}.txt", b"text"), range(1005)))
-    assert len(Build(load_recipe(tmp_path / "recipe.yaml")).listings["docs"].files) == 1006
+    assert len(list_sources(load_recipe(tmp_path / "recipe.yaml"))["docs"].files) == 1006
     with pytest.raises(InputError, match="matches no file"):
         prepare(tmp_path / "recipe.yaml", f"sources.docs.path={bucket}/nothing")
 
@@ -174,17 +175,17 @@ def test_a_kill_before_the_manifest_leaves_the_old_version(s3, bucket, server, t
 
 @pytest.mark.parametrize("first_ever", [True, False])
 def test_of_two_writers_the_slower_publishes_nothing(s3, bucket, tmp_path, monkeypatch, first_ever):
-    recipe, publish = tmp_path / "recipe.yaml", Build.publish
+    recipe, publish = tmp_path / "recipe.yaml", versions.publish
     if not first_ever:
         prepare(recipe)
 
-    def overtaken(build):
-        monkeypatch.setattr(Build, "publish", publish)
+    def overtaken(*arguments):
+        monkeypatch.setattr(versions, "publish", publish)
         s3.fs.rm_file(f"{bucket}/data/out/.locks/dataset")  # as if the lock had failed
         prepare(recipe, "split.validation=0.5")
-        return publish(build)
+        return publish(*arguments)
 
-    monkeypatch.setattr(Build, "publish", overtaken)
+    monkeypatch.setattr(versions, "publish", overtaken)
     with pytest.raises(BusyError, match="Another run published"):
         prepare(recipe, "split.validation=0.3")
     dataset = Dataset.open(f"{bucket}/data/out")

@@ -10,13 +10,12 @@ import pytest
 from lmcore import Dataset
 from lmcore.base.errors import InputError
 from lmcore.commands.gc import collect
-from lmcore.commands.plan import plan
 from lmcore.commands.trace import trace
 from lmcore.dataset.verification import find_problems
 from lmcore.models.generate import Sampler
 from lmcore.recipe import load_recipe
 
-from support import prepare, train_recipe
+from support import plan, prepare, train_recipe
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "released").glob("*.tar.gz"))
 

@@ -15,7 +15,6 @@ import pytest
 from lmcore import Dataset
 from lmcore.base.errors import InputError
 from lmcore.commands.gc import collect
-from lmcore.commands.plan import plan
 from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
 from lmcore.preparation.guard import HeldBackError, check_loss
@@ -27,6 +26,7 @@ import kills
 from support import (
     LMCORE,
     TINY_MODEL,
+    plan,
     prepare,
     rows_of,
     sentences,
@@ -173,17 +173,17 @@ def test_gc_keeps_all_that_is_needed_and_all_that_is_not_ours(lmcore, recipe, tm
     assert set(out.rglob("*")) == before
     removed = collect(str(out), 1, False)
     assert planned == removed | {"dry_run": True}
-    assert (sorted(removed["versions"]), removed["kept"]) == (
+    assert (sorted(removed.versions), removed.kept) == (
         sorted([trained, old]),
         {pinned: "pinned", current: "current"},
     )
-    assert removed["bytes"] > 0
+    assert removed.bytes > 0
     assert all(path.exists() for path in foreign)
     assert os.path.exists(f"{model}/model.safetensors")
     assert find_problems(Dataset.open(out, pinned)) == []
     assert prepare(recipe)["files"]["processed"] == 0
     versions.set_pin(Store(out), pinned, False)
-    assert collect(str(out), 1, False)["versions"] == [pinned]
+    assert collect(str(out), 1, False).versions == [pinned]
 
 
 def test_a_run_keeps_its_version_through_a_publish_and_a_gc(recipe, tmp_path):
@@ -192,7 +192,7 @@ def test_a_run_keeps_its_version_through_a_publish_and_a_gc(recipe, tmp_path):
     def meanwhile(event):
         if event["event"] == "start":
             grow(recipe, 1, "keep_versions=1")
-            assert "needs it" in collect(str(tmp_path / "out"), 1, False)["kept"][first]
+            assert "needs it" in collect(str(tmp_path / "out"), 1, False).kept[first]
 
     result = train_recipe(load_recipe(recipe), meanwhile)
     assert result["dataset"] == first != Dataset.open(tmp_path / "out").id

@@ -4,15 +4,16 @@ import os
 from typing import Any
 
 from lmcore.base.terminal import one_line
+from lmcore.base.urls import is_url
 
 
 def short_path(path: str) -> str:
-    relative = os.path.relpath(path) if "://" not in path else path
+    relative = path if is_url(path) else os.path.relpath(path)
     return one_line(path if relative.startswith("..") else relative)
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def place(row: dict[str, Any]) -> str:

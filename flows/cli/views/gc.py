@@ -1,17 +1,13 @@
 """What `lmcore gc` prints."""
 
-from typing import Any
-
 from flows.cli.views.common import counted, size
+from lmcore.commands.gc import Collected
 
 
-def describe_garbage(found: dict[str, Any]) -> str:
-    verb = "Would remove" if found["dry_run"] else "Removed"
-    return "\n".join(
-        [
-            f"{verb} {counted(len(found['versions']), 'version')} and {counted(found['files'], 'file')}, "
-            f"{size(found['bytes'])}.",
-            *(f"  {verb.lower()} {version}" for version in found["versions"]),
-            *(f"  kept {version}: {why}" for version, why in found["kept"].items()),
-        ]
-    )
+def describe_garbage(garbage: Collected) -> str:
+    verb = "Would remove" if garbage.dry_run else "Removed"
+    amounts = f"{counted(len(garbage.versions), 'version')} and {counted(garbage.files, 'file')}"
+    lines = [f"{verb} {amounts}, {size(garbage.bytes)}."]
+    lines += [f"  {verb.lower()} {id}" for id in garbage.versions]
+    lines += [f"  kept {id}: {why}" for id, why in garbage.kept.items()]
+    return "\n".join(lines)

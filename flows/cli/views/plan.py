@@ -1,36 +1,30 @@
 """What `lmcore plan` prints."""
 
-from typing import Any
-
 from flows.cli.views.common import counted, size
 from lmcore.base.terminal import one_line
+from lmcore.commands.plan import Plan
+
+MAX_CHANGES = 20
 
 
-def describe_change(change: dict[str, str]) -> str:
-    return one_line(
-        f"{change['change']} {change['what']}" + (f" ({change['detail']})" if change["detail"] else "")
-    )
-
-
-def describe_plan(plan: dict[str, Any]) -> str:
-    if plan["up_to_date"]:
-        return f"Nothing to redo: {counted(plan['files']['reused'], 'file')} reused.\nTraining: {plan['training']}"
-    why = [*plan["reasons"], *map(describe_change, plan["changes"][:20])]
-    why += [f"and {len(plan['changes']) - 20:,} more (see --json)"] * (len(plan["changes"]) > 20)
-    work = [
-        stage if stage in ("build vocabulary", "export") else f"{stage}: {counted(count, 'file')}"
-        for stage, count in plan["stages"].items()
-        if count
-    ]
-    free = "" if plan["free_bytes"] is None else f"; {size(plan['free_bytes'])} is free"
-    free += ", which is not enough" if free and plan["disk_bytes"] > plan["free_bytes"] else ""
-    return "\n".join(
-        [
-            "Why",
-            *(f"  {line}" for line in why),
-            f"To do ({counted(plan['files']['reused'], 'file')} reused)",
-            *(f"  {line}" for line in [*work, "publish"]),
-            f"Disk: about {size(plan['disk_bytes'])} more{free}",
-            f"Training: {plan['training']}",
-        ]
-    )
+def describe_plan(plan: Plan) -> str:
+    reused = counted(plan.files.reused, "file")
+    if plan.up_to_date:
+        return f"Nothing to redo: {reused} reused.\nTraining: {plan.training}"
+    lines = ["Why", *(f"  {reason}" for reason in plan.reasons)]
+    for change in plan.changes[:MAX_CHANGES]:
+        detail = f" ({change.detail})" if change.detail else ""
+        lines.append(one_line(f"  {change.change} {change.what}{detail}"))
+    if len(plan.changes) > MAX_CHANGES:
+        lines.append(f"  and {len(plan.changes) - MAX_CHANGES:,} more (see --json)")
+    lines.append(f"To do ({reused} reused)")
+    for stage, count in plan.stages.items():
+        if count and stage in ("build vocabulary", "export"):
+            lines.append(f"  {stage}")
+        elif count:
+            lines.append(f"  {stage}: {counted(count, 'file')}")
+    disk = f"Disk: about {size(plan.disk_bytes)} more"
+    if plan.free_bytes is not None:
+        disk += f"; {size(plan.free_bytes)} is free"
+        disk += ", which is not enough" if plan.disk_bytes > plan.free_bytes else ""
+    return "\n".join([*lines, "  publish", disk, f"Training: {plan.training}"])

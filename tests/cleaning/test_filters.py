@@ -1,146 +1,17 @@
-import csv
-import itertools
 import json
-import random
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from lmcore import Dataset
 from lmcore.base.errors import InputError
-from lmcore.cleaning import c4, gopher, minhash, shingles
-from lmcore.dataset.dropped import dropped_examples
-from lmcore.sources import units
+from lmcore.cleaning import c4, gopher
 
-import support
-from support import prepare, sentences, write_jsonl, write_recipe, write_rows
-
-PROSE = (
-    "The river rises in the hills and runs down to a wide valley.\n"
-    "Farmers have worked that land with care for many centuries.\n"
-    "Their barley goes by barge toward the markets of the coast.\n"
-    "In winter, floods cover every field along both banks.\n"
-    "Nobody minds much, because silt makes next year's harvest better."
-)
-
-
-@pytest.fixture
-def clean(tmp_path):
-    def clean(settings, *overrides, sources=None):
-        keys = {"sources": sources} if sources else {}
-        summary = prepare(
-            write_recipe(tmp_path, clean=settings, split={"validation": 0}, **keys),
-            "tokenizer.keep=true",
-            *overrides,
-        )
-        dropped = {reason: count for reason, count in summary["documents"]["dropped"].items() if count}
-        return list(Dataset.open(tmp_path / "out").documents()), dropped
-
-    return clean
-
-
-def examples(folder, reason):
-    return list(dropped_examples(Dataset.open(folder / "out"), reason))
-
-
-@pytest.mark.parametrize("dedup", ["exact", "near"])
-def test_the_copy_in_validation_stays_and_deleting_it_brings_another_back(clean, tmp_path, dedup):
-    write_jsonl(tmp_path / "a/1.jsonl", ["only here", PROSE, PROSE])
-    held = write_jsonl(tmp_path / "z/1.jsonl", [PROSE])
-    write_jsonl(tmp_path / "z/2.jsonl", ["held"])
-    sources = {"a": {"path": "a"}, "z": {"path": "z", "split": "validation"}}
-    assert clean({"dedup": dedup}, sources=sources) == (["only here", PROSE, "held"], {"duplicate": 2})
-    assert [(one["line"], one["kept"]["source"]) for one in examples(tmp_path, "duplicate")] == [
-        (2, "z"),
-        (3, "z"),
-    ]
-    held.unlink()
-    clean({"dedup": dedup}, sources=sources)
-    assert list(Dataset.open(tmp_path / "out").documents("train")) == ["only here", PROSE]
-
-
-def test_a_new_file_costs_only_its_own_signatures(clean, tmp_path, monkeypatch):
-    monkeypatch.setattr(units, "GROUP_LENGTHS", ())
-    write_jsonl(tmp_path / "data/a.jsonl", [PROSE, "!!!", "???", "a b", "b a"])
-    clean({"dedup": "near"})
-    signed, sign = [], support.sign_part
-    monkeypatch.setattr(support, "sign_part", lambda job: signed.append(job.label) or sign(job))
-    write_jsonl(tmp_path / "data/b.jsonl", [PROSE.upper() + " Yes."])
-    assert clean({"dedup": "near"}) == ([PROSE, "!!!", "???", "a b", "b a"], {"near_duplicate": 1})
-    clean({"dedup": "near", "similarity": 0.6})
-    assert signed == ["docs: b.jsonl"]
-
-
-def jaccard(one, other, size):
-    first, second = (
-        {tuple(words[n : n + size]) for n in range(len(words) - size + 1)} for words in (one, other)
-    )
-    return len(first & second) / max(1, len(first | second))
-
-
-def real_documents(shared, language):
-    if language == "English":
-        pages = pq.read_table(shared / "data/web/c4-parquet")["text"].to_pylist()
-        articles = (shared / "data/wiki/wikitext-2/valid.txt").read_text().splitlines()
-        return [re.findall(r"\w+", text.lower()) for text in pages + articles if len(text) > 400], " "
-    with (shared / "data/poetry/宋末元初.csv").open(encoding="utf-8-sig", newline="") as file:
-        return [list(row["内容"]) for row in csv.DictReader(file)][:4000], ""
-
-
-@pytest.mark.parametrize("language", ["English", "Chinese"])
-def test_planted_copies_are_found_and_unlike_texts_are_not(clean, tmp_path, shared, language):
-    originals, space = real_documents(shared, language)
-    chance, vocabulary = random.Random(0), [word for words in originals for word in words]
-
-    def edited(words, share):
-        """Words replaced here and there, or else the end cut off."""
-        if chance.random() < 0.4:
-            return words[: max(5, round(len(words) * (1 - 5 * share)))]
-        places = chance.sample(range(len(words)), max(1, round(share * len(words))))
-        return [chance.choice(vocabulary) if place in places else word for place, word in enumerate(words)]
-
-    copies = [edited(words, chance.choice([0.004, 0.008, 0.015, 0.1, 0.15])) for words in originals]
-    write_jsonl(tmp_path / "data/1.jsonl", [space.join(words) for words in originals])
-    write_jsonl(tmp_path / "data/2.jsonl", [space.join(words) for words in copies])
-    clean({"dedup": "near"})
-    kept = {(row["path"], row["line"]) for row in Dataset.open(tmp_path / "out").rows()}
-    for size in (3, 5):
-        judged = [
-            (jaccard(one, other, size), ("2.jsonl", line) not in kept)
-            for line, (one, other) in enumerate(zip(originals, copies, strict=True), 1)
-            if one != other and ("1.jsonl", line) in kept
-        ]
-        alike, unlike = (
-            [gone for score, gone in judged if low <= score < high] for low, high in ((0.9, 2), (0, 0.5))
-        )
-        print(
-            f"{language}, runs of {size}: {sum(alike)} of {len(alike)} found, {sum(unlike)} of {len(unlike)} dropped"
-        )
-        assert min(len(alike), len(unlike)) > 200
-        assert np.mean(alike) >= 0.95
-        assert np.mean(unlike) <= 0.001
-
-
-def test_a_chain_of_small_edits_does_not_take_unlike_texts():
-    texts = [" ".join(f"w{n}" for n in range(start, start + 200)) for start in range(0, 200, 8)]
-    table = minhash.signatures(pa.array(texts, pa.large_string()), np.zeros(len(texts), np.uint64)).view(
-        np.uint64
-    )
-
-    def measure(pairs):
-        return np.array([jaccard(texts[one].split(), texts[other].split(), 3) for one, other in pairs])
-
-    stayed = minhash.find_near_copies(table, np.arange(len(texts)), 0.8, measure)
-    gone = np.flatnonzero(stayed >= 0)
-    assert len(gone) > len(texts) / 2
-    assert (stayed[stayed[gone]] == -1).all()
-    assert all(jaccard(texts[n].split(), texts[stayed[n]].split(), 3) >= 0.8 for n in gone)
+from support import PROSE, write_jsonl, write_recipe, write_rows
 
 
 @pytest.mark.parametrize(
@@ -264,26 +135,6 @@ def test_what_a_filter_imports_is_in_the_key_and_is_never_stale(clean, tmp_path,
         assert clean({"filters": "mine:keep"})[0] == kept
 
 
-def test_training_documents_that_quote_an_evaluation_file_go(clean, tmp_path):
-    question, poem = PROSE.replace("\n", " ")[:130], "床前明月光，疑是地上霜。举头望明月，低头思故乡。"
-    write_rows(tmp_path / "evaluation.jsonl", [{"question": question, "answer": 3}, {"choices": [poem]}])
-    texts = [
-        f"Quiz: {question.upper().replace('.', ';')} Answer below",
-        PROSE[:55],
-        f"李白：{poem}",
-        *sentences(2),
-    ]
-    write_jsonl(tmp_path / "data/a.jsonl", texts)
-    write_jsonl(tmp_path / "held/a.jsonl", [poem])
-    sources = {"docs": {"path": "data"}, "held": {"path": "held", "split": "validation"}}
-    assert clean({"decontaminate": "evaluation.jsonl"}, sources=sources) == (
-        [PROSE[:55], *sentences(2), poem],
-        {"contaminated": 2},
-    )
-    write_rows(tmp_path / "evaluation.jsonl", [{"question": question}])
-    assert clean({"decontaminate": "evaluation.jsonl"}, sources=sources)[1] == {"contaminated": 1}
-
-
 def test_drops_can_be_looked_at(lmcore, tmp_path):
     write_jsonl(tmp_path / "data/a.jsonl", [PROSE, "tiny"])
     write_jsonl(tmp_path / "data/b.jsonl", [PROSE + " <b>Yes.</b>"])
@@ -335,13 +186,6 @@ def test_a_weighted_source_is_not_silently_emptied(clean, tmp_path):
         clean({"dedup": "exact"}, sources={"a": {"path": "a"}, "b": {"path": "b", "weight": 0.8}})
 
 
-def test_the_first_row_of_an_evaluation_table_with_no_header_counts(clean, tmp_path):
-    question = PROSE.replace("\n", " ")[:118]
-    (tmp_path / "evaluation.csv").write_text(f"{question},A\nAnother,B\n")
-    write_jsonl(tmp_path / "data/a.jsonl", [PROSE, "other"])
-    assert clean({"decontaminate": "evaluation.csv"})[0] == ["other"]
-
-
 @pytest.mark.parametrize(
     "code",
     [
@@ -355,7 +199,7 @@ def test_a_filter_that_returns_text_rewrites_and_is_counted(clean, tmp_path, cod
     (tmp_path / "mine.py").write_text(code)
     found = clean({"filters": "mine:tidy", "dedup": "exact"})
     assert found == (["a", "b", "c"], {"mine:tidy": 1, "duplicate": 1})
-    assert Dataset.open(tmp_path / "out").manifest.summary()["documents"]["rewritten"] == 2
+    assert Dataset.open(tmp_path / "out").manifest.sources["docs"].rewritten == 2
 
 
 @pytest.mark.parametrize("result", ["0.2", "{'text': text}", "text.split()", "text.encode()", "(text, 1)"])
@@ -371,45 +215,6 @@ def test_a_filter_may_give_any_number_of_reasons(clean, tmp_path):
     (tmp_path / "mine.py").write_text("def keep(text):\n    return text == '0', f'score {text}'")
     kept, dropped = clean({"filters": "mine:keep"})
     assert (kept, sum(dropped.values()), dropped["score 1"]) == (["0"], 599, 1)
-
-
-@pytest.mark.parametrize(("own_words", "count"), [(14, 40_000), (9, 4000)])  # similarities of 0.67 and 0.76
-def test_many_documents_that_share_a_template_are_not_near_copies(clean, tmp_path, own_words, count):
-    template = " ".join(f"shared{n}" for n in range(60))
-    texts = [template + "".join(f" d{number}w{n}" for n in range(own_words)) for number in range(count)]
-    write_jsonl(tmp_path / "data/a.jsonl", [*texts, texts[0] + " more"])
-    summary = prepare(write_recipe(tmp_path, clean={"dedup": "near"}))
-    assert 1 <= summary["documents"]["dropped"]["near_duplicate"] < 10
-
-
-def test_words_of_the_same_characters_have_different_hashes():
-    words = ["".join(digits) for size in (4, 8) for digits in itertools.product("123", repeat=size)]
-    assert len(set(shingles.word_hashes(pa.array(words, pa.large_string())).values)) == len(words)
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("e.jsonl", '{"question": "Who first climbed the Matterhorn?"}\n{"question": "Yes or no?"}\n'),
-        (
-            "e.jsonl",
-            '{"id": "q1", "question": "Who first climbed the Matterhorn?", "choices": ["Yes or no"]}\n',
-        ),
-        (
-            "e.jsonl",
-            '{"question": "Who first climbed the Matterhorn?", "a": "Edward Whymper did, with six others."}',
-        ),
-        ("e.csv", "Yes or no?,A\nWho first climbed the Matterhorn?,B\n"),
-        ("e.txt", "Yes or no?\nWho first climbed the Matterhorn?\n"),
-    ],
-)
-def test_a_short_evaluation_item_is_matched_whole(clean, tmp_path, name, content):
-    (tmp_path / name).write_text(content)
-    innocent = ["Who first climbed the Eiger?", "They asked, yes or no?"]
-    write_jsonl(
-        tmp_path / "data/a.jsonl", ["Quiz: WHO first climbed the Matterhorn - do you know?", *innocent]
-    )
-    assert clean({"decontaminate": name}) == (innocent, {"contaminated": 1})
 
 
 def test_upgrading_a_library_that_a_filter_imports_filters_again(tmp_path):

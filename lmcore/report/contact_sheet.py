@@ -1,40 +1,18 @@
-"""Showing vision samples: their text, and a contact sheet of the pixels that the model gets."""
+"""A contact sheet of the pixels that a vision model gets."""
 
 import io
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from lmcore.dataset.samples import StoredSample
-from lmcore.tokenizer.tokenizer import Tokenizer
-from lmcore.vision.layout import PADS
 
 CELL, LABEL, GAP, COLUMNS, FRAMES_SHOWN = 224, 18, 6, 6, 6
 
 
-def describe_sample(sample: StoredSample, tokenizer: Tokenizer) -> dict[str, Any]:
-    ids, is_answer = sample.encoded
-    pads = {tokenizer.token_id(token): token for token in PADS.values()}
-    text = "".join(
-        f"{pads[pad]}x{len(list(run))}" if pad is not None else tokenizer.decode(list(run), False)
-        for pad, run in itertools.groupby(ids.tolist(), lambda id: id if id in pads else None)
-    )
-    return {
-        "source": "vision",
-        "path": sample.path,
-        "line": sample.line,
-        "tokens": len(ids),
-        "text": text,
-        "answer": tokenizer.decode(ids[is_answer], False),
-        "media": [shape._asdict() for shape, _ in sample.visuals],
-    }
-
-
 def contact_sheet(samples: Sequence[StoredSample]) -> bytes:
-    """A PNG with a cell for each picture, and for some frames of each clip, labelled with its sample's number."""
+    """Return a PNG of each picture and some frames of each clip, labelled with their samples' numbers."""
     cells = []
     for number, sample in enumerate(samples, 1):
         for shape, pixels in sample.visuals:

@@ -1,0 +1,86 @@
+"""`lmcore.prepare` and `lmcore.run`: the stages of flows/pipeline.py as plain calls, with no Prefect."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from lmcore.base.machine import reuse_freed_memory
+from lmcore.commands.results import Result
+from lmcore.dataset.manifest import Vocabulary
+from lmcore.preparation.build import Build, retrying_build, start_build
+from lmcore.preparation.cleaning import Kept, clean_documents
+from lmcore.preparation.documents import load_documents
+from lmcore.preparation.files import find_files
+from lmcore.preparation.media import decode_media
+from lmcore.preparation.publishing import export_dataset, publish_dataset
+from lmcore.preparation.samples import make_vision_inputs
+from lmcore.preparation.shards import Encoded
+from lmcore.preparation.tokens import tokenize_shards
+from lmcore.preparation.vocabulary import build_vocabulary
+from lmcore.recipe import Recipe, load_recipe
+from lmcore.report.dataset import report_dataset
+from lmcore.storage.jobs import ThreadExecutor
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Unpublished(NamedTuple):
+    kept: Kept
+    vocabulary: Vocabulary
+    shards: list[Encoded]
+    samples: list[Encoded]
+
+
+def make_shards(build: Build) -> Unpublished:
+    """Run the stages that come before publishing. `lmcore plan` runs them too, as a dry run."""
+    files = find_files(build)
+    documents = load_documents(build, files)
+    media = decode_media(build, documents)
+    kept = clean_documents(build, documents, media)
+    vocabulary = build_vocabulary(build, kept)
+    shards = tokenize_shards(build, kept, vocabulary)
+    samples = make_vision_inputs(build, kept, vocabulary)
+    return Unpublished(kept, vocabulary, shards, samples)
+
+
+@retrying_build
+def _prepare(recipe: Recipe, rebuild_vocab: bool) -> Result:
+    reuse_freed_memory()
+    with start_build(recipe, nullcontext(ThreadExecutor(recipe.worker_count)), rebuild_vocab) as build:
+        unpublished = make_shards(build)
+        dataset = publish_dataset(build, *unpublished)
+        report_dataset(build, unpublished.kept, dataset)
+        return Result(dataset=dataset, export=export_dataset(build, dataset))
+
+
+def prepare(
+    recipe: RecipeSource,
+    *,
+    profile: str | None = None,
+    overrides: Sequence[str] = (),
+    rebuild_vocab: bool = False,
+) -> dict[str, Any]:
+    """Turn a recipe's files into a dataset, and return what `lmcore prepare --json` prints.
+
+    `recipe` is the path of a recipe, or its keys as a dict, in which relative paths start at the current folder.
+    """
+    return _prepare(load_recipe(recipe, profile, overrides), rebuild_vocab).model_dump(mode="json")
+
+
+def run(
+    recipe: RecipeSource,
+    *,
+    profile: str | None = None,
+    overrides: Sequence[str] = (),
+    rebuild_vocab: bool = False,
+) -> dict[str, Any]:
+    """Prepare the dataset as `prepare` does, train on it, and return what `lmcore run --json` prints."""
+    from lmcore.commands.train import train_and_report
+    from lmcore.training.launch import check_settings
+
+    settings = load_recipe(recipe, profile, overrides)
+    check_settings(settings)
+    prepared = _prepare(settings, rebuild_vocab)
+    training, _ = train_and_report(settings)
+    return prepared.with_training(training).model_dump(mode="json")

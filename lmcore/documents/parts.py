@@ -1,0 +1,173 @@
+"""Parts: the Parquet files in which loaded documents are cached, each small enough for one job."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import xxhash
+
+from lmcore.base import stopping
+from lmcore.base.arrays import open_parquet, string_bytes
+from lmcore.chat.turns import Kind
+from lmcore.sources.units import Unit
+from lmcore.storage.jobs import CachedJob, R
+from lmcore.storage.store import Store, Stored, StoredFile
+
+SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
+SCHEMA = pa.schema(
+    [
+        ("path", pa.string()),
+        ("line", pa.int64()),
+        ("text_hash", pa.uint64()),
+        ("split_hash", pa.uint64()),
+        ("text_bytes", pa.int64()),
+        ("empty", pa.bool_()),
+        ("text", pa.large_string()),
+    ]
+)
+
+
+class MediaRef(NamedTuple):
+    """A picture or clip that a sample shows."""
+
+    kind: Kind
+    name: str  # the path as the table gives it, or the checksum of bytes that the table holds
+    max_tokens: int  # for a clip; 0 for a picture
+    packed: tuple[int, int] | None  # where those bytes are in the unit's pack: offset, size
+
+
+class Part(Stored):
+    """Documents of one file, or of a whole group of small ones. Vision samples are documents with more columns."""
+
+    file: StoredFile
+    content: str  # a hash of the rows, so that the same documents are never tokenized twice
+    row_groups: list[int]  # rows in each
+    empty: int
+    text_bytes: int
+    media: tuple[
+        tuple[MediaRef, int], ...
+    ] = ()  # all that its samples show, each with the first line that does
+    media_sets: tuple[
+        tuple[int, ...], ...
+    ] = ()  # each different list of indices into `media` that a sample has
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self.media_sets)
+
+    @property
+    def rows(self) -> int:
+        return sum(self.row_groups)
+
+
+def read_part(store: Store, part: Part, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    with store.open(part.file.path) as stream:
+        file = open_parquet(stream)
+        for index in range(file.num_row_groups):
+            stopping.check()
+            yield file.read_row_group(index, columns, use_threads=False)
+
+
+def read_column(store: Store, part: Part, column: str) -> np.ndarray:
+    with store.open(part.file.path) as stream:
+        return open_parquet(stream).read([column], use_threads=False)[column].to_numpy()
+
+
+def start_of(text: pa.Scalar, chars: int) -> str:
+    """Return a text's first characters, without decoding all of it."""
+    return text.as_buffer()[: 4 * chars].to_pybytes().decode(errors="ignore")[:chars]
+
+
+def metadata_column(field: str) -> str:
+    return f"metadata {field}"
+
+
+def text_hashes(text: pa.LargeStringArray) -> np.ndarray:
+    offsets, data = string_bytes(text)
+    view, hash_of = data.data, xxhash.xxh3_64_intdigest
+    return np.array([hash_of(view[start:end]) for start, end in pairwise(offsets.tolist())], np.uint64)
+
+
+def split_hash(text: str) -> int:
+    """Hash a text without the white space around it, and with LF for CRLF.
+
+    Programs add and drop these as they save a text, which must not move it to the other split.
+    """
+    return xxhash.xxh3_64_intdigest(text.strip(SPACES).replace("\r\n", "\n").encode())
+
+
+def split_hashes(text: pa.LargeStringArray, hashes: np.ndarray) -> np.ndarray:
+    """Return each text's `split_hash`, without decoding any. `hashes` are those of the texts as they are."""
+    offsets = string_bytes(text).offsets
+    trimmed_offsets, trimmed = string_bytes(pc.utf8_trim(text, SPACES))
+    hashes, view, bounds = hashes.copy(), trimmed.data, trimmed_offsets.tolist()
+    # Only those that differ are hashed again, and only those with a CR are copied.
+    rows = np.flatnonzero(np.diff(trimmed_offsets) != np.diff(offsets)).tolist()
+    hashes[rows] = np.array(
+        [xxhash.xxh3_64_intdigest(view[bounds[row] : bounds[row + 1]]) for row in rows], np.uint64
+    )
+    returns = np.flatnonzero(trimmed == ord("\r"))
+    for row in np.unique(np.searchsorted(trimmed_offsets, returns, "right") - 1).tolist():
+        hashes[row] = xxhash.xxh3_64_intdigest(
+            bytes(view[bounds[row] : bounds[row + 1]]).replace(b"\r\n", b"\n")
+        )
+    return hashes
+
+
+def table_of(paths: pa.Array, lines: np.ndarray, text: pa.LargeStringArray) -> pa.Table:
+    """Return documents as a table of SCHEMA."""
+    sizes = np.diff(string_bytes(text).offsets)
+    empty = pc.or_(sizes == 0, pc.utf8_is_space(text))
+    hashes = text_hashes(text)
+    return pa.table([paths, lines, hashes, split_hashes(text, hashes), sizes, empty, text], schema=SCHEMA)
+
+
+def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: float) -> Iterator[Part]:
+    """Write batches to files of about `limit` bytes of text each, whose names start with `stem`."""
+    number = 0
+    while (batch := next(batches, None)) is not None:
+        name = f"{stem}-{number}.parquet"
+        hashers = [xxhash.xxh3_128() for _ in range(4)]
+        groups, empty, size = [], 0, 0
+        with (
+            store.create(name) as file,
+            pq.ParquetWriter(
+                file, batch.schema, compression="lz4", use_dictionary=["path"], write_statistics=False
+            ) as writer,
+        ):
+            while batch is not None:
+                writer.write_table(batch, row_group_size=len(batch))
+                offsets, paths = string_bytes(batch["path"].chunk(0).cast(pa.large_string()))
+                columns = (np.diff(offsets), paths, batch["line"].to_numpy(), batch["text_hash"].to_numpy())
+                for hasher, column in zip(hashers, columns, strict=True):
+                    hasher.update(column.data)
+                groups.append(len(batch))
+                empty += pc.sum(batch["empty"]).as_py()
+                size += int(batch["text_bytes"].to_numpy().sum())
+                batch = next(batches, None) if size < limit else None
+        content = xxhash.xxh3_128_hexdigest(b"".join(hasher.digest() for hasher in hashers))
+        yield Part(
+            file=store.describe(name), content=content, row_groups=groups, empty=empty, text_bytes=size
+        )
+        number += 1
+
+
+@dataclass(frozen=True)
+class PartJob(CachedJob[R]):
+    """A job that works on one part."""
+
+    unit: Unit
+    part: Part
+
+    @property
+    def label(self) -> str:
+        return self.unit.label
+
+    @property
+    def size(self) -> int:
+        return self.part.text_bytes

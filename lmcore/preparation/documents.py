@@ -1,0 +1,56 @@
+"""The stage that reads every source's records into cached parts: documents for text, and samples for vision."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lmcore.base.errors import InputError
+from lmcore.documents.loading import LoadedUnit, LoadJob
+from lmcore.preparation.build import Build
+from lmcore.preparation.files import Files
+from lmcore.preparation.tables import table_jobs
+from lmcore.sources.readers import never_found
+from lmcore.sources.settings import Source
+from lmcore.sources.units import Unit, plan_units
+
+
+class Loaded(NamedTuple):
+    unit: Unit
+    result: LoadedUnit
+
+
+@dataclass(frozen=True)
+class Documents:
+    files: Files
+    units: Sequence[Loaded]  # in the dataset's order
+
+    def of(self, source: str) -> list[LoadedUnit]:
+        return [result for unit, result in self.units if unit.source == source]
+
+
+def load_documents(build: Build, files: Files) -> Documents:
+    recipe = build.recipe
+    text_jobs: list[LoadJob] = []
+    sample_jobs: list[LoadJob] = []
+    for name, source in recipe.all_sources.items():
+        listing, fingerprints = files.listings[name], files.fingerprints[name]
+        if isinstance(source, Source):
+            units = plan_units(name, listing.files, recipe.request_for(name), fingerprints)
+            text_jobs += [LoadJob(unit, build.skip_bad_records) for unit in units]
+        else:
+            sample_jobs += table_jobs(recipe, source, listing, fingerprints)
+    results = build.cache.results(sample_jobs) | build.cache.results(text_jobs)
+    loaded = [Loaded(job.unit, results[job.key]) for job in text_jobs + sample_jobs if job.key in results]
+    documents = Documents(files, loaded)
+    if not build.dry_run:
+        for name in recipe.sources:
+            _check_readable(name, documents.of(name))
+    return documents
+
+
+def _check_readable(source: str, units: Sequence[LoadedUnit]) -> None:
+    errors = [unit.set_aside.first_error for unit in units if unit.set_aside.count]
+    if errors and not any(unit.parts for unit in units):
+        raise InputError(f"Every record of the source {source!r} is broken. The first: {errors[0]}")
+    if reason := never_found([fields for unit in units for fields in unit.absent.values()]):
+        raise InputError(f"In the source {source!r}, {reason}.")

@@ -1,0 +1,36 @@
+"""The first stage: list every input's files, and fingerprint those that have changed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from lmcore.preparation.build import Build
+from lmcore.preparation.listing import list_input, list_sources
+from lmcore.sources.files import Listing
+from lmcore.sources.fingerprints import FileGroup, Fingerprint, fingerprint
+from lmcore.storage import layout
+from lmcore.vision.locating import sort_files
+from lmcore.vision.settings import VISION
+
+EVALUATION = "\0evaluation"  # a name that no source can have by accident
+
+
+@dataclass(frozen=True)
+class Files:
+    listings: Mapping[str, Listing]  # by source, and under EVALUATION those of clean.decontaminate
+    # By the same names, and then by file. Of vision's files, only tables and captions are here.
+    fingerprints: Mapping[str, Mapping[str, Fingerprint]]
+
+
+def find_files(build: Build) -> Files:
+    recipe = build.recipe
+    listings = list_sources(recipe)
+    groups = {name: FileGroup(listing.files, recipe.request_for(name)) for name, listing in listings.items()}
+    if recipe.clean.decontaminate:
+        listings[EVALUATION] = list_input(recipe, "clean.decontaminate")
+        groups[EVALUATION] = FileGroup(listings[EVALUATION].files)
+    if recipe.vision:
+        listings[VISION] = list_input(recipe, "vision")
+        tables, loose, _ = sort_files(listings[VISION])
+        groups[VISION] = FileGroup([*tables, *dict.fromkeys(caption for _, caption in loose if caption)])
+    build.cache.check_files()
+    return Files(listings, fingerprint(build.cache, layout.FINGERPRINTS, groups))

@@ -1,0 +1,152 @@
+"""The stage that finds the pictures and clips that samples name, decodes each once, and splits samples by them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from lmcore.chat.names import shown
+from lmcore.documents.parts import MediaRef, Part
+from lmcore.documents.splits import SplitRule
+from lmcore.preparation.build import Build
+from lmcore.preparation.documents import Documents, Loaded
+from lmcore.preparation.tables import table_of_unit
+from lmcore.sources.files import InputFile
+from lmcore.sources.fingerprints import FileGroup, fingerprint
+from lmcore.sources.readers import fault
+from lmcore.sources.units import grouped
+from lmcore.storage import layout
+from lmcore.storage.store import StoredFile
+from lmcore.vision.locating import NoFileError, locate, sort_files
+from lmcore.vision.media import MediaItem, MediaJob, StoredMedia
+from lmcore.vision.settings import VISION, VisionSettings
+from lmcore.vision.splits import MediaSet, assign_splits
+
+CLIPS_PER_JOB = 4
+PICTURES_PER_JOB = (
+    (64 << 10, 256),
+    (1 << 20, 64),
+    (float("inf"), 16),
+)  # on average, for files under each size
+
+# By a unit's key and a path as that unit gives it: the file, or why there is none.
+Located = dict[tuple[str, str], InputFile | str]
+
+
+class PartMedia(NamedTuple):
+    items: Sequence[StoredMedia | str]  # for each of the part's `media`: its pixels, or why it has none
+    rule: SplitRule
+
+
+@dataclass(frozen=True)
+class Media:
+    checksums: Mapping[InputFile, str] = field(default_factory=dict)  # of the files that samples name
+    shards: Mapping[str, StoredFile] = field(default_factory=dict)  # by their paths in a version
+    parts: Mapping[str, PartMedia] = field(default_factory=dict)  # by the path of the part's file
+
+
+def decode_media(build: Build, documents: Documents) -> Media:
+    settings = build.recipe.vision
+    if not settings:
+        return Media()
+    units = [loaded for loaded in documents.units if loaded.unit.source == VISION]
+    located = _locate(build, settings, units, documents)
+    files = list(dict.fromkeys(file for file in located.values() if isinstance(file, InputFile)))
+    fingerprints = fingerprint(build.cache, layout.MEDIA_FINGERPRINTS, {"media": FileGroup(files)})["media"]
+    checksums = {file: fingerprints[file.name].checksum for file in files}
+    parts = [
+        (part, [_item(loaded, ref, line, located, checksums) for ref, line in part.media])
+        for loaded in units
+        for part in loaded.result.parts
+    ]
+
+    items = [item for _, named in parts for item in named if isinstance(item, MediaItem)]
+    jobs = [MediaJob(group, settings, build.skip_bad_records) for group in _groups(items)]
+    results = build.cache.results(jobs)
+    shards = {layout.media_shard(job.key): results[job.key].file for job in jobs if job.key in results}
+    if len(results) < len(jobs):  # a dry run, which cannot tell the splits without the pixels
+        return Media(checksums, shards)
+    decoded = {
+        item.identity: f"{shown(item.name)}: {result}" if isinstance(result, str) else result
+        for job in jobs
+        for item, result in zip(job.items, results[job.key].items, strict=True)
+    }
+    stored = [
+        (part, [item if isinstance(item, str) else decoded[item.identity] for item in named])
+        for part, named in parts
+        if part.rows
+    ]
+    return Media(checksums, shards, _with_splits(stored, build.recipe.split.validation))
+
+
+def _locate(build: Build, settings: VisionSettings, units: Sequence[Loaded], documents: Documents) -> Located:
+    _, pairs, _ = sort_files(documents.files.listings[VISION])
+    loose = {media.name.strip(): media for media, _ in pairs}
+    located: Located = {}
+    for unit, result in units:
+        table = table_of_unit(unit)
+        for ref, line in (named for part in result.parts for named in part.media):
+            if ref.packed or (unit.key, ref.name) in located:
+                continue
+            try:
+                located[unit.key, ref.name] = (
+                    locate(ref.name, table, settings.root) if table else loose[ref.name]
+                )
+            except NoFileError as error:
+                if table and not build.skip_bad_records:
+                    raise fault(
+                        table, line, f"{error.reason}. Looked in {' and '.join(error.folders)}"
+                    ) from None
+                located[unit.key, ref.name] = error.reason
+    return located
+
+
+def _item(
+    loaded: Loaded, ref: MediaRef, line: int, located: Located, checksums: Mapping[InputFile, str]
+) -> MediaItem | str:
+    """Return what to decode for a reference, or why there is nothing."""
+    table, pack = table_of_unit(loaded.unit), loaded.result.pack
+    if ref.packed:
+        assert table and pack
+        name, named_at = f"{table.name}, row {line:09d}", f"{table.location}, line {line}"
+        return MediaItem(ref.kind, ref.name, ref.max_tokens, name, named_at, None, (pack.path, *ref.packed))
+    file = located[loaded.unit.key, ref.name]
+    if isinstance(file, str):
+        return file
+    named_at = f"{table.location}, line {line}: {shown(ref.name)}" if table else file.location
+    return MediaItem(ref.kind, checksums[file], ref.max_tokens, ref.name, named_at, file, None)
+
+
+def _groups(items: Sequence[MediaItem]) -> list[list[MediaItem]]:
+    """Divide the items among jobs. Copies are decoded once, under their first name."""
+    unique: dict[object, MediaItem] = {}
+    for item in sorted(items, key=lambda item: (item.name, item.checksum, item.max_tokens)):
+        unique.setdefault(item.identity, item)
+
+    def boundary(item: MediaItem) -> tuple[str, int]:
+        if item.kind == "video":
+            return item.name, CLIPS_PER_JOB
+        return item.name, next(count for size, count in PICTURES_PER_JOB if item.size < size)
+
+    by_kind = ([item for item in unique.values() if item.kind == kind] for kind in ("image", "video"))
+    return [group for of_a_kind in by_kind for group in grouped(of_a_kind, boundary)]
+
+
+def _with_splits(parts: Sequence[tuple[Part, list[StoredMedia | str]]], share: float) -> dict[str, PartMedia]:
+    """Give each media set its split. All parts are judged at once, since samples anywhere may share a picture."""
+    sets = [[_media_set([items[n] for n in indices]) for indices in part.media_sets] for part, items in parts]
+    splits = assign_splits({media_set for of_a_part in sets for media_set in of_a_part if media_set}, share)
+    result = {}
+    for (part, items), of_a_part in zip(parts, sets, strict=True):
+        # Samples with unusable media count as training here, and are set aside when they are encoded.
+        by_media = tuple(splits[media_set] if media_set else "train" for media_set in of_a_part)
+        result[part.file.path] = PartMedia(items, SplitRule(hashed_share=share, by_media=by_media))
+    return result
+
+
+def _media_set(items: Sequence[StoredMedia | str]) -> MediaSet | None:
+    """Return the hashes of what a sample shows, or None if that is nothing, or any of it cannot be used."""
+    usable = [item for item in items if isinstance(item, StoredMedia)]
+    if not usable or len(usable) < len(items):
+        return None
+    stored = frozenset(hash for item in usable for hash in (item.pixel_hash, item.file_hash))
+    return MediaSet(frozenset(item.source_hash for item in usable), stored)

@@ -1,0 +1,132 @@
+"""The last stages: publish the new version, and bring the recipe's export up to it."""
+
+from collections.abc import Sequence
+
+from lmcore.base.errors import DamagedError
+from lmcore.chat.keys import LOSS_FLAGS
+from lmcore.chat.rows import names_for
+from lmcore.chat.turns import COLUMNS
+from lmcore.dataset import versions
+from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.manifest import Vocabulary
+from lmcore.dataset.summary import DatasetSummary, summarize
+from lmcore.export.writing import ExportResult, keep_current
+from lmcore.preparation import retention
+from lmcore.preparation.assembly import assemble
+from lmcore.preparation.build import Build
+from lmcore.preparation.changes import Change, FileCounts, Inputs, differences, inputs_of, processed_files
+from lmcore.preparation.cleaning import Kept
+from lmcore.preparation.documents import Documents
+from lmcore.preparation.guard import check_loss
+from lmcore.preparation.ownership import take_ownership
+from lmcore.preparation.shards import Encoded
+from lmcore.preparation.tables import columns_of
+from lmcore.recipe import Recipe
+from lmcore.sources.files import shown_location
+from lmcore.sources.readers.fields import fold
+from lmcore.storage import layout
+from lmcore.vision.locating import sort_files
+from lmcore.vision.settings import VISION
+
+MAX_CHANGES_LISTED = 100
+
+
+class UsedDataset(DatasetSummary):
+    files: FileCounts
+
+
+class Published(UsedDataset):
+    path: str
+    changed: bool
+    changes: list[Change]
+    short_evaluation_items: int
+    nothing_removed_because: str | None
+    missing_fields: dict[str, list[str]]
+    unused_columns: list[str]
+    passed_over: list[str]
+
+
+def publish_dataset(
+    build: Build,
+    kept: Kept,
+    vocabulary: Vocabulary,
+    shards: Sequence[Encoded],
+    samples: Sequence[Encoded],
+    max_loss: float | None = None,
+) -> Published:
+    """Make the new version current, unless it has lost more than `max_loss` of the last one's documents."""
+    store, recipe = build.store, build.recipe
+    manifest, cached = assemble(build, kept, vocabulary, shards, samples)
+    if max_loss is not None and versions.current_id(store) not in (None, manifest.id):
+        check_loss(build.previous, manifest, max_loss)
+    inputs = inputs_of(recipe, kept)
+    changes = differences(store.load_record(layout.LAST_INPUTS, Inputs), inputs)
+    store.save_record(layout.keys_used_by(manifest.id), retention.UsedKeys(keys=build.cache.used_keys))
+    take_ownership(store, recipe)
+    versions.publish(store, manifest, cached, build.revision)
+    store.save_record(layout.LAST_INPUTS, inputs)
+    nothing_removed_because = None
+    try:
+        retention.remove(store, retention.find_garbage(store, recipe.keep_versions))
+    except DamagedError as error:  # the new version is good all the same
+        nothing_removed_because = str(error)
+    build.cache.integrity.save()
+    processed = processed_files(build.cache, kept)
+    return Published(
+        **dict(summarize(manifest)),
+        files=FileCounts(processed=processed, reused=manifest.input_files - processed),
+        path=store.path(layout.CURRENT),
+        changed=not build.previous or build.previous.id != manifest.id,
+        changes=changes[:MAX_CHANGES_LISTED],
+        short_evaluation_items=kept.short_evaluation_items,
+        nothing_removed_because=nothing_removed_because,
+        missing_fields=_missing_fields(kept.documents),
+        unused_columns=_unused_columns(recipe, kept.documents),
+        passed_over=_passed_over(recipe, kept),
+    )
+
+
+def export_dataset(build: Build, dataset: Published) -> ExportResult | None:
+    recipe = build.recipe
+    if not recipe.export:
+        return None
+    version = Dataset.open(recipe.output, dataset.id)
+    return keep_current(
+        version, recipe.export, recipe.output, recipe.keep_versions, versions.pins(build.store)
+    )
+
+
+def _missing_fields(documents: Documents) -> dict[str, list[str]]:
+    """Return, for each field of `text`, the files in which no record has it. It may go by another name there."""
+    is_missing: dict[tuple[str, str], bool] = {}
+    for unit, loaded in documents.units:
+        for name, fields in loaded.absent.items():
+            for field, message in fields.items():
+                pair = field, f"{unit.source}: {name}"
+                is_missing[pair] = is_missing.get(pair, True) and bool(message)  # a file may be several units
+    missing: dict[str, list[str]] = {}
+    for field, file in filter(is_missing.get, is_missing):
+        missing.setdefault(field, []).append(file)
+    return missing
+
+
+def _unused_columns(recipe: Recipe, documents: Documents) -> list[str]:
+    if not recipe.vision:
+        return []
+    names = [name for role in COLUMNS for name in names_for(role, recipe.vision.columns)]
+    if recipe.vision.filters:
+        names += recipe.clean.metadata_fields
+    used = {fold(name.partition(".")[0]) for name in names} | LOSS_FLAGS
+    tables = documents.of(VISION)
+    message_keys = dict.fromkeys(key for table in tables for key in table.unused_keys)
+    return [column for column in columns_of(tables) if fold(column) not in used] + list(message_keys)
+
+
+def _passed_over(recipe: Recipe, kept: Kept) -> list[str]:
+    listings = kept.documents.files.listings
+    paths = [path for name in recipe.all_sources for path in listings[name].passed_over]
+    if recipe.vision:
+        named = {file.stamp for file in kept.media.checksums}
+        _, _, unused = sort_files(listings[VISION])
+        paths += [shown_location(file.location) for file in unused if file.stamp not in named]
+    return paths

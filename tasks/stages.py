@@ -1,0 +1,43 @@
+"""A Prefect task for each stage that makes a dataset. The tasks of a stage's jobs are nested in its own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lmcore.preparation import build as builds
+from lmcore.preparation import cleaning, documents, files, media, publishing, samples, tokens, vocabulary
+from lmcore.recipe import Recipe
+from lmcore.report import dataset as report
+from tasks.runtime.artifacts import Artifact
+from tasks.runtime.executor import executor_for
+from tasks.runtime.progress import progress_bar
+from tasks.runtime.stage import Handle, stage_task
+
+
+@contextmanager
+def start_build(recipe: Recipe, rebuild_vocab: bool) -> Iterator[Handle]:
+    progress = Artifact("prepare-progress")
+    with builds.start_build(recipe, executor_for(recipe, progress), rebuild_vocab) as build:
+        yield Handle(build)
+    progress.show_progress(1, "Prepared")
+
+
+def _report(build: builds.Build, kept: cleaning.Kept, dataset: publishing.Published) -> None:
+    for section in report.report_dataset(build, kept, dataset):
+        Artifact(section.key).show(section)
+
+
+def _export(build: builds.Build, dataset: publishing.Published) -> publishing.ExportResult | None:
+    with progress_bar("Export"):
+        return publishing.export_dataset(build, dataset)
+
+
+find_files = stage_task("find files", files.find_files)
+load_documents = stage_task("load documents", documents.load_documents)
+decode_media = stage_task("decode media", media.decode_media, only_with="vision")
+clean_documents = stage_task("clean documents", cleaning.clean_documents)
+build_vocabulary = stage_task("build vocabulary", vocabulary.build_vocabulary)
+tokenize_shards = stage_task("tokenize", tokens.tokenize_shards, only_with="sources")
+make_vision_inputs = stage_task("make vision inputs", samples.make_vision_inputs, only_with="vision")
+publish_dataset = stage_task("publish", publishing.publish_dataset, retry=True)
+report_dataset = stage_task("report", _report)
+export_dataset = stage_task("export", _export, only_with="export", retry=True)
