@@ -30,7 +30,7 @@ recipe_flow = flow(flow_run_name=_run_name, persist_result=False)
 
 def begin(recipe: str, profile: str | None, overrides: list[str] | None) -> Recipe:
     """Tell `lmcore serve` that this run is alive, and read its recipe."""
-    live.announce(flow_run.id, recipe)
+    live.track_run(flow_run.id, recipe)
     return load_recipe(recipe, profile or None, overrides or [])
 
 

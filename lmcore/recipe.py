@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 from ruamel.yaml import YAML, YAMLError
 
-from lmcore.base.errors import InputError, matches_nothing, needs_extra, unknown
+from lmcore.base.errors import InputError, matches_nothing, needs_extra, unknown_name
 from lmcore.base.machine import available_cores
 from lmcore.base.redaction import with_variables
 from lmcore.base.settings import RecipePath, Settings, parse
@@ -245,7 +245,7 @@ def _profile(given: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
     profiles = given.get("profiles")
     profiles = {str(key): value for key, value in profiles.items()} if isinstance(profiles, dict) else {}
     if name not in profiles:
-        raise InputError(f"{path}: {unknown('profile', name, profiles)}")
+        raise InputError(f"{path}: {unknown_name('profile', name, profiles)}")
     if not isinstance(profiles[name], dict | None):
         raise InputError(f"{path}: profiles.{name} should hold keys and values, but is {profiles[name]!r}.")
     return profiles[name] or {}

@@ -5,17 +5,18 @@ from contextlib import ExitStack
 from prefect import get_run_logger
 
 from lmcore.commands.train import train_and_report
+from lmcore.dataset.summary import DatasetSummary
 from lmcore.recipe import Recipe
 from lmcore.report.training import curves
 from lmcore.runs.results import TrainingResult
 from lmcore.training.events import Event, NoteEvent, PlotEvent, StartEvent, StepEvent
 from tasks.runtime.artifacts import Artifact
 from tasks.runtime.progress import Bar, progress_bar, say
-from tasks.runtime.stage import stage
+from tasks.runtime.stage import make_task
 
 
-@stage("train")
-def train_model(recipe: Recipe, dataset: object = None) -> TrainingResult:
+@make_task("train")
+def train_model(recipe: Recipe, dataset: DatasetSummary | None = None) -> TrainingResult:
     """Train on the published dataset. `dataset` is taken only so that Prefect draws the edge from publishing."""
     with ExitStack() as stack:
         watcher = _Watcher(stack)

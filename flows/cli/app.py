@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from flows.cli.views.common import counted
-from lmcore.base.errors import MENDING, DamagedError, InputError, LmcoreError, is_storage_client_error
+from lmcore.base.errors import REBUILD_HINT, DamagedError, InputError, LmcoreError, is_storage_client_error
 from lmcore.base.redaction import redact
 from lmcore.base.terminal import printable
 from lmcore.base.urls import is_url
@@ -160,7 +160,7 @@ def verify(output: Output, version: Version = None, as_json: AsJson = False) -> 
         show(result, f"Dataset {dataset.id} is whole: {counted(files, 'file')} checked.", as_json)
     if problems:
         listed = "".join(f"\n  {problem}" for problem in problems[:50])
-        raise DamagedError(f"Dataset {dataset.id} did not pass:{listed}\n{MENDING}")
+        raise DamagedError(f"Dataset {dataset.id} did not pass:{listed}\n{REBUILD_HINT}")
 
 
 @app.command()
@@ -187,7 +187,7 @@ def pin(
 ) -> None:
     """Keep a version of the dataset from being removed."""
     from lmcore.dataset import versions
-    from lmcore.storage.store import open_store
+    from lmcore.storage.opening import open_store
 
     store = open_store(_output_folder(output))
     version = versions.set_pin(store, version, not remove)
@@ -308,7 +308,7 @@ def generate(
 def _output_folder(output: str) -> str:
     """Return the output that an argument names. A recipe stands for its output."""
     from lmcore.recipe import load_recipe
-    from lmcore.storage.store import open_store
+    from lmcore.storage.opening import open_store
 
     folder = load_recipe(output).output if Path(output).is_file() else output
     open_store(folder).check_reachable()

@@ -14,7 +14,7 @@ class Ragged(NamedTuple):
     values: np.ndarray
 
 
-def single(column: pa.ChunkedArray) -> pa.Array:
+def as_array(column: pa.ChunkedArray) -> pa.Array:
     """Return a column as one array, copying only if it has several chunks."""
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
@@ -29,7 +29,7 @@ def string_bytes(text: pa.LargeStringArray | pa.LargeBinaryArray) -> Ragged:
 
 
 def list_values(column: pa.ChunkedArray) -> Ragged:
-    lists = single(column)
+    lists = as_array(column)
     offsets = lists.offsets.to_numpy().astype(np.int64)
     return Ragged(offsets - offsets[0], lists.flatten().to_numpy())
 

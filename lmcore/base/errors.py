@@ -8,7 +8,7 @@ from lmcore.base.redaction import redact
 from lmcore.base.urls import is_url
 
 # What a message about a damaged file advises.
-MENDING = "`lmcore prepare` rebuilds the current version's files, but not an older one's."
+REBUILD_HINT = "`lmcore prepare` rebuilds the current version's files, but not an older one's."
 
 PERMANENT_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ELOOP, errno.ENAMETOOLONG}
 # Not FileExistsError, which os.makedirs also raises when it fails to look at a folder that is there.
@@ -68,7 +68,7 @@ def is_decoding_error(error: BaseException) -> bool:
     return type(error) is OSError and error.errno is None
 
 
-def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
     """Return the message for an unknown name, with the nearest known one and then all of them."""
     names = list(known)
     nearest = difflib.get_close_matches(str(name), names, n=1)

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from lmcore.base.errors import InputError, unknown
+from lmcore.base.errors import InputError, unknown_name
 from lmcore.base.urls import is_url
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -39,7 +39,7 @@ class Settings(BaseModel):
         if cls.model_config["extra"] == "forbid":
             for key in data:
                 if key not in cls.model_fields:
-                    raise ValueError(unknown("key", key, cls.model_fields))
+                    raise ValueError(unknown_name("key", key, cls.model_fields))
         for key, field in cls.model_fields.items():
             if isinstance(data.get(key), bool) and not re.search("bool|Settings", str(field.annotation)):
                 raise ValueError(f"{key} cannot be {str(data[key]).lower()}")
@@ -62,7 +62,7 @@ def parse(settings_class: type[S], data: object, where: str, folder: Path | None
 def parse_section(settings_class: type[S], config: Mapping[str, Any], name: str) -> S:
     """Validate one section of a mapping that is shaped like a recipe, and ignore the others."""
     if name not in config and (similar := difflib.get_close_matches(name, list(config), n=1, cutoff=0.8)):
-        raise InputError(unknown("section", similar[0], [name]))
+        raise InputError(unknown_name("section", similar[0], [name]))
     if name not in config and (misplaced := [key for key in config if key in settings_class.model_fields]):
         raise InputError(f"The settings should be nested, as in {{{name!r}: {{{misplaced[0]!r}: ...}}}}.")
     return parse(settings_class, config.get(name) or {}, f"The {name} settings are wrong")
@@ -86,7 +86,7 @@ def one_of(kind: str, names: tuple[str, ...]) -> AfterValidator:
 
     def check(name: str) -> str:
         if name not in names:
-            raise ValueError(unknown(kind, name, names))
+            raise ValueError(unknown_name(kind, name, names))
         return name
 
     return AfterValidator(check)

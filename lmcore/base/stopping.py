@@ -24,7 +24,7 @@ def check() -> None:
 
 
 @contextmanager
-def everything() -> Iterator[None]:
+def stopping_all() -> Iterator[None]:
     """Ask all work to stop, for as long as the caller waits for it."""
     was_requested = requested.is_set()
     requested.set()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.turns import Kind, Turn
-from lmcore.chat.values import FILE_KEYS, Media, RowError, as_media, as_text, describe, non_empty, several
+from lmcore.chat.values import FILE_KEYS, Media, RowError, as_list, as_media, as_text, describe, non_empty
 
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video", "video_url": "video"}
@@ -89,7 +89,7 @@ def _read_message(fields: dict[str, Any], keys: OtherKeys) -> _Message:
     if others.get("value") == content:
         others = _omit(others, "value")
     trained = keys.check_message(others, role)
-    pieces = [piece for item in several(content) if (piece := _read_item(item, role, keys))]
+    pieces = [piece for item in as_list(content) if (piece := _read_item(item, role, keys))]
     if role == "assistant" and not pieces:
         raise RowError("a turn by the assistant has no text, or only calls a tool")
     return _Message(role, pieces, trained)

@@ -17,7 +17,7 @@ def stored_name(location: str) -> str:
     return public if public == with_query else f"{public}#{digest(with_query)[:16]}"
 
 
-def shown(name: str) -> str:
+def public_name(name: str) -> str:
     """Return a path or URL as bad_records.jsonl may hold it, with no credentials or absolute folder."""
     if URL.match(name) or "=" in name.partition("?")[2]:
         name = without_user(name).partition("?")[0]

@@ -7,7 +7,7 @@ from lmcore.base.errors import quoted_names
 from lmcore.chat.conversations import TAG, count_placeholders, read_conversation, read_media
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.turns import COLUMNS, Kind, Turn, simple_turns, texts_of
-from lmcore.chat.values import Media, RowError, as_text, kind_of, non_empty, several
+from lmcore.chat.values import Media, RowError, as_list, as_text, kind_of, non_empty
 from lmcore.sources.readers.fields import MISSING, field_names, fold, lookup
 from lmcore.sources.readers.records import UNDECODABLE
 
@@ -46,10 +46,10 @@ def parse_row(row: dict[str, Any], columns: Mapping[str, str], keys: OtherKeys |
     """
     keys = keys or OtherKeys()
     values = _values_by_role(row, columns, keys)
-    row_media = [read_media(kind, value, keys) for kind in KINDS for value in several(values[kind])]
+    row_media = [read_media(kind, value, keys) for kind in KINDS for value in as_list(values[kind])]
     prompt = as_text(values["prompt"], "prompt")
     instruction = as_text(values["instruction"], "instruction")
-    answers = [as_text(value, "text") for value in several(values["text"])] or [None]
+    answers = [as_text(value, "text") for value in as_list(values["text"])] or [None]
 
     messages = values["messages"]
     if messages is None and prompt and row_media and count_placeholders(prompt, row_media) == len(row_media):
@@ -91,7 +91,7 @@ def _values_by_role(row: dict[str, Any], columns: Mapping[str, str], keys: Other
         filled = non_empty({name: value for name, value in fields[role].items() if value is not MISSING})
         values[role] = next(iter(filled.values()), None)
         filled.pop("file_name", None)  # beside a picture, it only says what the file was called
-        if any(several(value) != several(values[role]) for value in filled.values()):
+        if any(as_list(value) != as_list(values[role]) for value in filled.values()):
             keys.refusals.append(
                 f"{quoted_names(filled)} both give its {role}, and they differ. Name the right one in vision.columns"
             )

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from lmcore.chat.names import shown
+from lmcore.chat.names import public_name
 from lmcore.chat.turns import Kind
 
 IMAGE_SUFFIXES = {
@@ -60,7 +60,7 @@ def non_empty(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if not is_absent(value)}
 
 
-def several(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """Return a single value, or a list of them, as a list with no absent values."""
     return [item for item in (value if isinstance(value, list) else [value]) if not is_absent(item)]
 
@@ -98,4 +98,4 @@ def describe(value: Any) -> str:
     """Describe a value for a message. The content of a list or mapping is left out: it may be a signed URL."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "a mapping"
-    return repr(shown(value) if isinstance(value, str) else value)[:40]
+    return repr(public_name(value) if isinstance(value, str) else value)[:40]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmcore.base.arrays import single
+from lmcore.base.arrays import as_array
 from lmcore.base.errors import InputError
 from lmcore.base.hashing import digest
 from lmcore.cleaning import custom, leaks
@@ -86,11 +86,11 @@ class _FilterChain:
 
     def rewritten_batches(self) -> Iterator[pa.Table]:
         for batch in read_part(self.store, self.job.part):
-            yield table_of(single(batch["path"]), batch["line"].to_numpy(), self.apply(batch))
+            yield table_of(as_array(batch["path"]), batch["line"].to_numpy(), self.apply(batch))
 
     def apply(self, batch: pa.Table) -> pa.Array:
         """Record a batch's verdicts, and return its new text. A filter sees only what those before it kept."""
-        settings, text = self.job.settings, single(batch["text"])
+        settings, text = self.job.settings, as_array(batch["text"])
         reasons = np.where(batch["empty"].to_numpy(), EMPTY, KEPT).astype(object)
         english = None
         for filter in settings.filters:
@@ -106,7 +106,7 @@ class _FilterChain:
             if new_text is not None:  # a dropped document keeps its text, so that it can be looked at
                 kept = reasons == KEPT
                 text = pc.replace_with_mask(text, rows & kept, new_text.filter(kept[rows]))
-                if self.job.part.has_samples and not text.equals(single(batch["text"])):
+                if self.job.part.has_samples and not text.equals(as_array(batch["text"])):
                     raise InputError(
                         f"The filter {filter.name} rewrote a vision sample, which it can only keep or drop. "
                         "Remove the filter, or vision.filters."
@@ -125,7 +125,7 @@ class _FilterChain:
     ) -> tuple[np.ndarray, pa.Array | None]:
         """Return the reason to drop each of `rows`, and their new texts if the filter rewrites."""
         if condition := filter.condition:
-            values = single(batch[metadata_column(condition["field"])]).filter(rows)
+            values = as_array(batch[metadata_column(condition["field"])]).filter(rows)
             fails, untested = custom.check_condition(condition, values)
             self.unchecked[f"{filter.name}, with no such value"] += int(untested.sum())
             self.tested[filter.name] += int((~untested).sum())

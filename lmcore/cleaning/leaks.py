@@ -22,7 +22,8 @@ from lmcore.sources.readers import fault, file_format, never_found, read_records
 from lmcore.sources.readers.fields import document_text, lookup
 from lmcore.sources.readers.records import Absent, Broken, Record, Request
 from lmcore.storage.jobs import CachedJob, JobResult
-from lmcore.storage.store import Store, StoredFile, open_store
+from lmcore.storage.opening import open_store
+from lmcore.storage.store import Store, StoredFile
 
 RECORDS_AT_ONCE = 1024
 MIN_WORDS = 5  # a shorter item, such as "None of the above", is in documents that never saw it

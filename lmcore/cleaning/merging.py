@@ -15,7 +15,7 @@ import pyarrow as pa
 import xxhash
 
 from lmcore.base import stopping
-from lmcore.base.arrays import offsets_of, open_parquet, single
+from lmcore.base.arrays import as_array, offsets_of, open_parquet
 from lmcore.base.hashing import digest
 from lmcore.cleaning.filtering import Filtered
 from lmcore.cleaning.held_out import SplitPart, copies_of_held_out_text
@@ -249,7 +249,7 @@ class Verdicts:
             bounds = np.searchsorted(documents, starts)
             for group in np.flatnonzero(np.diff(bounds)).tolist():
                 wanted = documents[bounds[group] : bounds[group + 1]] - starts[group]
-                yield single(self._read_group(index, group)["text"].take(wanted))
+                yield as_array(self._read_group(index, group)["text"].take(wanted))
 
     def _drop_copies_of_held_out_text(self) -> None:
         if all(candidate.part.has_samples for candidate in self.candidates):

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from lmcore.base.arrays import single
+from lmcore.base.arrays import as_array
 from lmcore.base.hashing import digest
 from lmcore.chat.turns import texts_of
 from lmcore.cleaning.merging import Drops
@@ -76,7 +76,7 @@ class Selection:
             return
         for split, batch in self.batches(store):
             if split == "train":
-                yield self._sample_texts(batch) if self.part.has_samples else single(batch["text"])
+                yield self._sample_texts(batch) if self.part.has_samples else as_array(batch["text"])
 
     def _sample_texts(self, batch: pa.Table) -> pa.LargeStringArray:
         texts = []

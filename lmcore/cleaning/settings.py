@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from lmcore.base.errors import unknown
+from lmcore.base.errors import unknown_name
 from lmcore.base.settings import OneOrMany, Settings
 from lmcore.cleaning.rules import RULES
 from lmcore.sources.settings import FileSettings
@@ -43,7 +43,7 @@ class Filter(Settings):
     def _well_formed(self) -> Self:
         others = "A filter can also be a condition, as in `language_score >= 0.65`, or a function, as in `mine:keep`."
         if self.rule and self.rule not in RULES:
-            raise ValueError(f"{unknown('filter', self.rule, RULES)} {others}")
+            raise ValueError(f"{unknown_name('filter', self.rule, RULES)} {others}")
         malformed = (self.where and not CONDITION.fullmatch(self.where)) or (
             self.function and not FUNCTION.fullmatch(self.function)
         )

@@ -1,6 +1,6 @@
 """Each part's MinHash signatures, cached so that a new file costs only its own."""
 
-from lmcore.base.arrays import single
+from lmcore.base.arrays import as_array
 from lmcore.base.hashing import digest
 from lmcore.cleaning.minhash import signatures
 from lmcore.documents.parts import PartJob, read_part
@@ -28,5 +28,5 @@ class MinHashJob(PartJob[Signatures]):
     def run(self, store: Store) -> Signatures:
         with store.create(self.file(".pack")) as file:
             for batch in read_part(store, self.part, ["text", "text_hash"]):
-                file.write(signatures(single(batch["text"]), batch["text_hash"].to_numpy()).data)
+                file.write(signatures(as_array(batch["text"]), batch["text_hash"].to_numpy()).data)
         return Signatures(file=store.describe(self.file(".pack")))

@@ -7,7 +7,8 @@ from lmcore.base.retrying import retrying
 from lmcore.preparation.retention import find_garbage, remove
 from lmcore.runs.run import all_runs
 from lmcore.storage import layout, locks
-from lmcore.storage.store import Stored, open_store
+from lmcore.storage.opening import open_store
+from lmcore.storage.store import Stored
 
 
 class Collected(Stored):

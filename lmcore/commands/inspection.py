@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from lmcore.base.errors import InputError, quoted_names, unknown
+from lmcore.base.errors import InputError, quoted_names, unknown_name
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import DroppedExample, Excerpt, drop_reasons, dropped_examples
 from lmcore.dataset.samples import SampleReader, StoredSample
@@ -160,7 +160,7 @@ def inspect_dropped(
 def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) -> Inspection:
     """Return the first documents of each source, straight from its files."""
     if source and source not in recipe.sources:
-        raise InputError(unknown("source", source, recipe.sources))
+        raise InputError(unknown_name("source", source, recipe.sources))
     listings = {name: listing for name, listing in list_sources(recipe).items() if source in (None, name)}
     documents = take_in_turn(
         [_read(recipe, name, listing) for name, listing in listings.items()], amounts.documents

@@ -9,7 +9,8 @@ from lmcore.export.writing import ExportResult
 from lmcore.preparation.changes import FileCounts
 from lmcore.preparation.publishing import UsedDataset
 from lmcore.runs.results import TrainingResult
-from lmcore.storage.store import Stored, open_store
+from lmcore.storage.opening import open_store
+from lmcore.storage.store import Stored
 
 
 class VocabularyResult(Stored):

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmcore.base.arrays import list_values
-from lmcore.base.errors import InputError, unknown
+from lmcore.base.errors import InputError, unknown_name
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.windows import read_group
 from lmcore.runs.run import Run, all_runs
 from lmcore.runs.settings import TrainSettings
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 from lmcore.training.metrics import read_metrics
 from lmcore.training.order import Order
 
@@ -71,7 +71,7 @@ def _find_run(output: str, run_id: str | None) -> Run:
     if not runs:
         raise InputError(f"There is no run in {output}. Train with `lmcore run RECIPE`.")
     if run_id and run_id not in runs:
-        raise InputError(unknown("run", run_id, runs))
+        raise InputError(unknown_name("run", run_id, runs))
     return runs[run_id] if run_id else max(runs.values(), key=lambda run: run.record.started)
 
 

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from lmcore.base.arrays import list_values
-from lmcore.base.errors import DamagedError, InputError, unknown
+from lmcore.base.errors import DamagedError, InputError, unknown_name
 from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
 from lmcore.dataset.mixture import Mixture
-from lmcore.dataset.passes import Passes
+from lmcore.dataset.passes import Epochs
 from lmcore.dataset.windows import read_group
 from lmcore.sources.settings import SPLITS, Split
 from lmcore.storage import layout
-from lmcore.storage.store import Store, open_store
+from lmcore.storage.opening import open_store
+from lmcore.storage.store import Store
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.tokenizer.tokenizer import Tokenizer
 
@@ -43,7 +44,9 @@ class Dataset:
         folder = layout.version(version) if version else layout.CURRENT
         manifest_name = layout.manifest(folder)
         if version and not store.exists(manifest_name):
-            raise InputError(f"{store.root}: {unknown('version', version, store.names(layout.VERSIONS))}")
+            raise InputError(
+                f"{store.root}: {unknown_name('version', version, store.names(layout.VERSIONS))}"
+            )
         if os.path.islink(store.path(folder)) and not store.exists(manifest_name):
             raise DamagedError(f"{store.path(manifest_name)} is missing. `lmcore prepare` writes it again.")
         try:
@@ -127,7 +130,7 @@ class Dataset:
         from lmcore.dataset.torch_batches import TorchBatches
 
         mixture = self.windows(split, seq_length, seed)
-        return TorchBatches(mixture, Passes(mixture.per_epoch, batch_size, epochs))
+        return TorchBatches(mixture, Epochs(mixture.per_epoch, batch_size, epochs))
 
     def vision_batches(
         self, batch_size: int = 8, split: Split = "train", seed: int | None = 0, epochs: int = 1
@@ -141,7 +144,7 @@ class Dataset:
         if not self.manifest.vision:
             raise InputError("This dataset has no vision samples. Add `vision` to its recipe.")
         reader = SampleReader(self.store, self.manifest, split, seed)
-        return VisionBatches(reader, pad_ids(self.tokenizer), Passes(len(reader), batch_size, epochs))
+        return VisionBatches(reader, pad_ids(self.tokenizer), Epochs(len(reader), batch_size, epochs))
 
     def doc_ds(self, split: Split | None = None, source: str | None = None) -> "tf.data.Dataset":
         """Return `documents()` as scalar strings."""
@@ -162,7 +165,7 @@ class Dataset:
         from lmcore.dataset.tf_datasets import window_dataset
 
         mixture = self.windows(split, seq_length, seed)
-        return window_dataset(mixture, Passes(mixture.per_epoch, batch_size, epochs), seq_length)
+        return window_dataset(mixture, Epochs(mixture.per_epoch, batch_size, epochs), seq_length)
 
     def windows(self, split: Split, seq_length: int, seed: int | None) -> Mixture:
         _check_choice("split", split, SPLITS)
@@ -173,4 +176,4 @@ class Dataset:
 
 def _check_choice(kind: str, name: str | None, known: Collection[str]) -> None:
     if name is not None and name not in known:
-        raise InputError(unknown(kind, name, known))
+        raise InputError(unknown_name(kind, name, known))

@@ -7,7 +7,7 @@ from lmcore.base.errors import InputError
 
 
 @dataclass(frozen=True)
-class Passes:
+class Epochs:
     per_epoch: int
     batch_size: int
     epochs: int

@@ -7,7 +7,7 @@ import numpy as np
 
 from lmcore.base.errors import needs_extra
 from lmcore.dataset.mixture import Mixture
-from lmcore.dataset.passes import Passes
+from lmcore.dataset.passes import Epochs
 
 try:
     import tensorflow as tf
@@ -20,7 +20,7 @@ def text_dataset(documents: Callable[[], Iterator[str]], count: int) -> Any:
     return dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
-def window_dataset(mixture: Mixture, passes: Passes, seq_length: int) -> Any:
+def window_dataset(mixture: Mixture, passes: Epochs, seq_length: int) -> Any:
     def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for first, count in passes.batches():
             ids = mixture.take(first, count).ids.astype(np.int32)

@@ -8,7 +8,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from lmcore.chat.turns import IGNORED
 from lmcore.dataset.mixture import Mixture
-from lmcore.dataset.passes import Passes
+from lmcore.dataset.passes import Epochs
 
 
 def worker_stride() -> tuple[int, int]:
@@ -20,7 +20,7 @@ def worker_stride() -> tuple[int, int]:
 class TorchBatches(IterableDataset):
     """Batches of windows. `DataLoader(batches, batch_size=None)` gives the same with any number of workers."""
 
-    def __init__(self, mixture: Mixture, passes: Passes) -> None:
+    def __init__(self, mixture: Mixture, passes: Epochs) -> None:
         self.mixture, self.passes = mixture, passes
 
     def __len__(self) -> int:

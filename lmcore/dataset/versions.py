@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from lmcore.base.errors import DamagedError, InputError, unknown
+from lmcore.base.errors import DamagedError, InputError, unknown_name
 from lmcore.dataset.manifest import Manifest, read_manifest
 from lmcore.storage import layout
 from lmcore.storage.layout import CURRENT, HISTORY, PINS, VERSIONS
@@ -59,7 +59,7 @@ def set_pin(store: Store, id: str | None, pinned: bool) -> str:
     id = id or current_id(store) or ""
     kind, choices = ("version", stored) if pinned else ("pinned version", pins(store))
     if id not in choices:
-        raise InputError(unknown(kind, id, choices))
+        raise InputError(unknown_name(kind, id, choices))
     if pinned:
         store.write(f"{PINS}/{id}", b"", durable=True, scratch=layout.LOCKS)
     else:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch.utils.data import IterableDataset
 
-from lmcore.dataset.passes import Passes
+from lmcore.dataset.passes import Epochs
 from lmcore.dataset.samples import SampleReader
 from lmcore.dataset.torch_batches import worker_stride
 from lmcore.vision.tensors import PadIds, Sample, collate
 
 
 class VisionBatches(IterableDataset):
-    def __init__(self, reader: SampleReader, pads: PadIds, passes: Passes) -> None:
+    def __init__(self, reader: SampleReader, pads: PadIds, passes: Epochs) -> None:
         self.reader, self.pads, self.passes = reader, pads, passes
 
     def __len__(self) -> int:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lmcore.base.arrays import Ragged, list_values, offsets_of, open_parquet
-from lmcore.base.errors import MENDING, DamagedError, is_decoding_error
+from lmcore.base.errors import REBUILD_HINT, DamagedError, is_decoding_error
 from lmcore.base.retrying import retrying
 from lmcore.dataset.manifest import TokenFile
 from lmcore.storage.store import Store
@@ -69,7 +69,7 @@ def open_shard(store: Store, path: str) -> Iterator[pq.ParquetFile]:
         damaged = isinstance(error, FileNotFoundError | pa.ArrowException) or is_decoding_error(error)
         if not damaged or isinstance(error, MemoryError):
             raise
-        raise DamagedError(f"{store.path(path)} is damaged or missing ({error}). {MENDING}") from None
+        raise DamagedError(f"{store.path(path)} is damaged or missing ({error}). {REBUILD_HINT}") from None
 
 
 class WindowStream:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lmcore.base.arrays import offsets_of, single
+from lmcore.base.arrays import as_array, offsets_of
 from lmcore.documents.parts import SCHEMA, Part, read_column, read_part, table_of
 from lmcore.sources.settings import Split, SplitSettings
 from lmcore.storage.store import Store
@@ -107,7 +107,7 @@ def _tail_starts(store: Store, part: Part, rule: SplitRule) -> tuple[np.ndarray,
     offsets = offsets_of(rows["text_bytes"].to_numpy())
     if rule.tail:
         return rule.tail[0] - offsets[:-1], np.full(len(rows), rule.tail[1])
-    file_rows = offsets_of(np.bincount(single(rows["path"]).dictionary_encode().indices.to_numpy()))
+    file_rows = offsets_of(np.bincount(as_array(rows["path"]).dictionary_encode().indices.to_numpy()))
     sizes = np.rint(np.diff(offsets[file_rows]) * (rule.tail_share or 0)).astype(np.int64)
     cuts, repeats = offsets[file_rows[1:]] - sizes, np.diff(file_rows)
     return np.repeat(cuts, repeats) - offsets[:-1], np.repeat(sizes, repeats)
@@ -123,7 +123,7 @@ def _cut_at_line_end(row: pa.Table, near: int) -> tuple[pa.Table, pa.Table] | No
 
     def half(piece: bytes) -> pa.Table:
         array = pa.array([piece], pa.large_binary()).view(pa.large_string())
-        table = table_of(single(row["path"]), row["line"].to_numpy(), array)
+        table = table_of(as_array(row["path"]), row["line"].to_numpy(), array)
         return table.set_column(
             SCHEMA.get_field_index("split_hash"), "split_hash", pa.array([CUT_HASH], pa.uint64())
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from lmcore.base.errors import InputError, unknown
+from lmcore.base.errors import InputError, unknown_name
 from lmcore.base.hashing import digest
 from lmcore.base.redaction import public_url
 from lmcore.base.urls import is_url
@@ -18,7 +18,8 @@ from lmcore.export.formats import Piece, pieces
 from lmcore.export.settings import EXPORT_FORMATS, ExportSettings
 from lmcore.storage import locks
 from lmcore.storage.integrity import Integrity
-from lmcore.storage.store import Store, Stored, StoredFile, open_store
+from lmcore.storage.opening import open_store
+from lmcore.storage.store import Store, Stored, StoredFile
 
 RECORD, SCRATCH = ".export", ".scratch"
 FILE_NAME = re.compile(
@@ -43,7 +44,7 @@ class _ExportRecord(Stored):
 def export_once(dataset: Dataset, destination: str | Path, format: str) -> ExportResult:
     """Write into a new folder, or over an earlier export."""
     if format not in EXPORT_FORMATS:
-        raise InputError(unknown("export format", format, EXPORT_FORMATS))
+        raise InputError(unknown_name("export format", format, EXPORT_FORMATS))
     store = open_store(destination, "export")
     if Path(dataset.store.root) in Path(store.root).resolve().parents:
         raise InputError(

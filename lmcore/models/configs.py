@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from lmcore.base.errors import InputError, LmcoreError, is_storage_client_error, unknown
+from lmcore.base.errors import InputError, LmcoreError, is_storage_client_error, unknown_name
 from lmcore.base.hub import hub_folder
 from lmcore.models.devices import is_out_of_memory
 from lmcore.models.settings import ConfigKeys, ModelSettings
@@ -72,7 +72,7 @@ def build_config(
         return config
     known_types = sorted([*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "qwen3_vl"])
     if settings.type not in known_types:
-        raise InputError(f"model.type: {unknown('model type', settings.type, known_types)}")
+        raise InputError(f"model.type: {unknown_name('model type', settings.type, known_types)}")
     with as_input_error(f"these settings do not make a {settings.type} model"):
         default = transformers.AutoConfig.for_model(settings.type)
         if settings.type == "qwen3_vl":
@@ -93,7 +93,7 @@ def _check_keys(config: Any, keys: ConfigKeys) -> None:
     known = [key for key in (*config.to_dict(), *config.attribute_map) if not key.startswith("_")]
     for key in keys:
         if key not in known and not (key in ("rope_theta", "rope_scaling") and "rope_parameters" in known):
-            raise InputError(f"model: {unknown(f'{config.model_type} key', key, sorted(known))}")
+            raise InputError(f"model: {unknown_name(f'{config.model_type} key', key, sorted(known))}")
 
 
 def _with_small_sizes(

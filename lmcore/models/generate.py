@@ -15,7 +15,7 @@ from lmcore.models.building import auto_class, eos_token_ids
 from lmcore.models.configs import has_vision
 from lmcore.models.devices import choose_device
 from lmcore.storage.layout import LATEST_MODEL
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.vision.layout import TURN_END
 from lmcore.vision.tensors import Sample

@@ -18,7 +18,8 @@ from lmcore.recipe import Recipe
 from lmcore.storage import layout, locks
 from lmcore.storage.cache import JobCache
 from lmcore.storage.jobs import Executor, T, ThreadExecutor
-from lmcore.storage.store import Store, open_store
+from lmcore.storage.opening import open_store
+from lmcore.storage.store import Store
 from lmcore.vision.layout import Layout
 
 RETRY_PAUSES_SECONDS = (1, 5)

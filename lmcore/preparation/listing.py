@@ -10,8 +10,8 @@ from lmcore.sources.files import Listing
 from lmcore.sources.listing import list_files, without
 from lmcore.sources.readers import file_format
 from lmcore.sources.readers.fields import fold
-from lmcore.sources.readers.formats import BY_SUFFIX
 from lmcore.sources.readers.records import Request
+from lmcore.sources.registry import reader_for_suffix
 
 
 def list_input(recipe: Recipe, key: str) -> Listing:
@@ -80,7 +80,7 @@ def _plain_text(listing: Listing, request: Request, taken: Iterable[dict[str, st
     found = {}
     for locations in taken:
         for identity, file in zip(listing.identities, listing.files, strict=True):
-            may_be_plain = identity in locations and os.path.splitext(file.name)[1] not in BY_SUFFIX
+            may_be_plain = identity in locations and not reader_for_suffix(os.path.splitext(file.name)[1])
             if may_be_plain and file_format(file, request)[0] == "text":
                 found[identity] = locations[identity]
     return found

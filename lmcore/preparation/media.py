@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lmcore.chat.names import shown
+from lmcore.chat.names import public_name
 from lmcore.documents.parts import MediaRef, Part
 from lmcore.documents.splits import SplitRule
 from lmcore.preparation.build import Build
@@ -66,7 +66,7 @@ def decode_media(build: Build, documents: Documents) -> Media:
     if len(results) < len(jobs):  # a dry run, which cannot tell the splits without the pixels
         return Media(checksums, shards)
     decoded = {
-        item.identity: f"{shown(item.name)}: {result}" if isinstance(result, str) else result
+        item.identity: f"{public_name(item.name)}: {result}" if isinstance(result, str) else result
         for job in jobs
         for item, result in zip(job.items, results[job.key].items, strict=True)
     }
@@ -112,7 +112,7 @@ def _item(
     file = located[loaded.unit.key, ref.name]
     if isinstance(file, str):
         return file
-    named_at = f"{table.location}, line {line}: {shown(ref.name)}" if table else file.location
+    named_at = f"{table.location}, line {line}: {public_name(ref.name)}" if table else file.location
     return MediaItem(ref.kind, checksums[file], ref.max_tokens, ref.name, named_at, file, None)
 
 

@@ -12,10 +12,10 @@ import xxhash
 from lmcore.base.errors import quoted_names
 from lmcore.base.hashing import digest
 from lmcore.chat.keys import OtherKeys
-from lmcore.chat.names import URL, shown
+from lmcore.chat.names import URL, public_name
 from lmcore.chat.rows import USUAL_NAMES, Draft, names_for, parse_row
 from lmcore.chat.turns import Kind
-from lmcore.chat.values import RowError, kind_of, several
+from lmcore.chat.values import RowError, as_list, kind_of
 from lmcore.documents.bad_records import BadRecords, SetAside
 from lmcore.documents.loading import LoadedUnit, LoadJob
 from lmcore.documents.parts import MediaRef, Part
@@ -156,7 +156,8 @@ class _Reader:
         for _, value in (given for draft in drafts for given in draft.media):
             if isinstance(value, str) and URL.match(value):
                 raise RowError(
-                    f"{shown(value)!r} is a URL, and lmcore fetches none from a table. Download it, and give its path"
+                    f"{public_name(value)!r} is a URL, and lmcore fetches none from a table. "
+                    "Download it, and give its path"
                 )
         return drafts
 
@@ -167,7 +168,7 @@ class _Reader:
         if missing and self._table_format in ("csv", "tsv"):
             row = row | dict.fromkeys(missing)
         for column in (column for name in self._text_columns for column in matching(name, row)):
-            numbered = any(isinstance(value, int) for value in several(row[column]))
+            numbered = any(isinstance(value, int) for value in as_list(row[column]))
             if numbered and column in self._class_names:
                 row = row | {column: named(row[column], self._class_names[column])}
         return row

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from lmcore.base.arrays import Ragged, single
+from lmcore.base.arrays import Ragged, as_array
 from lmcore.base.hashing import digest
 from lmcore.dataset.manifest import TokenFile, Vocabulary
 from lmcore.dataset.vocabulary import tokenizer_of
@@ -18,7 +18,7 @@ from lmcore.preparation.shards import Encoded, Shard, ShardJob, encode
 from lmcore.sources.settings import Split
 from lmcore.storage.parquet import shard_writer
 from lmcore.storage.store import Store
-from lmcore.tokenizer.encoder import DocumentEncoder, tripwire_sample
+from lmcore.tokenizer.encoder import DocumentEncoder, spot_check_sample
 from lmcore.tokenizer.settings import Engine
 
 SHARD_VERSION = 3  # raise it when the same documents would give another shard
@@ -57,17 +57,17 @@ class TokenizeJob(ShardJob):
         with _loading_encoder:
             encoder = _encoder_for(tokenizer_of(store, self.vocabulary), self.engine)
         writers: dict[Split, _TokenWriter] = {}
-        tripwire = []
+        spot_checks = []
         with ExitStack() as stack:
             for split, batch in self.selection.batches(store):
                 if split not in writers:
                     name = self.file(f"-{split}.parquet")
                     writers[split] = _TokenWriter(store, name, self.selection.source, encoder.dtype, stack)
-                text = single(batch["text"])
+                text = as_array(batch["text"])
                 ids = encoder.encode(text)
-                tripwire.append(tripwire_sample(text))
+                spot_checks.append(spot_check_sample(text))
                 writers[split].add(ids, batch, encoder.count_fallback(ids.values))
-            encoder.check_agreement(tripwire)
+            encoder.check_agreement(spot_checks)
             for writer in writers.values():
                 writer.flush()
         files = tuple(writer.describe(split) for split, writer in sorted(writers.items()))

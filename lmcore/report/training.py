@@ -9,7 +9,7 @@ from lmcore.report.sections import Section, picture, table
 from lmcore.runs.results import TrainingResult
 from lmcore.runs.run import Run
 from lmcore.storage import layout
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 
 SAMPLES = 3
 SAMPLE_TOKENS = 80

@@ -11,7 +11,8 @@ from typing import IO, NamedTuple
 
 from lmcore.base.errors import FileChangedError, InputError
 from lmcore.base.redaction import redact
-from lmcore.storage.remote import UNRELIABLE, explaining_remote_errors, filesystem, is_web, remote_stamp
+from lmcore.base.urls import is_url, is_web
+from lmcore.storage.remote import UNRELIABLE, explaining_remote_errors, filesystem, remote_stamp
 from lmcore.storage.store import stamp_of
 
 READ_WHOLE_BYTES = 1 << 16
@@ -36,7 +37,7 @@ class InputFile:
     can_seek: bool = True
 
     def open(self) -> IO[bytes]:
-        if "://" not in self.location:
+        if not is_url(self.location):
             return open(self.location, "rb") if self.size > READ_WHOLE_BYTES else io.BytesIO(self.read())
         if is_web(self.location):
             from lmcore.sources import web
@@ -48,7 +49,7 @@ class InputFile:
 
     def read(self) -> bytes:
         """Read all of a small file. One that has grown fails `check_unchanged`."""
-        if "://" in self.location or self.size > READ_WHOLE_BYTES:
+        if is_url(self.location) or self.size > READ_WHOLE_BYTES:
             with self.open() as stream:
                 return stream.read()
         # With very many files, each call to the system counts.
@@ -60,7 +61,7 @@ class InputFile:
 
     def check_unchanged(self) -> None:
         try:
-            if "://" not in self.location:
+            if not is_url(self.location):
                 unchanged = stamp_of(os.stat(self.location)) == self.stamp
             else:
                 now = details_of(self.location)
@@ -85,7 +86,7 @@ def changed(location: str) -> FileChangedError:
 
 def one_thread_for_tiny_files(files: Sequence[InputFile]) -> AbstractContextManager[object]:
     """Return a lock if the files are many and tiny. Threads would pass the GIL at each, and be slower than one."""
-    are_many = len(files) > 100 and "://" not in files[0].location
+    are_many = len(files) > 100 and not is_url(files[0].location)
     are_tiny = are_many and sum(file.size for file in files) < len(files) * TINY_BYTES
     return _tiny_files_lock if are_tiny else nullcontext()
 
@@ -102,12 +103,12 @@ def as_utf8_name(name: str) -> str:
 
 def shown_location(location: str) -> str:
     """Return a file's location as valid text, and with no credentials."""
-    return redact(location) if "://" in location else as_utf8_name(location)
+    return redact(location) if is_url(location) else as_utf8_name(location)
 
 
 def details_of(location: str) -> Details:
     """Return a file's size and stamp. FileNotFoundError means that it is not there, and nothing else."""
-    if "://" not in location:
+    if not is_url(location):
         status = os.stat(location)
         if not stat.S_ISREG(status.st_mode):
             raise InputError(f"{location} is a pipe or a device. Save its content to a file and name that.")

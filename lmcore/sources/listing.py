@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from lmcore.base.errors import InputError, UnavailableError, is_transient, matches_nothing
 from lmcore.base.redaction import public_url
+from lmcore.base.urls import is_url
 from lmcore.sources.companions import is_companion, stale_shards
 from lmcore.sources.files import (
     Details,
@@ -27,7 +28,7 @@ from lmcore.sources.files import (
     shown_location,
 )
 from lmcore.sources.trees import Entry, Tree, follow, tree_for
-from lmcore.storage.store import OUTPUT_MARKER
+from lmcore.storage.layout import MARKER
 
 
 class _Match(NamedTuple):
@@ -57,7 +58,7 @@ def list_files(
     A pattern starts from the folder in a path, or else from `base`, as the recipe's paths do. With `paired`,
     files that share a stem, as a picture and its caption do, count by their own names.
     """
-    never = {path.rstrip("/") if "://" in path else os.path.realpath(path) for path in never}
+    never = {path.rstrip("/") if is_url(path) else os.path.realpath(path) for path in never}
     roots, passed_over = [], set()
     chosen: dict[str, _Match] = {}
     for path in paths:
@@ -159,7 +160,7 @@ class _Walk:
                 return None
             path, _, part = path.rstrip("/").rpartition("/")
             self.pattern.insert(0, part)
-            if "://" in path or not path:
+            if is_url(path) or not path:
                 path += "/"
 
     def _visit(self, folder: _Folder) -> list[_Folder]:
@@ -168,7 +169,7 @@ class _Walk:
         deep = any(step == end or self.pattern[step] == "**" for step in folder.steps)
         entries = sorted(self.tree.children(folder.entry, deep), key=attrgetter("name"))
         names = {entry.name for entry in entries}
-        if OUTPUT_MARKER in names or folder.entry.real in self.never:
+        if MARKER in names or folder.entry.real in self.never:
             self.passed_over.append(folder.entry.location)
             return []
         stale = stale_shards(entries, names)
@@ -215,7 +216,7 @@ class _Walk:
         if not (entry.is_link and entry.is_folder):
             return False
         above = f"{folder.real}/".startswith(f"{entry.real.rstrip('/')}/")
-        return above or os.path.exists(f"{os.path.dirname(entry.real)}/{OUTPUT_MARKER}")
+        return above or os.path.exists(f"{os.path.dirname(entry.real)}/{MARKER}")
 
     def _add(self, entry: Entry, behind_link: bool, identity: str | None = None) -> None:
         try:
@@ -283,4 +284,4 @@ def _names(roots: Sequence[str], files: Collection[_Match]) -> dict[str, _Match]
 
 
 def _public(location: str) -> str:
-    return public_url(location).rstrip("/") if "://" in location else location
+    return public_url(location).rstrip("/") if is_url(location) else location

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import webencodings
 from pydantic import Field, field_validator
 
-from lmcore.base.errors import unknown
+from lmcore.base.errors import unknown_name
 from lmcore.base.settings import OneOrMany, RecipePath, Settings
 from lmcore.sources.registry import READERS
 
@@ -42,7 +42,7 @@ class FileSettings(Settings):
     @classmethod
     def _known_format(cls, name: str) -> str:
         if name != "auto" and name not in READERS:
-            raise ValueError(unknown("format", name, ["auto", *READERS]))
+            raise ValueError(unknown_name("format", name, ["auto", *READERS]))
         return name
 
     @field_validator("encoding")

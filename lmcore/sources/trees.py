@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, Protocol
 
 from lmcore.base.errors import InputError
 from lmcore.base.redaction import without_user
+from lmcore.base.urls import is_url, is_web
 from lmcore.sources.files import Details
-from lmcore.storage.remote import explaining_remote_errors, filesystem, is_web, remote_stamp
+from lmcore.storage.remote import explaining_remote_errors, filesystem, remote_stamp
 
 LISTED_FLAT = {"s3", "gs", "az"}  # one request there covers a thousand files, in any number of folders
 
@@ -36,7 +37,7 @@ class Tree(Protocol):
 
 
 def tree_for(path: str) -> Tree:
-    if "://" not in path:
+    if not is_url(path):
         return Disk()
     return WebServer() if is_web(path) else Remote()
 

@@ -96,6 +96,6 @@ class ThreadExecutor:
             try:
                 return [future.result() for future in futures]
             except BaseException:
-                with stopping.everything():
+                with stopping.stopping_all():
                     pool.shutdown(cancel_futures=True)
                 raise

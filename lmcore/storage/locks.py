@@ -9,6 +9,7 @@ from datetime import datetime
 import filelock
 
 from lmcore.base.errors import BusyError
+from lmcore.base.terminal import printable
 from lmcore.storage import leases
 from lmcore.storage.layout import LOCKS
 from lmcore.storage.object_store import ObjectStore
@@ -20,7 +21,7 @@ DATASET_LOCK = "dataset"
 def hold(store: Store, name: str, doing: str) -> AbstractContextManager[None]:
     """Take a lock, or raise BusyError. `doing` tells whoever is refused what this process is busy with."""
     since = datetime.now().astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
-    who = f"process {os.getpid()} on {socket.gethostname()}, {doing} since {since}"
+    who = f"process {os.getpid()} on {socket.gethostname()}, {printable(doing)} since {since}"
     if isinstance(store, ObjectStore):
         return leases.hold(store, f"{LOCKS}/{name}", who)
     return _hold_file(store, f"{LOCKS}/{name}", who)

@@ -24,10 +24,6 @@ REVISION_KEYS = (
 )
 
 
-def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
 def filesystem(url: str) -> tuple[Any, str]:
     # A listing that is remembered would hide a change.
     try:

@@ -16,10 +16,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from lmcore.base.errors import InputError, LmcoreError, is_transient, quoted_names
 from lmcore.base.hashing import checksum, digest
-from lmcore.base.urls import is_url
 from lmcore.storage.layout import CACHE, CURRENT, MARKER, SCRATCH
 
-OUTPUT_MARKER = MARKER
 FILES_AT_ONCE = 64
 NOT_FOUND = (FileNotFoundError, NotADirectoryError)
 HARMLESS_NAMES = {".DS_Store", "lost+found", ".gitkeep", ".gitignore"}
@@ -324,14 +322,6 @@ class Store:
             except (UnicodeDecodeError, ValidationError):
                 record = None
             yield record
-
-
-def open_store(root: str | os.PathLike[str], kind: str = "output") -> Store:
-    if not is_url(str(root)):
-        return Store(root, kind)
-    from lmcore.storage.object_store import ObjectStore
-
-    return ObjectStore(str(root), kind)
 
 
 def _open_and_prefetch(path: str, stack: ExitStack) -> IO[bytes] | None:

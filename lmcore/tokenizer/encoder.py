@@ -72,7 +72,7 @@ class DocumentEncoder:
         return all(map(np.array_equal, engine(array), self._reference(array)))
 
     def check_agreement(self, samples: list[str]) -> None:
-        """Raise an error if the engines disagree on `samples`, which are from `tripwire_sample`."""
+        """Raise an error if the engines disagree on `samples`, which are from `spot_check_sample`."""
         if self._fast and not self._agrees(self._fast, samples):
             wrong = next((text for text in samples if not self._agrees(self._fast, [text])), samples[0])
             raise LmcoreError(
@@ -81,7 +81,7 @@ class DocumentEncoder:
             )
 
 
-def tripwire_sample(text: pa.LargeStringArray) -> str:
+def spot_check_sample(text: pa.LargeStringArray) -> str:
     """Return a short stretch from the middle of a batch, on which to compare the engines."""
     utf8 = string_bytes(text).values
     return utf8[len(utf8) // 2 :][: 64 + int(len(utf8) * SPOT_CHECK_SHARE)].tobytes().decode(errors="ignore")

@@ -9,7 +9,7 @@ import tokenizers
 import webencodings
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from lmcore.base.errors import InputError, unknown
+from lmcore.base.errors import InputError, unknown_name
 from lmcore.base.hub import hub_folder
 from lmcore.tokenizer.tokenizer import END_OF_TEXT_KEY, Tokenizer, added_tokens
 
@@ -63,7 +63,7 @@ def load_tokenizer(folder_or_hub_name: str | os.PathLike[str], end_of_text: str 
     _add_missing_tokens(backend, config, folder)
     if end_of_text is not None and backend.token_to_id(end_of_text) is None:
         added = added_tokens(backend)[:20]
-        raise InputError(f"tokenizer.end_of_text: {unknown('token', end_of_text, added)}")
+        raise InputError(f"tokenizer.end_of_text: {unknown_name('token', end_of_text, added)}")
     kept_keys = (*NAMED_TOKENS, "chat_template", "model_max_length")
     return Tokenizer(
         backend,
@@ -115,7 +115,9 @@ def _from_vocab_and_merges(folder: Path, config: dict[str, Any]) -> tokenizers.T
     name = str(config.get("tokenizer_class") or CLASS_BY_MODEL_TYPE.get(model_type, "")).removesuffix("Fast")
     if name not in CLASS_TOKENS:
         problem = (
-            unknown("tokenizer_class", name, CLASS_TOKENS) if name else "it is missing or names no class."
+            unknown_name("tokenizer_class", name, CLASS_TOKENS)
+            if name
+            else "it is missing or names no class."
         )
         raise InputError(
             f"{folder / 'tokenizer_config.json'}: {problem} vocab.json and merges.txt do not say how text is "

@@ -12,7 +12,8 @@ from lmcore.recipe import Recipe
 from lmcore.runs.results import TrainingResult
 from lmcore.runs.run import RUN_FORMAT, Run, model_folder
 from lmcore.storage import locks
-from lmcore.storage.store import Store, open_store
+from lmcore.storage.opening import open_store
+from lmcore.storage.store import Store
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.training.events import Event, Listener, NoteEvent, StartEvent, ignore
 from lmcore.training.identity import shaping_settings
@@ -126,8 +127,8 @@ def _check_same_vocabulary(recipe: Recipe, run: Run) -> None:
 
 
 def _changed_since_prepared(recipe: Recipe, store: Store, manifest: Manifest) -> list[str]:
-    wanted = {name: (source.weight, source.split) for name, source in recipe.sources.items()}
-    published = {name: (source.weight, source.split) for name, source in manifest.sources.items()}
+    wanted = {name: (source.weight, source.split) for name, source in recipe.all_sources.items()}
+    published = {name: (entry.weight, entry.split) for name, entry, _ in manifest.by_source()}
     same = {
         "sources": wanted == published,
         "split settings": recipe.split.model_dump() == manifest.settings["split"],

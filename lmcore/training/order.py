@@ -31,7 +31,9 @@ class Order:
         if not self.per_epoch:
             raise InputError("Every sample with an answer is held out. Lower split.validation.")
         self._vision_fraction = Fraction(len(self.samples), self.per_epoch)  # of the run's samples
-        weighted = any(source.weight is not None for source in manifest.sources.values())
+        weighted = any(
+            entry and entry.weight is not None for entry in (*manifest.sources.values(), manifest.vision)
+        )
         if weighted and self.text and (share := vision_share(manifest)):
             files = manifest.sample_files("train")
             tokens_per_sample = sum(file.tokens for file in files) / sum(file.rows for file in files)

@@ -15,7 +15,7 @@ from lmcore.base.redaction import redact
 from lmcore.base.settings import parse
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.runs.run import Run
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 from lmcore.training.events import ErrorEvent, Event, ignore, json_line
 from lmcore.training.launch import holding_run
 from lmcore.training.parts import train

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from lmcore.base.errors import InputError
 from lmcore.base.urls import is_url, is_web
-from lmcore.chat.names import shown, stored_name
+from lmcore.chat.names import public_name, stored_name
 from lmcore.chat.values import kind_of
 from lmcore.sources.files import InputFile, Listing, describe_file
 
@@ -77,11 +77,12 @@ def locate(name: str, table: InputFile, root: str | None) -> InputFile:
     allowed = "vision.root or the table's folder" if root else "the table's folder"
     if outside:
         raise NoFileError(
-            f"{shown(name)!r} leads outside {allowed}. To allow it, set vision.root to a folder that holds it",
+            f"{public_name(name)!r} leads outside {allowed}. To allow it, set vision.root to a folder that holds it",
             folders,
         )
     raise NoFileError(
-        f"there is no file {shown(name)!r} in {allowed}. If the media are elsewhere, set vision.root", folders
+        f"there is no file {public_name(name)!r} in {allowed}. If the media are elsewhere, set vision.root",
+        folders,
     )
 
 

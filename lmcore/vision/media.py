@@ -13,7 +13,7 @@ import xxhash
 from lmcore.base import stopping
 from lmcore.base.errors import InputError
 from lmcore.base.hashing import digest
-from lmcore.chat.names import shown
+from lmcore.chat.names import public_name
 from lmcore.chat.turns import Kind
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers.records import SKIP_HINT
@@ -116,7 +116,7 @@ class MediaJob(CachedJob[MediaShard]):
     @property
     def label(self) -> str:
         more = len(self.items) - 1
-        return shown(self.items[0].name) + (f" and {more:,} more" if more else "")
+        return public_name(self.items[0].name) + (f" and {more:,} more" if more else "")
 
     def can_reuse(self, result: MediaShard) -> bool:
         return self.skip_bad_records or not any(isinstance(item, str) for item in result.items)

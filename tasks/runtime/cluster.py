@@ -39,7 +39,8 @@ def connect(recipe: Recipe) -> Iterator["Cluster"]:
         "dashboard_address": None,
         "memory_limit": 0,  # one worker's share of the machine may be too little for the merge
         "silence_logs": logging.CRITICAL,  # a failure is reported once, by the command
-        "preload": ["import os\nos.setpgrp()"],  # Ctrl-C is for the command, which then closes them
+        # Each gets our `tasks`, and a process group of its own: Ctrl-C is for the command, which then closes them.
+        "preload": ["import os, lmcore.__main__\nos.setpgrp()"],
     }
     where = {"cluster_kwargs": local} if recipe.cluster == "local" else {"address": recipe.cluster}
     with DaskTaskRunner(**where, client_kwargs={"timeout": CONNECT_SECONDS}) as runner:

@@ -88,7 +88,7 @@ class TaskExecutor:
                 yield from zip(map(id, batch.jobs), done.results, strict=True)
         finally:
             if running:
-                with stopping.everything():
+                with stopping.stopping_all():
                     for future in running.values():
                         self.workers.cancel(future)
 

@@ -51,7 +51,7 @@ def _lock_path(run_id: UUID | str) -> Path:
     return home() / "live" / str(run_id)
 
 
-def announce(flow_run_id: UUID | str, recipe: str) -> None:
+def track_run(flow_run_id: UUID | str, recipe: str) -> None:
     """Mark a run as alive until this process ends."""
     if os.environ.get(TRACKING_VARIABLE):
         write_and_lock(_lock_path(flow_run_id), {"pid": os.getpid(), "recipe": os.path.realpath(recipe)})

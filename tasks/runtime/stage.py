@@ -84,9 +84,6 @@ def make_task(name: str, retry: bool = True) -> Callable[[Callable[..., Any]], T
     return lambda function: declare(_without_secrets(function))
 
 
-stage = make_task
-
-
 def _should_retry(task: Any, run: Any, state: Any) -> bool:
     return is_transient(state.data) and not stopping.requested.is_set()
 

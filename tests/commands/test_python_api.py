@@ -39,7 +39,10 @@ def test_a_dict_is_a_recipe_whose_paths_start_at_the_current_folder(tmp_path, mo
     }
     dataset = lmcore.prepare(recipe, profile="dev", overrides=["split.validation=0"])["dataset"]
     assert (dataset["path"], dataset["tokens"]["validation"]) == (str(tmp_path / "out/recipe-dev/dataset"), 0)
-    assert dataset["id"] == lmcore.prepare(write_recipe(tmp_path, split={"validation": 0}))["dataset"]["id"]
+    assert (
+        dataset["id"]
+        == lmcore.prepare(write_recipe(tmp_path, output="other", split={"validation": 0}))["dataset"]["id"]
+    )
     assert set(recipe) == {"sources", "tokenizer", "profiles"}
     with pytest.raises(InputError, match="Did you mean 'sources'"):
         lmcore.prepare({"source": {}})

@@ -5,7 +5,7 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.dataset import windows
-from lmcore.preparation import shards
+from lmcore.preparation import tokens
 
 from support import prepare, write_jsonl, write_recipe
 
@@ -13,7 +13,7 @@ from support import prepare, write_jsonl, write_recipe
 @pytest.fixture
 def dataset(tmp_path, monkeypatch):
     """Two sources of 200 and 50 documents, ten tokens each, in many row groups and blocks."""
-    monkeypatch.setattr(shards, "ROW_GROUP_TOKENS", 70)
+    monkeypatch.setattr(tokens, "ROW_GROUP_TOKENS", 70)
     monkeypatch.setattr(windows, "BLOCK_TOKENS", 300)
     write_jsonl(tmp_path / "a/1.jsonl", [f"aaaaaa{n:03}" for n in range(200)])
     write_jsonl(tmp_path / "b/1.jsonl", [f"bbbbbb{n:03}" for n in range(50)])

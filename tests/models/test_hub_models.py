@@ -13,6 +13,10 @@ import pytest
 import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from lmcore.base.errors import InputError
+
 from tiny_models import (
     NIGHTLY,
     as_released,
@@ -22,9 +26,6 @@ from tiny_models import (
     weights,
     write_base,
 )
-from transformers import AutoConfig, AutoModelForCausalLM
-
-from lmcore.base.errors import InputError
 
 NAME = "acme/tiny"
 

@@ -6,6 +6,10 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
+
+from lmcore.training.events import NoteEvent
+
 from tiny_models import (
     NIGHTLY,
     as_released,
@@ -15,9 +19,6 @@ from tiny_models import (
     weights,
     write_base,
 )
-from transformers import AutoModelForCausalLM
-
-from lmcore.training.events import NoteEvent
 
 
 def test_an_adapter_does_not_count_as_parameters(train):

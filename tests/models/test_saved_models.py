@@ -9,11 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import (
-    read_json,
-    train_fixture,  # noqa: F401
-    write_base,
-)
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from lmcore import Dataset
@@ -21,6 +16,11 @@ from lmcore.base.errors import DamagedError, InputError, LmcoreError
 from lmcore.training.events import StepEvent
 
 from support import sentences, write_picture
+from tiny_models import (
+    read_json,
+    train_fixture,  # noqa: F401
+    write_base,
+)
 
 
 @pytest.mark.parametrize("umask", [0o022, 0o007])

@@ -360,6 +360,6 @@ def test_a_dataset_with_no_text_is_not_exported_as_nothing(mixed, tmp_path):
 
 def test_init_says_when_no_picture_has_a_caption(tmp_path):
     write_picture(tmp_path / "data/a.png", 1)
-    assert not write_starter(str(tmp_path / "data"), tmp_path / "one.yaml")["trainable"]
+    assert not write_starter(str(tmp_path / "data"), tmp_path / "one.yaml").trainable
     (tmp_path / "data/a.txt").write_text("a colour")
-    assert write_starter(str(tmp_path / "data"), tmp_path / "two.yaml")["trainable"]
+    assert write_starter(str(tmp_path / "data"), tmp_path / "two.yaml").trainable

@@ -23,7 +23,7 @@ from lmcore.commands.demo.drawing import draw_table
 from lmcore.dataset import versions
 from lmcore.models.generate import Sampler
 from lmcore.recipe import load_recipe
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 from lmcore.training.launch import train_recipe
 
 from support import prepare, sentences, write_jsonl, write_recipe
@@ -33,7 +33,7 @@ TRAIN = {"steps": 8, "seq_length": 16, "batch_size": 2, "checkpoint_every": 4, "
 
 
 def interrupt(event):
-    if event.get("step") == 5:
+    if event.event == "step" and event.step == 5:
         raise KeyboardInterrupt
 
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from lmcore.runs.run import Run
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 
 
 def test_pruning_keeps_the_last_and_the_best_checkpoints_but_no_later_one(tmp_path):

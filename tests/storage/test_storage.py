@@ -21,7 +21,8 @@ from lmcore.dataset.verification import find_problems
 from lmcore.export.writing import export_once
 from lmcore.recipe import load_recipe
 from lmcore.storage import leases, locks
-from lmcore.storage.store import Store, open_store
+from lmcore.storage.opening import open_store
+from lmcore.storage.store import Store
 
 from support import TINY_MODEL, prepare, sentences, train_recipe, write_jsonl, write_recipe
 
@@ -123,7 +124,7 @@ def test_a_second_training_of_one_run_is_refused(output, tmp_path):
     prepare(recipe)
 
     def start_another(event):
-        if event.get("step") == 1:
+        if event.event == "step" and event.step == 1:
             with pytest.raises(BusyError, match="training run") as refusal:
                 train_recipe(load_recipe(recipe))
             refusals.append(refusal)
@@ -136,8 +137,8 @@ def test_a_second_training_of_one_run_is_refused(output, tmp_path):
 @pytest.mark.parametrize("elsewhere", [False, True])
 def test_a_killed_holders_lease_ends(bucket, tmp_path, monkeypatch, elsewhere):
     code = (
-        "import os, sys; from lmcore.storage import locks, store\n"
-        "with locks.hold(store.open_store(sys.argv[1]), 'dataset', 'working'): os._exit(0)"
+        "import os, sys; from lmcore.storage import locks, opening\n"
+        "with locks.hold(opening.open_store(sys.argv[1]), 'dataset', 'working'): os._exit(0)"
     )
     if elsewhere:
         monkeypatch.setenv("TMPDIR", str(tmp_path))  # this process has settled on its own already

@@ -29,7 +29,7 @@ from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
 from lmcore.recipe import load_recipe
 from lmcore.runs.run import Run
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 from lmcore.training import metrics
 
 from support import prepare, sentences, train_recipe, write_jsonl, write_recipe
@@ -158,7 +158,7 @@ class Bucket:
 
 
 def interrupt(event):
-    if event.get("step") == 3:
+    if event.event == "step" and event.step == 3:
         raise KeyboardInterrupt
 
 

@@ -204,7 +204,7 @@ def test_training_straight_from_the_bucket_resumes_there(s3, bucket, lmcore, ser
     prepare(recipe, *local)
 
     def interrupt(event):
-        if event.get("step") == 3:
+        if event.event == "step" and event.step == 3:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

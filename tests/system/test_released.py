@@ -55,7 +55,7 @@ def test_versions_and_a_finished_model_open(expected, place, tmp_path):
     check_whole(output, stored["current"])
     check_whole(output, stored["pinned"])
     assert Sampler(output, 8, 0).complete("Doc") == stored["completion"]
-    assert trace(output, 1, stored["finished"])["documents"][0]["path"] == "a.jsonl"
+    assert trace(output, 1, stored["finished"]).documents[0].path == "a.jsonl"
 
 
 @pytest.mark.parametrize("prepared_again", [False, True])

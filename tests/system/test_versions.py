@@ -172,7 +172,7 @@ def test_gc_keeps_all_that_is_needed_and_all_that_is_not_ours(lmcore, recipe, tm
     planned = lmcore("gc", "out", "--dry-run", "--json")
     assert set(out.rglob("*")) == before
     removed = collect(str(out), 1, False)
-    assert planned == removed | {"dry_run": True}
+    assert planned == removed.model_dump() | {"dry_run": True}
     assert (sorted(removed.versions), removed.kept) == (
         sorted([trained, old]),
         {pinned: "pinned", current: "current"},
@@ -190,7 +190,7 @@ def test_a_run_keeps_its_version_through_a_publish_and_a_gc(recipe, tmp_path):
     first = grow(recipe, 0)
 
     def meanwhile(event):
-        if event["event"] == "start":
+        if event.event == "start":
             grow(recipe, 1, "keep_versions=1")
             assert "needs it" in collect(str(tmp_path / "out"), 1, False).kept[first]
 

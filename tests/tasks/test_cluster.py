@@ -36,7 +36,7 @@ def keep(texts):
 # The real command, which notes every file that its own process opens.
 WATCHED = """#!{python}
 import sys
-from flows.cli import main
+from lmcore.__main__ import main
 log = open("opened.txt", "a", buffering=1)
 sys.addaudithook(lambda event, details: event == "open" and print(details[0], file=log))
 main()

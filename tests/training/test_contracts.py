@@ -10,7 +10,7 @@ from torch import nn
 
 from lmcore.recipe import load_recipe
 from lmcore.runs.run import Run
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 from lmcore.training.checkpoints import Progress
 from lmcore.training.events import StartEvent, StepEvent
 from lmcore.training.loop import TrainingLoop

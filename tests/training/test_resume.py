@@ -117,7 +117,7 @@ def test_a_record_that_cannot_be_read_now_is_not_absent(train, tmp_path, monkeyp
         return read(store, name)
 
     monkeypatch.setattr(Store, "read", fail_once)
-    assert collect(str(tmp_path / "out"), 1, False)["versions"] == []
+    assert collect(str(tmp_path / "out"), 1, False).versions == []
     assert Store.read is read  # so the error did happen
     assert train()["resumed_from"] == 3
 

@@ -13,7 +13,7 @@ from lmcore.chat.turns import IGNORED
 from lmcore.commands.trace import trace
 from lmcore.recipe import load_recipe
 from lmcore.runs.run import Run
-from lmcore.storage.store import open_store
+from lmcore.storage.opening import open_store
 from lmcore.training.data import TokenBatch
 from lmcore.training.loop import prefetched
 from lmcore.training.parts import build_trainer

@@ -1,7 +1,6 @@
 """Small pieces of wording that several commands print."""
 
 import os
-from typing import Any
 
 from lmcore.base.terminal import one_line
 from lmcore.base.urls import is_url
@@ -14,10 +13,6 @@ def short_path(path: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def place(row: dict[str, Any]) -> str:
-    return one_line(f"{row['source']}: {row['path']}, line {row['line']}")
 
 
 def size(count: int) -> str:

@@ -1,8 +1,5 @@
 """What `lmcore trace` prints."""
 
-from dataclasses import asdict
-
-from flows.cli.views.common import place
 from lmcore.base.terminal import one_line
 from lmcore.commands.trace import Trace
 
@@ -12,6 +9,8 @@ def describe_trace(trace: Trace) -> str:
     lines = [f"Step {trace.step:,} of run {trace.run} ({loss})"]
     for document in trace.documents:
         within = f", from its line {document.line_within:,}" if document.line_within > 1 else ""
-        origin = f"{place(asdict(document))}{within}, {document.tokens:,} tokens"
-        lines.append(f"  {document.sequence:>3}  {origin}: {one_line(document.text[:60])}")
+        origin = one_line(f"{document.source}: {document.path}, line {document.line}{within}")
+        lines.append(
+            f"  {document.sequence:>3}  {origin}, {document.tokens:,} tokens: {one_line(document.text[:60])}"
+        )
     return "\n".join(lines)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from lmcore.base.redaction import SECRET_NAME, USER_IN_URL, secrets
-from lmcore.storage.remote import is_web
+from lmcore.base.urls import is_url, is_web
 
 
 def credentials_as_variables(url: str) -> tuple[str, dict[str, str]]:
@@ -14,7 +14,7 @@ def credentials_as_variables(url: str) -> tuple[str, dict[str, str]]:
 
     Unlike `redaction.with_variables`, which serves one process, this picks names for a person to set later.
     """
-    if "://" not in url:
+    if not is_url(url):
         return url, {}
     existing = {value: name for name, value in os.environ.items() if SECRET_NAME.search(name)}
     variables = {}

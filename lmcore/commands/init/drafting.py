@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.redaction import public_url
 from lmcore.base.terminal import one_line
+from lmcore.base.urls import is_url
 from lmcore.commands.init.credentials import credentials_as_variables, variables_set
 from lmcore.commands.init.dividing import Part, Selection, divide
 from lmcore.commands.init.held_out import held_out_names
@@ -85,7 +86,7 @@ class _Input(NamedTuple):
 
     def in_recipe(self, path: str) -> str:
         """Return a path as the recipe should spell it: relative if it is near, and with no credentials."""
-        if "://" in path:
+        if is_url(path):
             return credentials_as_variables(path)[0]
         folder = self.recipe_file.parent
         relative = os.path.relpath(path, folder)
@@ -108,7 +109,7 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> Star
         )
     recipe_file = Path(os.path.abspath(recipe_file))
     path = os.path.expanduser(os.path.expandvars(path) if "${" in path else path).removeprefix("file://")
-    path = path if "://" in path else os.path.abspath(unescape_bytes(path))
+    path = path if is_url(path) else os.path.abspath(unescape_bytes(path))
     listing = list_files([path], never=[str(recipe_file)])
     files = [_with_name_on_disk(file) for file in listing.files]
     scripts = find_scripts(files)
@@ -130,7 +131,7 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> Star
 
 def _with_name_on_disk(file: InputFile) -> InputFile:
     """Undo the escapes in a name that is not UTF-8, since patterns are made from names and must match."""
-    if "\\x" not in file.name or "://" in file.location:
+    if "\\x" not in file.name or is_url(file.location):
         return file
     depth = file.name.count("/") + 1
     return replace(file, name="/".join(file.location.split("/")[-depth:]))

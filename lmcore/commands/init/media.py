@@ -4,6 +4,7 @@ import itertools
 from typing import Any
 
 from lmcore.base.errors import InputError
+from lmcore.base.urls import is_url
 from lmcore.chat.rows import RowError, kind_of, parse_row
 from lmcore.sources.files import InputFile, Listing
 from lmcore.sources.readers import read_records
@@ -29,7 +30,7 @@ def vision_settings(files: list[InputFile]) -> dict[str, Any] | None:
     except (InputError, RowError):
         return None
     # An article's metadata often holds its picture's URL.
-    if not any(isinstance(value, bytes) or (kind_of(value) and "://" not in value) for value in media):
+    if not any(isinstance(value, bytes) or (kind_of(value) and not is_url(value)) for value in media):
         return None
     columns = {}
     for role, names in LIKELY_NAMES.items():

@@ -17,7 +17,6 @@ from lmcore.sources.registry import READERS, Reader, reader_for_suffix
 
 HEAD_BYTES = 1 << 16
 JSON_FORMATS = ("json", "jsonl")
-BY_SUFFIX = {suffix: reader.name for reader in READERS.values() for suffix in reader.suffixes}
 # What no reader takes: (what it is and the way out, suffixes, first bytes).
 REFUSED = [
     (

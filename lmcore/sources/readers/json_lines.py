@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from lmcore.base.arrays import single
+from lmcore.base.arrays import as_array
 from lmcore.sources.readers.nesting import not_an_object, unnest
 from lmcore.sources.readers.records import UNDECODABLE, Broken, Item, Record, Request, Texts
 from lmcore.sources.readers.streams import Content, line_blocks, read_chunks, recode
@@ -64,7 +64,7 @@ def parse_block(data: bytes, field: str) -> pa.LargeStringArray | None:
                 explicit_schema=pa.schema([(field, pa.large_string())]), unexpected_field_behavior="ignore"
             ),
         )
-        text = single(table[field])
+        text = as_array(table[field])
         text.validate(full=True)  # an escape can spell half of a surrogate pair
     except pa.ArrowInvalid:
         return None

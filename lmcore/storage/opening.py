@@ -1,0 +1,11 @@
+"""Choosing the store for an output. Code outside storage/ works the same with either kind."""
+
+import os
+
+from lmcore.base.urls import is_url
+from lmcore.storage.object_store import ObjectStore
+from lmcore.storage.store import Store
+
+
+def open_store(root: str | os.PathLike[str], kind: str = "output") -> Store:
+    return ObjectStore(str(root), kind) if is_url(str(root)) else Store(root, kind)
