@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tokenizers
 
-from lmcore.base.compression import zstd
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers import read_records, tfrecord
+from lmcore.sources.readers.archives import zstd
 from lmcore.sources.readers.fields import document_text
 from lmcore.sources.readers.records import Record, Request
 

@@ -8,15 +8,19 @@ import json
 import os
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 from lmcore.base.hashing import digest
-from lmcore.cleaning.merging import write_merge
-from lmcore.documents.loading import load_unit, record_name
-from lmcore.preparation.build import Build
-from lmcore.preparation.shards import write_shard
+from lmcore.commands.prepare import make_shards
+from lmcore.documents.loading import LoadJob
+from lmcore.preparation.build import start_build
+from lmcore.preparation.publishing import publish_dataset
+from lmcore.preparation.tokens import TokenizeJob
 from lmcore.recipe import load_recipe
-from lmcore.storage.store import StoredFile
+from lmcore.sources.fingerprints import Fingerprint, FingerprintJob
+from lmcore.storage.jobs import Job
+from lmcore.storage.store import Store, StoredFile
 
 from harness import LMCORE, Bench, header, measure, row
 
@@ -43,38 +47,40 @@ def simulate(bench: Bench, folder: Path) -> None:
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
 
-    with Build.start(load_recipe(folder / "recipe.yaml")) as build:
+    with start_build(load_recipe(folder / "recipe.yaml"), nullcontext(Simulator(folder))) as build:
         store = build.store
+        unpublished = make_shards(build)
+        store.link = lambda source, name: _link(folder / "tokens", store.path(name)) or name
+        (folder / "tokens.txt").write_text(f"{publish_dataset(build, *unpublished).tokens['train']:,}")
 
-        def linked(file: StoredFile, name: str) -> StoredFile:
-            _link(folder / Path(file.path).parent.name, store.path(name))
-            return file.model_copy(update={"path": name})
 
-        for job in build.fingerprint_jobs():
-            build.fingerprints.add(job, [(digest(file.name), ()) for file in job.files])
-        build.fingerprints.save()
-        loads = build.text.load_jobs()
-        (part,) = (real := load_unit(loads[0])).parts
-        os.rename(store.path(part.file.path), folder / "documents")
-        for load in loads:
-            file = linked(part.file, f"cache/documents/{load.unit.key}-0.parquet")
-            own = part.model_copy(update={"file": file, "content": load.unit.key})
-            store.save_record(record_name(load.unit), loaded := real.model_copy(update={"parts": [own]}))
-            build.text.add_loaded(load, loaded)
-        for merge in build.cleaning.merge_jobs(build.text.parts):
-            build.cleaning.add_merged(merge, write_merge(merge))
-        build.text.settle_selections()
-        jobs = build.shard_jobs()
-        (tokens,) = (first := write_shard(jobs[0])).files
-        os.rename(store.path(tokens.path), folder / "tokens")
-        for one in jobs:
-            files = [linked(tokens, f"cache/tokens/{one.key}-train.parquet")]
-            store.save_record(
-                one.record_name, shard := first.model_copy(update={"key": one.key, "files": files})
-            )
-            build.text.add_shard(one, shard)
-        store.link = lambda source, name: _link(folder / "tokens", store.path(name))  # type: ignore[method-assign]
-        (folder / "tokens.txt").write_text(f"{build.publish()['tokens']['train']:,}")
+class Simulator:
+    """An executor that runs the first job of each kind, and gives the others links to what that one wrote."""
+
+    dry_run = False
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def map(self, store: Store, jobs: list[Job]) -> list:
+        if jobs and isinstance(jobs[0], FingerprintJob):
+            return [[Fingerprint(digest(file.name)) for file in job.files] for job in jobs]
+        if not jobs or not isinstance(jobs[0], LoadJob | TokenizeJob):
+            return [job.execute(store) for job in jobs]
+        real = jobs[0].run(store)
+        (file,) = real.files()
+        os.rename(store.path(file.path), target := self.folder / jobs[0].folder)
+        results = []
+        for job in jobs:
+            link: StoredFile = file.model_copy(update={"path": file.path.replace(jobs[0].key, job.key)})
+            _link(target, store.path(link.path))
+            if isinstance(job, LoadJob):
+                update = {"parts": [real.parts[0].model_copy(update={"file": link, "content": job.key})]}
+            else:
+                update = {"tokens": (link,)}
+            results.append(real.model_copy(update=update))
+            store.save_record(job.file(".json"), results[-1])
+        return results
 
 
 def _link(target: Path, name: str) -> None:

@@ -8,7 +8,7 @@ from lmcore.commands.train import train_and_report
 from lmcore.dataset.summary import DatasetSummary
 from lmcore.recipe import Recipe
 from lmcore.report.training import curves
-from lmcore.runs.results import TrainingResult
+from lmcore.runs.run import TrainingResult
 from lmcore.training.events import Event, NoteEvent, PlotEvent, StartEvent, StepEvent
 from tasks.runtime.artifacts import Artifact
 from tasks.runtime.progress import Bar, progress_bar, say

@@ -33,10 +33,6 @@ class Filtered(JobResult):
     unchecked: dict[str, int]  # documents that a filter could not judge, by why
     tested: dict[str, int]  # documents that each condition could be tested on
 
-    @property
-    def files(self) -> list[StoredFile]:
-        return [self.part.file, self.verdicts]
-
 
 @dataclass(frozen=True)
 class FilterJob(PartJob[Filtered]):

@@ -38,10 +38,6 @@ class Index(JobResult):
     sizes: tuple[int, ...] = ()  # in words, of the runs that it holds
     too_short: int = 0  # items that cannot match anything
 
-    @property
-    def files(self) -> list[StoredFile]:
-        return [self.file]
-
 
 class _Item(NamedTuple):
     text: str

@@ -19,7 +19,7 @@ from lmcore.base.arrays import as_array, offsets_of, open_parquet
 from lmcore.base.hashing import digest
 from lmcore.cleaning.filtering import Filtered
 from lmcore.cleaning.held_out import SplitPart, copies_of_held_out_text
-from lmcore.cleaning.minhash import COLUMNS, find_near_copies
+from lmcore.cleaning.minhash import COLUMNS, find_near_copies, jaccard
 from lmcore.cleaning.reasons import (
     CONTAMINATED,
     DUPLICATE,
@@ -30,7 +30,6 @@ from lmcore.cleaning.reasons import (
     ReasonCodes,
 )
 from lmcore.cleaning.settings import CleanSettings
-from lmcore.cleaning.similarity import jaccard
 from lmcore.documents.parts import Part, read_column, start_of
 from lmcore.documents.splits import SplitRule, validation_starts
 from lmcore.storage.jobs import CachedJob, JobResult
@@ -80,10 +79,6 @@ class Merged(JobResult):
     rows: StoredFile  # int32
     examples: StoredFile
     drops: list[Drops]  # for each candidate
-
-    @property
-    def files(self) -> list[StoredFile]:
-        return [self.rows, self.examples]
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,22 @@
 """MinHash signatures of 128 bytes, and finding the similar ones among millions."""
 
 import math
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
 from lmcore.base import stopping
-from lmcore.base.arrays import Ragged
+from lmcore.base.arrays import Ragged, as_array, offsets_of
+from lmcore.base.hashing import digest
 from lmcore.cleaning.shingles import odd_multipliers, shingles, word_hashes
+from lmcore.documents.parts import PartJob, read_part
+from lmcore.storage.jobs import JobResult
+from lmcore.storage.store import Store, StoredFile
+
+SIGNATURE_VERSION = 2  # raise it when the same documents would give other signatures
 
 SHINGLE_WORDS = 3
 HASHES = 128
@@ -108,3 +116,48 @@ def _earliest_similar(
         rows, others = pairs[measure(pairs) >= similarity].T
         np.minimum.at(earliest, rows, others)
     return earliest
+
+
+def jaccard(batches: Iterable[pa.LargeStringArray], pairs: np.ndarray) -> np.ndarray:
+    """Return the similarity of each of `pairs`, which number the documents of all `batches` from 0.
+
+    Their shingles go to a temporary file, so that each text is read once and memory stays flat.
+    """
+    with tempfile.TemporaryFile() as file:
+        counts = []
+        for text in batches:
+            offsets, hashes = shingles_of(text)
+            for start, end in pairwise(offsets.tolist()):
+                distinct = np.unique(hashes[start:end])
+                counts.append(len(distinct))
+                file.write(distinct.data)
+        starts = offsets_of(counts)
+
+        def read(document: int) -> np.ndarray:
+            file.seek(8 * int(starts[document]))
+            return np.frombuffer(file.read(8 * counts[document]), np.uint64)
+
+        similarities = np.zeros(len(pairs))
+        for index, (first, second) in enumerate(pairs):
+            stopping.check()
+            shared = len(np.intersect1d(read(first), read(second), assume_unique=True))
+            similarities[index] = shared / max(1, counts[first] + counts[second] - shared)
+        return similarities
+
+
+class Signatures(JobResult):
+    file: StoredFile
+
+
+class MinHashJob(PartJob[Signatures]):
+    name, folder, result_type = "minhash", "clean", Signatures
+
+    @property
+    def key(self) -> str:
+        return digest("signatures", SIGNATURE_VERSION, self.part.content)
+
+    def run(self, store: Store) -> Signatures:
+        with store.create(self.file(".pack")) as file:
+            for batch in read_part(store, self.part, ["text", "text_hash"]):
+                file.write(signatures(as_array(batch["text"]), batch["text_hash"].to_numpy()).data)
+        return Signatures(file=store.describe(self.file(".pack")))

@@ -115,10 +115,10 @@ def inspect_samples(dataset: Dataset, count: int, sheet: Path, split: Split | No
     samples = [reader.sample(number) for number in range(min(count, len(reader)))]
     if samples:
         sheet.write_bytes(contact_sheet(samples))
-    return [_describe_sample(sample, dataset.tokenizer) for sample in samples]
+    return [describe_sample(sample, dataset.tokenizer) for sample in samples]
 
 
-def _describe_sample(sample: StoredSample, tokenizer: Tokenizer) -> Sample:
+def describe_sample(sample: StoredSample, tokenizer: Tokenizer) -> Sample:
     ids, is_answer = sample.encoded
     pads = {tokenizer.token_id(token): token for token in PADS.values()}
     text = ""

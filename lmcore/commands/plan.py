@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from lmcore.cleaning.filtering import FilterJob
 from lmcore.cleaning.leaks import IndexJob
 from lmcore.cleaning.merging import MergeJob
+from lmcore.cleaning.minhash import MinHashJob
 from lmcore.cleaning.settings import CleanSettings
-from lmcore.cleaning.signatures import MinHashJob
 from lmcore.commands.prepare import Unpublished, make_shards
 from lmcore.dataset.manifest import Manifest
 from lmcore.documents.loading import LoadJob

@@ -4,7 +4,7 @@ from lmcore.recipe import Recipe
 from lmcore.report.page import update_page
 from lmcore.report.sections import Section
 from lmcore.report.training import training_sections
-from lmcore.runs.results import TrainingResult
+from lmcore.runs.run import TrainingResult
 from lmcore.storage.opening import open_store
 from lmcore.training.events import Listener, ignore
 from lmcore.training.launch import train_recipe

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +11,7 @@ import pyarrow as pa
 from lmcore.base.arrays import list_values
 from lmcore.base.errors import DamagedError, InputError, unknown_name
 from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
-from lmcore.dataset.mixture import Mixture
-from lmcore.dataset.passes import Epochs
+from lmcore.dataset.mixture import Epochs, Mixture
 from lmcore.dataset.windows import read_group
 from lmcore.sources.settings import SPLITS, Split
 from lmcore.storage import layout
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from lmcore.dataset.torch_batches import TorchBatches
-    from lmcore.dataset.vision_batches import VisionBatches
 
 
 class Dataset:
@@ -127,24 +125,26 @@ class Dataset:
         epochs: int = 1,
     ) -> "TorchBatches":
         """Return dicts of `input_ids`, `labels` and `position_ids`. A seed of None keeps the stored order."""
-        from lmcore.dataset.torch_batches import TorchBatches
+        from lmcore.dataset.torch_batches import TorchBatches, text_batch
 
         mixture = self.windows(split, seq_length, seed)
-        return TorchBatches(mixture, Epochs(mixture.per_epoch, batch_size, epochs))
+        return TorchBatches(partial(text_batch, mixture), Epochs(mixture.per_epoch, batch_size, epochs))
 
     def vision_batches(
         self, batch_size: int = 8, split: Split = "train", seed: int | None = 0, epochs: int = 1
-    ) -> "VisionBatches":
+    ) -> "TorchBatches":
         """Return the keyword arguments of Qwen3VLForConditionalGeneration, with labels on the answers only."""
         from lmcore.dataset.samples import SampleReader
-        from lmcore.dataset.vision_batches import VisionBatches
+        from lmcore.dataset.torch_batches import TorchBatches, vision_batch
         from lmcore.vision.encoder import pad_ids
 
         _check_choice("split", split, SPLITS)
         if not self.manifest.vision:
             raise InputError("This dataset has no vision samples. Add `vision` to its recipe.")
         reader = SampleReader(self.store, self.manifest, split, seed)
-        return VisionBatches(reader, pad_ids(self.tokenizer), Epochs(len(reader), batch_size, epochs))
+        return TorchBatches(
+            partial(vision_batch, reader, pad_ids(self.tokenizer)), Epochs(len(reader), batch_size, epochs)
+        )
 
     def doc_ds(self, split: Split | None = None, source: str | None = None) -> "tf.data.Dataset":
         """Return `documents()` as scalar strings."""

@@ -64,7 +64,7 @@ class TokenFile(ShardFile):
 
 
 class SampleFile(ShardFile):
-    rows_a_group: int
+    rows_a_group: int  # rows in each row group
     answered: int  # rows that have an answer to train on
 
 

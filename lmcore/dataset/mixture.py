@@ -1,6 +1,7 @@
 """Mixing sources by weight, so that window N comes from a known source and place without any replay."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -93,3 +94,27 @@ class Mixture:
             yield stream, dealt[0], [row for n, row in enumerate(rows) if dealt[n + 1] > dealt[n]]
             rows = [row for n, row in enumerate(rows) if dealt[n + 1] == dealt[n]]
             first -= dealt[0]
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """A number of passes over a split, cut into batches."""
+
+    per_epoch: int
+    batch_size: int
+    epochs: int
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1 or self.epochs < 1:
+            raise InputError(
+                f"batch_size and epochs should be 1 or more, but are {self.batch_size} and {self.epochs}."
+            )
+
+    def __len__(self) -> int:
+        return -(-self.per_epoch * self.epochs // self.batch_size)
+
+    def batches(self, start: int = 0, stride: int = 1) -> Iterator[tuple[int, int]]:
+        """Yield each batch's first sample and size. The last batch may be smaller."""
+        total = self.per_epoch * self.epochs
+        for first in range(start * self.batch_size, total, stride * self.batch_size):
+            yield first, min(self.batch_size, total - first)

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from lmcore.base.errors import needs_extra
-from lmcore.dataset.mixture import Mixture
-from lmcore.dataset.passes import Epochs
+from lmcore.dataset.mixture import Epochs, Mixture
 
 try:
     import tensorflow as tf
@@ -20,13 +19,13 @@ def text_dataset(documents: Callable[[], Iterator[str]], count: int) -> Any:
     return dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
-def window_dataset(mixture: Mixture, passes: Epochs, seq_length: int) -> Any:
+def window_dataset(mixture: Mixture, epochs: Epochs, seq_length: int) -> Any:
     def pairs() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for first, count in passes.batches():
+        for first, count in epochs.batches():
             ids = mixture.take(first, count).ids.astype(np.int32)
             yield ids[:, :-1], ids[:, 1:]
 
     shape = tf.TensorSpec((None, seq_length), tf.int32)
     dataset = tf.data.Dataset.from_generator(pairs, output_signature=(shape, shape))
     # Keras needs the length to know where an epoch ends.
-    return dataset.apply(tf.data.experimental.assert_cardinality(len(passes))).prefetch(2)
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(epochs))).prefetch(2)

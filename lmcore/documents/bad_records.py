@@ -7,10 +7,11 @@ from typing import IO
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers import fault
 from lmcore.sources.readers.records import SKIP_HINT, UNDECODABLE, Broken
-from lmcore.storage.store import Store, Stored, StoredFile
+from lmcore.storage.jobs import JobResult
+from lmcore.storage.store import Store, StoredFile
 
 
-class SetAside(Stored):
+class SetAside(JobResult):
     """The broken records that one job skipped."""
 
     count: int = 0

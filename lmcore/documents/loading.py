@@ -41,12 +41,6 @@ class LoadedUnit(JobResult):
     columns: tuple[str, ...] = ()
     unused_keys: tuple[str, ...] = ()  # of its messages
 
-    @property
-    def files(self) -> list[StoredFile]:
-        return [part.file for part in self.parts] + [
-            file for file in (self.set_aside.file, self.pack) if file
-        ]
-
 
 @dataclass(frozen=True)
 class LoadJob(CachedJob[LoadedUnit]):

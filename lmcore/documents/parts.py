@@ -15,8 +15,8 @@ from lmcore.base import stopping
 from lmcore.base.arrays import open_parquet, string_bytes
 from lmcore.chat.turns import Kind
 from lmcore.sources.units import Unit
-from lmcore.storage.jobs import CachedJob, R
-from lmcore.storage.store import Store, Stored, StoredFile
+from lmcore.storage.jobs import CachedJob, JobResult, R
+from lmcore.storage.store import Store, StoredFile
 
 SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
 SCHEMA = pa.schema(
@@ -41,7 +41,7 @@ class MediaRef(NamedTuple):
     packed: tuple[int, int] | None  # where those bytes are in the unit's pack: offset, size
 
 
-class Part(Stored):
+class Part(JobResult):
     """Documents of one file, or of a whole group of small ones. Vision samples are documents with more columns."""
 
     file: StoredFile

@@ -9,9 +9,9 @@ from lmcore.cleaning import user_code
 from lmcore.cleaning.filtering import Filtered, FilterJob
 from lmcore.cleaning.leaks import Index, IndexJob
 from lmcore.cleaning.merging import Candidate, MergeJob
+from lmcore.cleaning.minhash import MinHashJob
 from lmcore.cleaning.selection import Selection
 from lmcore.cleaning.settings import CleanSettings
-from lmcore.cleaning.signatures import MinHashJob
 from lmcore.documents.parts import Part
 from lmcore.documents.splits import SplitRule, rules_for
 from lmcore.preparation.build import Build

@@ -9,7 +9,6 @@ from lmcore.dataset.manifest import SampleFile, TokenFile, Vocabulary
 from lmcore.documents.bad_records import SetAside
 from lmcore.preparation.build import Build
 from lmcore.storage.jobs import CachedJob, JobResult
-from lmcore.storage.store import StoredFile
 
 
 class Shard(JobResult):
@@ -19,11 +18,6 @@ class Shard(JobResult):
     tokens: tuple[TokenFile, ...] = ()
     samples: tuple[SampleFile, ...] = ()
     set_aside: SetAside | None = None
-
-    @property
-    def files(self) -> list[StoredFile]:
-        broken = [self.set_aside.file] if self.set_aside and self.set_aside.file else []
-        return [*self.tokens, *self.samples, *broken]
 
 
 @dataclass(frozen=True)

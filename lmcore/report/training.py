@@ -6,8 +6,7 @@ from pathlib import Path
 from lmcore.dataset.dataset import Dataset
 from lmcore.recipe import Recipe
 from lmcore.report.sections import Section, picture, table
-from lmcore.runs.results import TrainingResult
-from lmcore.runs.run import Run
+from lmcore.runs.run import Run, TrainingResult
 from lmcore.storage import layout
 from lmcore.storage.opening import open_store
 

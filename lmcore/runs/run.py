@@ -8,7 +8,6 @@ from pydantic import Field, ValidationError
 from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.hashing import digest
 from lmcore.base.hub import cached_revision
-from lmcore.runs.results import Outcome
 from lmcore.storage import layout, locks
 from lmcore.storage.store import Store, Stored
 
@@ -18,6 +17,31 @@ MODEL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "token
 WEIGHTS_NAME = re.compile(r"model(-\d+-of-(?P<files>\d+))?\.safetensors")
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
 RunSettings = dict[str, Any]  # the recipe's JSON that a run's id is a hash of
+
+
+class Outcome(Stored):
+    """The figures of a finished run, as run.json holds them."""
+
+    steps: int
+    parameters: int
+    peak_lr: float
+    epochs: dict[str, float]
+    loss: float | None
+    validation_loss: float | None
+    best_step: int | None
+    best_validation_loss: float | None
+
+
+class TrainingResult(Outcome):
+    """What `lmcore train --json` prints under `training`."""
+
+    id: str
+    dataset: str
+    path: str
+    model: str
+    already_finished: bool
+    resumed_from: int | None
+    started_from: str | None
 
 
 class RunRecord(Stored):

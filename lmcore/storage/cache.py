@@ -37,7 +37,7 @@ class JobCache:
                 continue
             results[job.key] = result
             if not self.executor.dry_run:
-                self.integrity.trust(result.files)
+                self.integrity.trust(result.files())
         return results
 
     def run(self, jobs: Sequence[Job[T]]) -> list[T]:
@@ -55,5 +55,5 @@ class JobCache:
         return {
             job.key: record
             for job, record in zip(jobs, records, strict=True)
-            if record and job.can_reuse(record) and all(map(self.integrity.intact, record.files))
+            if record and job.can_reuse(record) and all(map(self.integrity.intact, record.files()))
         }

@@ -1,10 +1,11 @@
 """The contract between a stage, which says what work there is, and an executor, which decides where it runs."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, get_args
 
 from lmcore.base import stopping
 from lmcore.storage import layout
@@ -12,12 +13,27 @@ from lmcore.storage.store import Store, Stored, StoredFile
 
 
 class JobResult(Stored):
-    """What a cached job returns: counts and paths. Bulk data stays in the files that it names."""
+    """What a cached job returns: counts, and a StoredFile for each file that it wrote. Bulk data stays in those."""
 
-    @property
-    def files(self) -> Sequence[StoredFile]:
-        """The files that the job wrote. If one is damaged or missing, the job runs again."""
-        return ()
+    def files(self) -> Iterator[StoredFile]:
+        """Yield the files in its fields and its nested results. If one is damaged, the job runs again."""
+        for name in _fields_with_files(type(self)):
+            value = getattr(self, name)
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(item, StoredFile):
+                    yield item
+                elif item is not None:
+                    yield from item.files()
+
+
+@functools.cache
+def _fields_with_files(kind: Any) -> list[str]:
+    def has_files(annotation: Any) -> bool:
+        if arguments := get_args(annotation):
+            return any(map(has_files, arguments))
+        return isinstance(annotation, type) and issubclass(annotation, StoredFile | JobResult)
+
+    return [name for name, field in kind.model_fields.items() if has_files(field.annotation)]
 
 
 T = TypeVar("T")

@@ -9,8 +9,7 @@ from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import Manifest
 from lmcore.dataset.vocabulary import is_made_by
 from lmcore.recipe import Recipe
-from lmcore.runs.results import TrainingResult
-from lmcore.runs.run import RUN_FORMAT, Run, model_folder
+from lmcore.runs.run import RUN_FORMAT, Run, TrainingResult, model_folder
 from lmcore.storage import locks
 from lmcore.storage.opening import open_store
 from lmcore.storage.store import Store

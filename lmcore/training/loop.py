@@ -12,8 +12,7 @@ import torch
 
 from lmcore.base import stopping
 from lmcore.base.errors import LmcoreError
-from lmcore.runs.results import Outcome
-from lmcore.runs.run import Run
+from lmcore.runs.run import Outcome, Run
 from lmcore.training.contracts import B
 from lmcore.training.events import Listener, NoteEvent, PlotEvent, StartEvent, StepEvent, StepMetrics
 from lmcore.training.metrics import MetricsLog, read_metrics

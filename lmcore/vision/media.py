@@ -88,10 +88,6 @@ class MediaShard(JobResult):
     file: StoredFile
     items: list[StoredMedia | str]  # or why it cannot be used
 
-    @property
-    def files(self) -> list[StoredFile]:
-        return [self.file]
-
 
 @dataclass(frozen=True)
 class MediaJob(CachedJob[MediaShard]):

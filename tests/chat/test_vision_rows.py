@@ -16,8 +16,8 @@ import pytest
 from lmcore import Dataset
 from lmcore.base.errors import InputError, LmcoreError
 from lmcore.commands.init.drafting import write_starter
+from lmcore.commands.inspection import describe_sample
 from lmcore.dataset.samples import SampleReader
-from lmcore.report.contact_sheet import describe_sample
 
 from support import prepare, write_clip, write_picture, write_recipe, write_rows
 
@@ -45,7 +45,7 @@ def stored(recipe, key):
     prepare(recipe)
     dataset = Dataset.open(recipe.parent / "out")
     reader = SampleReader(dataset.store, dataset.manifest, None, None)
-    found = [describe_sample(reader.sample(n), dataset.tokenizer)[key] for n in range(len(reader))]
+    found = [getattr(describe_sample(reader.sample(n), dataset.tokenizer), key) for n in range(len(reader))]
     return [text.replace("<|im_start|>", "").replace("<|im_end|>", "|") for text in found]
 
 

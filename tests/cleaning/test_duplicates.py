@@ -10,7 +10,7 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.cleaning import minhash, shingles
-from lmcore.cleaning.signatures import MinHashJob
+from lmcore.cleaning.minhash import MinHashJob
 from lmcore.sources import units
 
 from support import PROSE, examples_of, prepare, record_jobs, write_jsonl, write_recipe

@@ -10,12 +10,12 @@ import lzma
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lmcore.base.compression import zstd
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers import (
     read_records,
     tfrecord,
 )
+from lmcore.sources.readers.archives import zstd
 from lmcore.sources.readers.fields import document_text
 from lmcore.sources.readers.records import Broken, Record
 

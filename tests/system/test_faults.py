@@ -165,6 +165,10 @@ def interrupt(event):
 def state(place):
     """Every file's content, but for those that hold times, and the locks and drafts that a failure may leave."""
     timed = ("run.json", "metrics.jsonl", ".pt", "checked.json", "fingerprints.json")
+    timed += (
+        "report.html",
+        "report-dataset.json",
+    )  # which also count the files that the last attempt processed
     return {
         name: None if name.endswith(timed) else content
         for name, content in place.files().items()

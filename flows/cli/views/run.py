@@ -10,7 +10,7 @@ from lmcore.commands.results import Result
 from lmcore.dataset.manifest import Health, SourceEntry
 from lmcore.dataset.summary import DatasetSummary, DocumentCounts, VisionSummary
 from lmcore.preparation.publishing import Published
-from lmcore.runs.results import TrainingResult
+from lmcore.runs.run import TrainingResult
 from lmcore.storage import layout
 
 MAX_NAMES = 8

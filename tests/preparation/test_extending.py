@@ -29,10 +29,6 @@ class Words(JobResult):
     file: StoredFile
     count: int
 
-    @property
-    def files(self):
-        return [self.file]
-
 
 @dataclass(frozen=True)
 class WordsJob(CachedJob[Words]):
