@@ -19,6 +19,7 @@ def shard_writer(file: IO[bytes], schema: pa.Schema) -> pq.ParquetWriter:
         use_dictionary=False,
         write_statistics=False,
         write_page_checksum=True,
+        data_page_version="1.0",  # fastparquet cannot read lists from version 2
         write_batch_size=1 << 14,
         data_page_size=4 << 20,
     )

@@ -1,6 +1,7 @@
 """The shards' Parquet, as other programs see it."""
 
 import duckdb
+import fastparquet
 import pyarrow.parquet as pq
 import pytest
 
@@ -22,7 +23,7 @@ def shard(tmp_path, monkeypatch):
     return path
 
 
-def test_every_column_is_plain_which_spark_and_fastparquet_need(shard):
+def test_every_column_is_plain_which_spark_and_duckdb_1_need(shard):
     metadata = pq.read_metadata(shard)
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     encodings = {
@@ -48,6 +49,17 @@ def test_duckdb_reads_what_lmcore_does(shard, tmp_path):
     ours = Dataset.open(tmp_path / "out").rows()
     assert rows == [(row["input_ids"].tolist(), row["path"], row["line"]) for row in ours]
     assert len(rows) == 201
+
+
+def test_fastparquet_reads_a_document_that_spans_several_pages(tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["short", "long " * 500_000, "last"])
+    prepare(write_recipe(tmp_path, split={"validation": 0}))
+    (shard,) = tmp_path.glob("out/dataset/tokens/train/*.parquet")
+    with shard.open("rb") as file:
+        theirs = fastparquet.ParquetFile(file).to_pandas()["input_ids"]
+    assert list(map(list, theirs)) == [
+        row["input_ids"].tolist() for row in Dataset.open(tmp_path / "out").rows()
+    ]
 
 
 def test_a_flipped_bit_fails_its_pages_checksum(shard, tmp_path):
