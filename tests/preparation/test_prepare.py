@@ -140,3 +140,11 @@ def test_nothing_but_empty_documents_is_an_error(tmp_path, tokenizer):
     with pytest.raises(InputError, match="empty"):
         prepare(write_recipe(tmp_path, tokenizer=tokenizer))
     assert not (tmp_path / "out/dataset").exists()
+
+
+def test_a_recipe_in_a_folder_whose_name_is_not_utf8(tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    write_jsonl(folder / "data/a.jsonl", sentences(5))
+    recipe = write_recipe(folder)
+    assert [prepare(recipe)["files"]["processed"] for _ in range(2)] == [1, 0]
+    assert list(Dataset.open(folder / "out").documents()) == sentences(5)

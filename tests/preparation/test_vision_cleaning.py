@@ -12,7 +12,7 @@ from lmcore.dataset.verification import find_problems
 from lmcore.recipe import load_recipe
 from lmcore.training.order import Order
 
-from support import plan, prepare, sentences, write_jsonl, write_picture, write_recipe, write_rows
+from support import PROSE, plan, prepare, sentences, write_jsonl, write_picture, write_recipe, write_rows
 
 
 @pytest.fixture
@@ -100,3 +100,13 @@ def test_a_weight_is_the_samples_share_of_the_training_tokens(tmp_path, weight):
     )
     with pytest.raises(InputError, match=r"weights add up to 1\.\d"):
         load_recipe(recipe, overrides=["sources.docs.weight=0.95", "sources.more.path=data"])
+
+
+def test_two_pictures_may_share_an_answer_across_the_splits(tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(5))
+    for number in range(20):
+        write_picture(tmp_path / f"pictures/{number}.png", number).with_suffix(".txt").write_text(PROSE)
+    vision = prepare(
+        write_recipe(tmp_path, vision={"path": "pictures", "size": 32}, split={"validation": 0.5})
+    )["vision"]
+    assert (vision["kept"], vision["train"] > 0, vision["validation"] > 0) == (20, True, True)
