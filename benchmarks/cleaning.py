@@ -132,7 +132,7 @@ def merge_alone(root: str) -> None:
         for n in range(MERGE_PARTS)
     ]
     candidates = [
-        Candidate("", part, None, file(f"{n}.pack"), SplitRule(everything="train"))
+        Candidate("", part, None, file(f"{n}.pack"), SplitRule(fixed_split="train"))
         for n, part in enumerate(parts)
     ]
     Verdicts(Store(root), candidates[:1], CleanSettings(dedup="exact"))  # so that its libraries are loaded

@@ -79,7 +79,7 @@ class Simulator:
             else:
                 update = {"tokens": (link,)}
             results.append(real.model_copy(update=update))
-            store.save_record(job.file(".json"), results[-1])
+            store.save_record(job.record_name, results[-1])
         return results
 
 

@@ -18,8 +18,9 @@ def prepare_dataset(
     with stages.start_build(recipe, rebuild_vocab) as build:
         files = stages.find_files(build)
         documents = stages.load_documents(build, files)
-        media = stages.decode_media(build, documents)
-        kept = stages.clean_documents(build, documents, media)
+        filtered = stages.filter_documents(build, documents)
+        media = stages.decode_media(build, filtered)
+        kept = stages.select_documents(build, filtered, media)
         vocabulary = stages.build_vocabulary(build, kept)
         if until == "vocab":
             return vocabulary_result(recipe.output, vocabulary)

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lmcore.preparation import build as builds
-from lmcore.preparation import cleaning, documents, files, media, publishing, samples, tokens, vocabulary
+from lmcore.preparation import (
+    documents,
+    files,
+    filters,
+    media,
+    publishing,
+    samples,
+    selecting,
+    tokens,
+    vocabulary,
+)
 from lmcore.recipe import Recipe
 from lmcore.report import dataset as report
 from tasks.runtime.artifacts import Artifact
@@ -21,7 +31,7 @@ def start_build(recipe: Recipe, rebuild_vocab: bool) -> Iterator[Handle]:
     progress.show_progress(1, "Prepared")
 
 
-def _report(build: builds.Build, kept: cleaning.Kept, dataset: publishing.Published) -> None:
+def _report(build: builds.Build, kept: selecting.Kept, dataset: publishing.Published) -> None:
     for section in report.report_dataset(build, kept, dataset):
         Artifact(section.key).show(section)
 
@@ -33,11 +43,12 @@ def _export(build: builds.Build, dataset: publishing.Published) -> publishing.Ex
 
 find_files = stage_task("find files", files.find_files)
 load_documents = stage_task("load documents", documents.load_documents)
-decode_media = stage_task("decode media", media.decode_media, only_with="vision")
-clean_documents = stage_task("clean documents", cleaning.clean_documents)
+filter_documents = stage_task("filter", filters.filter_documents)
+decode_media = stage_task("decode media", media.decode_media, requires_key="vision")
+select_documents = stage_task("select documents", selecting.select_documents)
 build_vocabulary = stage_task("build vocabulary", vocabulary.build_vocabulary)
-tokenize_shards = stage_task("tokenize", tokens.tokenize_shards, only_with="sources")
-make_vision_inputs = stage_task("make vision inputs", samples.make_vision_inputs, only_with="vision")
+tokenize_shards = stage_task("tokenize", tokens.tokenize_shards, requires_key="sources")
+make_vision_inputs = stage_task("make vision inputs", samples.make_vision_inputs, requires_key="vision")
 publish_dataset = stage_task("publish", publishing.publish_dataset, retry=True)
 report_dataset = stage_task("report", _report)
-export_dataset = stage_task("export", _export, only_with="export", retry=True)
+export_dataset = stage_task("export", _export, requires_key="export", retry=True)

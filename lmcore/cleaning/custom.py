@@ -103,8 +103,8 @@ def _reason(name: str, result: object) -> str:
             if keep:
                 return ""
             why = " ".join((why or "").split())[:REASON_CHARS].encode(errors="replace").decode()
-            # Those of lmcore's own reasons have their own rules and files.
-            return f"{name} {why}".strip() if why in (*OWN_REASONS, "bad_record") else why
+            # lmcore's own reasons have special meanings, so a user's filter cannot give one.
+            return f"{name} {why}".strip() if why in OWN_REASONS else why
     if inspect.iscoroutine(result):
         result.close()
         raise InputError(f"The filter {name} is async, which a filter cannot be.")

@@ -32,6 +32,7 @@ class Filtered(JobResult):
     reasons: list[str]
     unchecked: dict[str, int]  # documents that a filter could not judge, by why
     tested: dict[str, int]  # documents that each condition could be tested on
+    kept_media_sets: list[int]  # those of the part that a remaining sample shows
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class FilterJob(PartJob[Filtered]):
             reasons=chain.codes.names,
             unchecked=+chain.unchecked,
             tested=+chain.tested,
+            kept_media_sets=sorted(chain.media_sets),
         )
 
 
@@ -79,6 +81,7 @@ class _FilterChain:
         self.job, self.store = job, store
         self.codes, self.verdicts = ReasonCodes(), bytearray()
         self.unchecked, self.tested = Counter[str](), Counter[str]()
+        self.media_sets: set[int] = set()
 
     def rewritten_batches(self) -> Iterator[pa.Table]:
         for batch in read_part(self.store, self.job.part):
@@ -111,6 +114,8 @@ class _FilterChain:
         lengths = as_numpy(pc.utf8_length(text))
         reasons[(reasons == KEPT) & (lengths < (settings.min_chars or 0))] = "too_short"
         reasons[(reasons == KEPT) & (lengths > (settings.max_chars or np.inf))] = "too_long"
+        if self.job.part.has_samples:  # before the check for leaks, which may yet spare a held-out sample
+            self.media_sets.update(batch["media_set"].to_numpy()[reasons == KEPT].tolist())
         if self.job.leak_index:
             reasons[(reasons == KEPT) & leaks.leaking(self.store, self.job.leak_index, text)] = CONTAMINATED
         self.verdicts.extend(self.codes[reason] for reason in reasons)

@@ -24,7 +24,7 @@ class SplitPart(NamedTuple):
 
 
 class _HeldOut(NamedTuple):
-    """Held-out texts, sorted so that a search finds the copy of each that holds most of it out."""
+    """Held-out texts, sorted by hash and then by start, so that a search finds the earliest held-out byte."""
 
     hashes: np.ndarray
     starts: np.ndarray  # the byte from which each is held out
@@ -53,7 +53,7 @@ def _held_out(store: Store, parts: Sequence[SplitPart]) -> _HeldOut:
     all_hashes, all_starts = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)]
     for part in parts:
         stopping.check()
-        if part.rule.everything != "train":
+        if part.rule.fixed_split != "train":
             starts = validation_starts(store, part.filtered, part.rule)
             held = part.kept & (starts != NEVER)
             for hashes, rows in _text_hashes(store, part):

@@ -21,6 +21,7 @@ from lmcore.cleaning.filtering import Filtered
 from lmcore.cleaning.held_out import SplitPart, copies_of_held_out_text
 from lmcore.cleaning.minhash import COLUMNS, find_near_copies, jaccard
 from lmcore.cleaning.reasons import (
+    BAD_RECORD,
     CONTAMINATED,
     DUPLICATE,
     EMPTY,
@@ -32,7 +33,7 @@ from lmcore.cleaning.reasons import (
 from lmcore.cleaning.settings import CleanSettings
 from lmcore.documents.parts import Part, read_column, start_of
 from lmcore.documents.splits import SplitRule, validation_starts
-from lmcore.storage.jobs import CachedJob, JobResult
+from lmcore.storage.jobs import UNWRITTEN, CachedJob, JobResult
 from lmcore.storage.store import Store, Stored, StoredFile
 from lmcore.vision.media import StoredMedia
 
@@ -95,10 +96,11 @@ class MergeJob(CachedJob[Merged]):
                 source,
                 loaded.content,
                 (filtered.part.content, filtered.verdicts.checksum, filtered.reasons) if filtered else None,
+                signatures.checksum if signatures else None,
                 rule,
                 media,
             )
-            for source, loaded, filtered, _, rule, media in self.candidates
+            for source, loaded, filtered, signatures, rule, media in self.candidates
         ]
         return digest("merge", FILTER_VERSION, parts, self.settings.dedup, self.settings.similarity)
 
@@ -115,15 +117,14 @@ class MergeJob(CachedJob[Merged]):
         return Merged(rows=store.describe(rows), examples=store.describe(examples), drops=all_drops)
 
     def preview(self, store: Store) -> Merged:
-        unwritten = StoredFile(path="", bytes=0, checksum="")
         all_drops = [drops for drops, _ in Verdicts(store, self.candidates, self.settings).drops()]
-        return Merged(rows=unwritten, examples=unwritten, drops=all_drops)
+        return Merged(rows=UNWRITTEN, examples=UNWRITTEN, drops=all_drops)
 
 
 class Verdicts:
     """Why each row of every part is dropped, if it is. Of copies, the one in the earliest candidate stays.
 
-    Rows are numbered through all candidates. `reasons` has a code for each, and `stayed` the number of its copy.
+    Rows are numbered through all candidates. `reasons` has a code for each, and `duplicate_of` its copy's number.
     """
 
     def __init__(self, store: Store, candidates: Sequence[Candidate], settings: CleanSettings) -> None:
@@ -134,15 +135,16 @@ class Verdicts:
         self.reasons = np.zeros(count, np.uint8)
         for candidate, rows in self._parts():
             self.reasons[rows] = self._filter_reasons(candidate)
-            if None in candidate.rule.by_media:
-                self._drop_unsplittable_samples(candidate, rows)
-        self.stayed = np.zeros(0, np.int64)
+            if candidate.part.has_samples:
+                self._mark_samples(candidate, rows)
+        self.duplicate_of = np.zeros(0, np.int64)
         if settings.dedup != "none" and count:
-            self.stayed = np.full(count, -1, np.int32 if count < 2**31 - 1 else np.int64)
+            self.duplicate_of = np.full(count, -1, np.int32 if count < 2**31 - 1 else np.int64)
             self._drop_exact_copies()
             if settings.dedup == "near":
                 self._drop_near_copies(settings.similarity)
         self._drop_copies_of_held_out_text()
+        self.reasons[self.reasons == self.codes[BAD_RECORD]] = 0  # the job that encodes them sets them aside
 
     def drops(self) -> Iterator[tuple[Drops, np.ndarray]]:
         """Yield each candidate's counts, and its dropped rows."""
@@ -169,8 +171,8 @@ class Verdicts:
                 for row in rows.start + np.flatnonzero(self.reasons[rows] == code)[:wanted]:
                     shown[candidate.source, code] += 1
                     example = {"reason": names[code], **excerpt(row)}
-                    if len(self.stayed) and self.stayed[row] >= 0:
-                        example["kept"] = excerpt(self.stayed[row])
+                    if len(self.duplicate_of) and self.duplicate_of[row] >= 0:
+                        example["kept"] = excerpt(self.duplicate_of[row])
                     yield example
 
     def _parts(self) -> Iterator[tuple[Candidate, slice]]:
@@ -189,11 +191,16 @@ class Verdicts:
             reasons[contaminated & (validation_starts(self.store, part, candidate.rule) == 0)] = 0
         return reasons
 
-    def _drop_unsplittable_samples(self, candidate: Candidate, rows: slice) -> None:
-        """Drop the samples that would put a picture in both splits."""
-        no_split = np.array([split is None for split in candidate.rule.by_media])
-        dropped = no_split[read_column(self.store, candidate.part, "media_set")] & (self.reasons[rows] == 0)
-        self.reasons[rows][dropped] = self.codes[HELD_OUT]
+    def _mark_samples(self, candidate: Candidate, rows: slice) -> None:
+        """Mark the samples whose media cannot be used, and those that would put a picture in both splits."""
+        codes = np.zeros(len(candidate.part.media_sets), np.uint8)
+        for number, indices in enumerate(candidate.part.media_sets):
+            if any(isinstance(candidate.media[index], str) for index in indices):
+                codes[number] = self.codes[BAD_RECORD]
+            elif candidate.rule.by_media[number] is None:
+                codes[number] = self.codes[HELD_OUT]
+        by_media = codes[read_column(self.store, candidate.part, "media_set")]
+        self.reasons[rows] = np.where(self.reasons[rows] == 0, by_media, self.reasons[rows])
 
     def _rewritten(self, candidate: Candidate, rows: slice) -> int:
         if candidate.part == candidate.loaded:
@@ -207,11 +214,11 @@ class Verdicts:
         hashes = np.empty(len(self.reasons), np.uint64)
         for candidate, rows in self._parts():
             hashes[rows] = candidate.row_hashes(self.store)
-        remaining = np.flatnonzero(self.reasons == 0).astype(self.stayed.dtype)
+        remaining = np.flatnonzero(self.reasons == 0).astype(self.duplicate_of.dtype)
         order = remaining[np.argsort(hashes[remaining], kind="stable")]
         is_first = np.concatenate([[True], np.diff(hashes[order]) != 0])[: len(order)]
         firsts = np.maximum.accumulate(np.where(is_first, np.arange(len(order), dtype=order.dtype), 0))
-        self.stayed[order[~is_first]] = order[firsts[~is_first]]
+        self.duplicate_of[order[~is_first]] = order[firsts[~is_first]]
         self.reasons[order[~is_first]] = self.codes[DUPLICATE]
 
     def _drop_near_copies(self, similarity: float) -> None:
@@ -223,15 +230,15 @@ class Verdicts:
                 table[rows] = np.frombuffer(signatures, np.uint64).reshape(-1, COLUMNS)
             else:  # samples with like words may show different pictures
                 compared[rows] = False
-        if not len(remaining := np.flatnonzero(compared).astype(self.stayed.dtype)):
+        if not len(remaining := np.flatnonzero(compared).astype(self.duplicate_of.dtype)):
             return
-        stayed = find_near_copies(table, remaining, similarity, self._similarities)
+        near_copy_of = find_near_copies(table, remaining, similarity, self._similarities)
         del table
         # An exact copy points to the first of its kind, which may have gone now.
-        follows = (self.stayed >= 0) & (stayed[self.stayed] >= 0)
-        self.stayed[follows] = stayed[self.stayed[follows]]
-        self.stayed[stayed >= 0] = stayed[stayed >= 0]
-        self.reasons[stayed >= 0] = self.codes[NEAR_DUPLICATE]
+        follows = (self.duplicate_of >= 0) & (near_copy_of[self.duplicate_of] >= 0)
+        self.duplicate_of[follows] = near_copy_of[self.duplicate_of[follows]]
+        self.duplicate_of[near_copy_of >= 0] = near_copy_of[near_copy_of >= 0]
+        self.reasons[near_copy_of >= 0] = self.codes[NEAR_DUPLICATE]
 
     def _similarities(self, pairs: np.ndarray) -> np.ndarray:
         documents = np.unique(pairs)
@@ -249,8 +256,8 @@ class Verdicts:
     def _drop_copies_of_held_out_text(self) -> None:
         if all(candidate.part.has_samples for candidate in self.candidates):
             return
-        treatments = {(candidate.rule, candidate.part == candidate.loaded) for candidate in self.candidates}
-        if len(treatments) == 1 and not any(rule.tail or rule.tail_share for rule, _ in treatments):
+        split_rules = {(candidate.rule, candidate.part == candidate.loaded) for candidate in self.candidates}
+        if len(split_rules) == 1 and not any(rule.tail or rule.tail_share for rule, _ in split_rules):
             return  # equal texts all fall in one split
         parts = [
             SplitPart(candidate.loaded, candidate.part, candidate.rule, self.reasons[rows] == 0)

@@ -5,8 +5,8 @@ FILTER_VERSION = 3  # raise it when the same documents would be dropped differen
 KEPT = ""
 EMPTY, CONTAMINATED, HELD_OUT = "empty", "contaminated", "held_out"
 DUPLICATE, NEAR_DUPLICATE = "duplicate", "near_duplicate"
-OTHER = "other"
-OWN_REASONS = (KEPT, EMPTY, CONTAMINATED, HELD_OUT, DUPLICATE, NEAR_DUPLICATE, OTHER)
+BAD_RECORD, OTHER = "bad_record", "other"
+OWN_REASONS = (KEPT, EMPTY, CONTAMINATED, HELD_OUT, DUPLICATE, NEAR_DUPLICATE, BAD_RECORD, OTHER)
 MAX_REASONS = 256
 
 

@@ -48,7 +48,7 @@ class Selection:
     @property
     def text_bytes(self) -> int:
         """Roughly how much training text it has."""
-        if self.rule.everything == "validation":
+        if self.rule.fixed_split == "validation":
             return 0
         return -(-self.part.text_bytes * self.rows // self.part.rows)
 

@@ -67,9 +67,8 @@ class InspectedDataset(DatasetSummary):
 
 class Inspection(Stored):
     dataset: InspectedDataset | None = None
-    sources: dict[str, SourceFiles] = Field(
-        {}, exclude_if=lambda sources: not sources
-    )  # if there is no dataset
+    # If there is no dataset.
+    sources: dict[str, SourceFiles] = Field({}, exclude_if=lambda sources: not sources)
     documents: list[Document]
     windows: list[dict[Literal["input", "target"], Tokens]] = Field(default_factory=list)
     samples: list[Sample] = Field(default_factory=list)

@@ -55,12 +55,12 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
     recipe.check_extras()
     build = dry_build(recipe, rebuild_vocab)
     unpublished = make_shards(build)
-    to_load = [job.unit for job in build.cache.redone_of(LoadJob)]
+    to_load = [job.unit for job in build.cache.jobs_run_of(LoadJob)]
     to_encode = list({unit.key: unit for unit in to_load + _not_encoded(unpublished)}.values())
     text_to_load, text_to_encode = (
         [u for u in units if u.source in recipe.sources] for units in (to_load, to_encode)
     )
-    to_clean = [job.unit for job in build.cache.redone if isinstance(job, FilterJob | MinHashJob)]
+    to_clean = [job.unit for job in build.cache.jobs_run if isinstance(job, FilterJob | MinHashJob)]
     stages = {
         "load documents": count_files(text_to_load),
         "clean": count_files(to_clean + text_to_load) if recipe.clean != CleanSettings() else 0,
@@ -71,12 +71,15 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
     processed = processed_files(build.cache, unpublished.kept, to_encode)
 
     inputs, before = inputs_of(recipe, unpublished.kept), build.store.load_record(layout.LAST_INPUTS, Inputs)
-    tables = build.cache.redone_of(TableJob)
-    if before and any(job.unit.files for job in tables):  # it is not known yet which media they name
+    tables = build.cache.jobs_run_of(TableJob)
+    unfiltered = any(job.part.has_samples for job in build.cache.jobs_run_of(FilterJob))
+    if before and (
+        unfiltered or any(job.unit.files for job in tables)
+    ):  # so the media that they name are unknown
         inputs.files["media"] = before.files.get("media", {}) | inputs.files.get("media", {})
     changes = differences(before, inputs)
     if recipe.vision:
-        items = [item for job in build.cache.redone_of(MediaJob) for item in job.items]
+        items = [item for job in build.cache.jobs_run_of(MediaJob) for item in job.items]
         unseen = 0  # media that changed tables named before, and so most likely still do
         if any(change.what in PIXEL_SETTINGS for change in changes):
             unseen = max(0, len(inputs.files["media"]) - len(unpublished.kept.media.checksums))
@@ -87,7 +90,7 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
         disk += sum(job.size for job in tables) + sum(_pixel_bytes(item, recipe.vision) for item in items)
         disk += unseen * _picture_bytes(recipe.vision)
     # Any other stage is listed by its jobs.
-    others = Counter(job.name for job in build.cache.redone if not isinstance(job, CLEANING_JOBS))
+    others = Counter(job.name for job in build.cache.jobs_run if not isinstance(job, CLEANING_JOBS))
     stages |= {name: count for name, count in others.items() if name not in stages}
 
     has_work = any(stages.values())
@@ -96,7 +99,7 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
         is_stale = build.previous is not None and not is_current(build.previous.id, recipe.export)
         if is_stale and not (changes or has_work or reasons):
             reasons.append("the export is missing, damaged or of another version")
-        if changes or has_work or is_stale:
+        if changes or has_work or is_stale or not build.previous:
             stages["export"] = 1
             if is_stale or recipe.export.format == "bin":  # so all of it is written
                 text_to_encode += [
@@ -159,7 +162,7 @@ def _reasons(build: Build, rebuild_vocab: bool, unexplained: bool) -> list[str]:
     elif unexplained and previous.is_from_first_release:
         reasons.append("an earlier lmcore made the current version")
     elif unexplained:
-        reasons.append("some of the cache is damaged or missing")
+        reasons.append("some of the cache is damaged or missing, or lmcore was upgraded")
     if name := _first_damaged_file(build.store, previous):
         reasons.append(f"{name} is damaged or missing")
     return reasons

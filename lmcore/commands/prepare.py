@@ -9,12 +9,13 @@ from lmcore.base.machine import reuse_freed_memory
 from lmcore.commands.results import Result
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.preparation.build import Build, retrying_build, start_build
-from lmcore.preparation.cleaning import Kept, clean_documents
 from lmcore.preparation.documents import load_documents
 from lmcore.preparation.files import find_files
+from lmcore.preparation.filters import filter_documents
 from lmcore.preparation.media import decode_media
 from lmcore.preparation.publishing import export_dataset, publish_dataset
 from lmcore.preparation.samples import make_vision_inputs
+from lmcore.preparation.selecting import Kept, select_documents
 from lmcore.preparation.shards import Encoded
 from lmcore.preparation.tokens import tokenize_shards
 from lmcore.preparation.vocabulary import build_vocabulary
@@ -36,8 +37,9 @@ def make_shards(build: Build) -> Unpublished:
     """Run the stages that come before publishing. `lmcore plan` runs them too, as a dry run."""
     files = find_files(build)
     documents = load_documents(build, files)
-    media = decode_media(build, documents)
-    kept = clean_documents(build, documents, media)
+    filtered = filter_documents(build, documents)
+    media = decode_media(build, filtered)
+    kept = select_documents(build, filtered, media)
     vocabulary = build_vocabulary(build, kept)
     shards = tokenize_shards(build, kept, vocabulary)
     samples = make_vision_inputs(build, kept, vocabulary)
@@ -48,9 +50,9 @@ def make_shards(build: Build) -> Unpublished:
 def _prepare(recipe: Recipe, rebuild_vocab: bool) -> Result:
     reuse_freed_memory()
     with start_build(recipe, nullcontext(ThreadExecutor(recipe.worker_count)), rebuild_vocab) as build:
-        unpublished = make_shards(build)
-        dataset = publish_dataset(build, *unpublished)
-        report_dataset(build, unpublished.kept, dataset)
+        kept, vocabulary, shards, samples = make_shards(build)
+        dataset = publish_dataset(build, kept, vocabulary, shards, samples)
+        report_dataset(build, kept, dataset)
         return Result(dataset=dataset, export=export_dataset(build, dataset))
 
 

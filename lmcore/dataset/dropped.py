@@ -30,9 +30,8 @@ class Excerpt(Stored):
 
 class DroppedExample(Excerpt):
     reason: str
-    kept: Excerpt | None = Field(
-        None, exclude_if=lambda kept: not kept
-    )  # of a duplicate: the copy that stayed
+    # Of a duplicate: the copy that stayed.
+    kept: Excerpt | None = Field(None, exclude_if=lambda kept: not kept)
 
 
 def dropped_examples(dataset: Dataset, reason: str) -> Iterator[DroppedExample]:

@@ -33,9 +33,8 @@ BATCH_ROWS = 1 << 16
 class LoadedUnit(JobResult):
     parts: list[Part]
     set_aside: SetAside
-    absent: dict[str, Absent] = Field(
-        default_factory=dict
-    )  # by file, for those that lack one of several fields
+    # By file, for those that lack one of several fields.
+    absent: dict[str, Absent] = Field(default_factory=dict)
     # Only a table of samples has these.
     pack: StoredFile | None = None  # the pictures and clips that it holds as bytes
     columns: tuple[str, ...] = ()

@@ -49,12 +49,10 @@ class Part(JobResult):
     row_groups: list[int]  # rows in each
     empty: int
     text_bytes: int
-    media: tuple[
-        tuple[MediaRef, int], ...
-    ] = ()  # all that its samples show, each with the first line that does
-    media_sets: tuple[
-        tuple[int, ...], ...
-    ] = ()  # each different list of indices into `media` that a sample has
+    # All that its samples show, each with the first line that does.
+    media: tuple[tuple[MediaRef, int], ...] = ()
+    # Each different list of indices into `media` that a sample has.
+    media_sets: tuple[tuple[int, ...], ...] = ()
 
     @property
     def has_samples(self) -> bool:

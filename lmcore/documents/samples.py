@@ -49,7 +49,10 @@ def write_sample_part(store: Store, stem: str, samples: Sequence[Conversation]) 
         values = [sample.metadata[field] for sample in samples]
         table = table.append_column(metadata_column(field), pa.array(values, pa.string()))
     (part,) = write_parts(store, stem, iter([table]), float("inf"))
-    content = digest(part.content, table["media_set"].to_pylist(), list(sets))
+    deciding = table.select(
+        ["media_set", "split_hash", "answer_hashes"]
+    ).to_pydict()  # what is kept, and where
+    content = digest(part.content, deciding, list(sets))
     return part.model_copy(
         update={"content": content, "media": tuple(first_lines.items()), "media_sets": tuple(sets)}
     )

@@ -19,7 +19,7 @@ CUT_HASH = 0  # the split_hash of both pieces of a document that a tail split cu
 class SplitRule(NamedTuple):
     """All that decides the splits of one part, and so a piece of its shard's key."""
 
-    everything: Split | None = None
+    fixed_split: Split | None = None
     hashed_share: float | None = None
     tail_share: float | None = None  # of each file in the part
     tail: tuple[int, int] | None = None  # of a file in several parts: its start in this one, and its size
@@ -30,7 +30,7 @@ class SplitRule(NamedTuple):
 def rules_for(parts: Sequence[Part], settings: SplitSettings, pinned: Split | None) -> list[SplitRule]:
     """Return the rules for the parts of one file, or for the one part of a group."""
     if pinned or not settings.validation:
-        return [SplitRule(everything=pinned or "train")] * len(parts)
+        return [SplitRule(fixed_split=pinned or "train")] * len(parts)
     if settings.by == "document":
         return [SplitRule(hashed_share=settings.validation)] * len(parts)
     if len(parts) == 1:
@@ -43,7 +43,7 @@ def rules_for(parts: Sequence[Part], settings: SplitSettings, pinned: Split | No
         if 0 < cut < part.text_bytes:
             rules.append(SplitRule(tail=(cut, size)))
         else:
-            rules.append(SplitRule(everything="train" if cut > 0 else "validation"))
+            rules.append(SplitRule(fixed_split="train" if cut > 0 else "validation"))
     return rules
 
 
@@ -66,7 +66,7 @@ def validation_starts(store: Store, part: Part, rule: SplitRule) -> np.ndarray:
         return np.where(np.where(has_media, by_media, by_text), 0, NEVER)
     if rule.hashed_share:
         return np.where(held_out(read_column(store, part, "split_hash"), rule.hashed_share), 0, NEVER)
-    return np.full(part.rows, 0 if rule.everything == "validation" else NEVER)
+    return np.full(part.rows, 0 if rule.fixed_split == "validation" else NEVER)
 
 
 def split_batches(

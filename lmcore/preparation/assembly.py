@@ -10,7 +10,7 @@ from lmcore.dataset import versions
 from lmcore.dataset.manifest import Manifest, SourceEntry, VisionEntry, Vocabulary, health_of
 from lmcore.preparation.build import Build
 from lmcore.preparation.changes import dataset_settings
-from lmcore.preparation.cleaning import Kept
+from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded
 from lmcore.preparation.tables import columns_of
 from lmcore.recipe import Recipe
@@ -101,12 +101,16 @@ def _count(recipe: Recipe, name: str, kept: Kept, shards: Sequence[Encoded]) -> 
             dropped["bad_record"] += shard.set_aside.count if shard.set_aside else 0
             rows += shard.kept
             rewritten += selection.drops.rewritten
+    unchecked = Counter[str]()
+    for item in kept.filtered.parts:
+        if item.filtered and item.unit.source == name:
+            unchecked.update(item.filtered.unchecked)
     media_files = 0 if name in recipe.sources else len(kept.media.checksums)
     return SourceEntry(
         read=unreadable + sum(part.rows for unit in units for part in unit.parts),
         kept=rows,
         dropped=dict(sorted((+dropped).items())),
-        unchecked=dict(kept.unchecked[name]),
+        unchecked=unchecked,
         rewritten=rewritten,
         files=len(kept.documents.files.fingerprints[name]) + media_files,
         weight=source.weight,

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from lmcore.base.redaction import public_url
 from lmcore.documents.loading import LoadJob
-from lmcore.preparation.cleaning import Kept
-from lmcore.preparation.shards import ShardJob
+from lmcore.preparation.selecting import Kept
+from lmcore.preparation.tables import reads_captions
 from lmcore.recipe import Recipe
 from lmcore.sources.units import Unit
 from lmcore.storage.cache import JobCache
@@ -101,10 +101,11 @@ def count_files(units: Iterable[Unit]) -> int:
     return len({(unit.source, file.name) for unit in units for file in unit.files})
 
 
-def processed_files(cache: JobCache, kept: Kept, more_units: Iterable[Unit] = ()) -> int:
-    """Count the input files that were loaded, tokenized or decoded in this build."""
-    loaded = [job.unit for job in cache.redone_of(LoadJob)]
-    encoded = [job.selection.unit for job in cache.redone if isinstance(job, ShardJob)]
-    decoded = {item.checksum for job in cache.redone_of(MediaJob) for item in job.items}
+def processed_files(cache: JobCache, kept: Kept, encoded: Iterable[Unit]) -> int:
+    """Count the input files that were loaded or decoded in this build, or are in the units that it encoded."""
+    loaded = [job.unit for job in cache.jobs_run_of(LoadJob)]
+    # Encoding a folder's samples again is no work on each of its captions.
+    encoded = [unit for unit in encoded if not reads_captions(unit)]
+    decoded = {item.checksum for job in cache.jobs_run_of(MediaJob) for item in job.items}
     media_files = sum(checksum in decoded for checksum in kept.media.checksums.values())
-    return count_files([*loaded, *encoded, *more_units]) + media_files
+    return count_files([*loaded, *encoded]) + media_files

@@ -38,18 +38,18 @@ def _reasons(dropped: Counter[str]) -> str:
 
 
 def _check_source_survives(recipe: Recipe, source: str, kept: int, dropped: Counter[str]) -> None:
-    settings, foreign = recipe.all_sources[source], dropped["gopher_stop_words"]
+    settings, non_english = recipe.all_sources[source], dropped["gopher_stop_words"]
     by_rules = sum(count for reason, count in dropped.items() if reason.startswith(("gopher_", "c4_")))
-    relied_on = (settings.weight or settings.split == "validation") and dropped.total() > dropped["empty"]
-    if not kept and not foreign and (relied_on or by_rules >= ENOUGH_TO_JUDGE):
+    is_required = (settings.weight or settings.split == "validation") and dropped.total() > dropped["empty"]
+    if not kept and not non_english and (is_required or by_rules >= ENOUGH_TO_JUDGE):
         raise InputError(
             f"Cleaning would leave nothing of the source {source!r} ({_reasons(dropped)}). Remove the source, or "
             "set `filters: false` on it."
         )
-    if foreign >= ENOUGH_TO_JUDGE and foreign > SURELY_ANOTHER_LANGUAGE * (foreign + kept):
+    if non_english >= ENOUGH_TO_JUDGE and non_english > SURELY_ANOTHER_LANGUAGE * (non_english + kept):
         raise InputError(
             f"Gopher's rules are for English, and would leave {kept:,} documents of the source "
-            f"{source!r}: {foreign:,} have no English stop words. Set `filters: false` on that source."
+            f"{source!r}: {non_english:,} have no English stop words. Set `filters: false` on that source."
         )
 
 

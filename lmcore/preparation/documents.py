@@ -33,12 +33,13 @@ def load_documents(build: Build, files: Files) -> Documents:
     text_jobs: list[LoadJob] = []
     sample_jobs: list[LoadJob] = []
     for name, source in recipe.all_sources.items():
-        listing, fingerprints = files.listings[name], files.fingerprints[name]
         if isinstance(source, Source):
-            units = plan_units(name, listing.files, recipe.request_for(name), fingerprints)
+            units = plan_units(
+                name, files.listings[name].files, recipe.request_for(name), files.fingerprints[name]
+            )
             text_jobs += [LoadJob(unit, build.skip_bad_records) for unit in units]
         else:
-            sample_jobs += table_jobs(recipe, source, listing, fingerprints)
+            sample_jobs += table_jobs(recipe, source, files)
     results = build.cache.results(sample_jobs) | build.cache.results(text_jobs)
     loaded = [Loaded(job.unit, results[job.key]) for job in text_jobs + sample_jobs if job.key in results]
     documents = Documents(files, loaded)

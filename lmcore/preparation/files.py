@@ -8,7 +8,7 @@ from lmcore.preparation.listing import list_input, list_sources
 from lmcore.sources.files import Listing
 from lmcore.sources.fingerprints import FileGroup, Fingerprint, fingerprint
 from lmcore.storage import layout
-from lmcore.vision.locating import sort_files
+from lmcore.vision.locating import FilesByRole, sort_files
 from lmcore.vision.settings import VISION
 
 EVALUATION = "\0evaluation"  # a name that no source can have by accident
@@ -19,6 +19,7 @@ class Files:
     listings: Mapping[str, Listing]  # by source, and under EVALUATION those of clean.decontaminate
     # By the same names, and then by file. Of vision's files, only tables and captions are here.
     fingerprints: Mapping[str, Mapping[str, Fingerprint]]
+    vision: FilesByRole
 
 
 def find_files(build: Build) -> Files:
@@ -28,9 +29,10 @@ def find_files(build: Build) -> Files:
     if recipe.clean.decontaminate:
         listings[EVALUATION] = list_input(recipe, "clean.decontaminate")
         groups[EVALUATION] = FileGroup(listings[EVALUATION].files)
+    vision = FilesByRole([], [], [])
     if recipe.vision:
         listings[VISION] = list_input(recipe, "vision")
-        tables, loose, _ = sort_files(listings[VISION])
+        tables, loose, _ = vision = sort_files(listings[VISION])
         groups[VISION] = FileGroup([*tables, *dict.fromkeys(caption for _, caption in loose if caption)])
     build.cache.check_files()
-    return Files(listings, fingerprint(build.cache, layout.FINGERPRINTS, groups))
+    return Files(listings, fingerprint(build.cache, layout.FINGERPRINTS, groups), vision)

@@ -1,6 +1,6 @@
 """The stage that finds the pictures and clips that samples name, decodes each once, and splits samples by them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,25 +8,23 @@ from lmcore.chat.names import public_name
 from lmcore.documents.parts import MediaRef, Part
 from lmcore.documents.splits import SplitRule
 from lmcore.preparation.build import Build
-from lmcore.preparation.documents import Documents, Loaded
+from lmcore.preparation.files import Files
+from lmcore.preparation.filters import FilteredDocuments, FilteredPart
 from lmcore.preparation.tables import table_of_unit
 from lmcore.sources.files import InputFile
 from lmcore.sources.fingerprints import FileGroup, fingerprint
 from lmcore.sources.readers import fault
-from lmcore.sources.units import grouped
+from lmcore.sources.units import Unit, grouped
 from lmcore.storage import layout
 from lmcore.storage.store import StoredFile
-from lmcore.vision.locating import NoFileError, locate, sort_files
+from lmcore.vision.locating import NoFileError, locate
 from lmcore.vision.media import MediaItem, MediaJob, StoredMedia
-from lmcore.vision.settings import VISION, VisionSettings
+from lmcore.vision.settings import VisionSettings
 from lmcore.vision.splits import MediaSet, assign_splits
 
 CLIPS_PER_JOB = 4
-PICTURES_PER_JOB = (
-    (64 << 10, 256),
-    (1 << 20, 64),
-    (float("inf"), 16),
-)  # on average, for files under each size
+# On average, for files under each size.
+PICTURES_PER_JOB = ((64 << 10, 256), (1 << 20, 64), (float("inf"), 16))
 
 # By a unit's key and a path as that unit gives it: the file, or why there is none.
 Located = dict[tuple[str, str], InputFile | str]
@@ -44,20 +42,22 @@ class Media:
     parts: Mapping[str, PartMedia] = field(default_factory=dict)  # by the path of the part's file
 
 
-def decode_media(build: Build, documents: Documents) -> Media:
+def decode_media(build: Build, filtered: FilteredDocuments) -> Media:
     settings = build.recipe.vision
     if not settings:
         return Media()
-    units = [loaded for loaded in documents.units if loaded.unit.source == VISION]
-    located = _locate(build, settings, units, documents)
+    sample_parts = [item for item in filtered.parts if item.loaded.has_samples]
+    located = _locate(build, settings, sample_parts, filtered.documents.files)
     files = list(dict.fromkeys(file for file in located.values() if isinstance(file, InputFile)))
     fingerprints = fingerprint(build.cache, layout.MEDIA_FINGERPRINTS, {"media": FileGroup(files)})["media"]
     checksums = {file: fingerprints[file.name].checksum for file in files}
-    parts = [
-        (part, [_item(loaded, ref, line, located, checksums) for ref, line in part.media])
-        for loaded in units
-        for part in loaded.result.parts
-    ]
+    packs = {unit.key: loaded.pack for unit, loaded in filtered.documents.units if loaded.pack}
+    parts = []
+    for item in sample_parts:
+        named: list[MediaItem | str] = ["only dropped samples show it"] * len(item.loaded.media)
+        for index, ref, line in _needed_media(item):
+            named[index] = _item(item.unit, packs.get(item.unit.key), ref, line, located, checksums)
+        parts.append((item.loaded, named))
 
     items = [item for _, named in parts for item in named if isinstance(item, MediaItem)]
     jobs = [MediaJob(group, settings, build.skip_bad_records) for group in _groups(items)]
@@ -78,13 +78,20 @@ def decode_media(build: Build, documents: Documents) -> Media:
     return Media(checksums, shards, _with_splits(stored, build.recipe.split.validation))
 
 
-def _locate(build: Build, settings: VisionSettings, units: Sequence[Loaded], documents: Documents) -> Located:
-    _, pairs, _ = sort_files(documents.files.listings[VISION])
-    loose = {media.name.strip(): media for media, _ in pairs}
+def _needed_media(item: FilteredPart) -> Iterator[tuple[int, MediaRef, int]]:
+    """Yield the index, reference and first line of all that a part's samples show, unless the filters dropped them."""
+    part = item.loaded
+    sets = item.filtered.kept_media_sets if item.filtered else range(len(part.media_sets))
+    for index in sorted({index for number in sets for index in part.media_sets[number]}):
+        yield index, *part.media[index]
+
+
+def _locate(build: Build, settings: VisionSettings, parts: Sequence[FilteredPart], files: Files) -> Located:
+    loose = {media.name.strip(): media for media, _ in files.vision.loose}
     located: Located = {}
-    for unit, result in units:
-        table = table_of_unit(unit)
-        for ref, line in (named for part in result.parts for named in part.media):
+    for item in parts:
+        unit, table = item.unit, table_of_unit(item.unit)
+        for _, ref, line in _needed_media(item):
             if ref.packed or (unit.key, ref.name) in located:
                 continue
             try:
@@ -101,15 +108,20 @@ def _locate(build: Build, settings: VisionSettings, units: Sequence[Loaded], doc
 
 
 def _item(
-    loaded: Loaded, ref: MediaRef, line: int, located: Located, checksums: Mapping[InputFile, str]
+    unit: Unit,
+    pack: StoredFile | None,
+    ref: MediaRef,
+    line: int,
+    located: Located,
+    checksums: Mapping[InputFile, str],
 ) -> MediaItem | str:
     """Return what to decode for a reference, or why there is nothing."""
-    table, pack = table_of_unit(loaded.unit), loaded.result.pack
+    table = table_of_unit(unit)
     if ref.packed:
         assert table and pack
         name, named_at = f"{table.name}, row {line:09d}", f"{table.location}, line {line}"
         return MediaItem(ref.kind, ref.name, ref.max_tokens, name, named_at, None, (pack.path, *ref.packed))
-    file = located[loaded.unit.key, ref.name]
+    file = located[unit.key, ref.name]
     if isinstance(file, str):
         return file
     named_at = f"{table.location}, line {line}: {public_name(ref.name)}" if table else file.location
@@ -137,7 +149,7 @@ def _with_splits(parts: Sequence[tuple[Part, list[StoredMedia | str]]], share: f
     splits = assign_splits({media_set for of_a_part in sets for media_set in of_a_part if media_set}, share)
     result = {}
     for (part, items), of_a_part in zip(parts, sets, strict=True):
-        # Samples with unusable media count as training here, and are set aside when they are encoded.
+        # The split of a sample with no usable media is decided elsewhere, so it does not matter here.
         by_media = tuple(splits[media_set] if media_set else "train" for media_set in of_a_part)
         result[part.file.path] = PartMedia(items, SplitRule(hashed_share=share, by_media=by_media))
     return result

@@ -15,17 +15,16 @@ from lmcore.preparation import retention
 from lmcore.preparation.assembly import assemble
 from lmcore.preparation.build import Build
 from lmcore.preparation.changes import Change, FileCounts, Inputs, differences, inputs_of, processed_files
-from lmcore.preparation.cleaning import Kept
 from lmcore.preparation.documents import Documents
 from lmcore.preparation.guard import check_loss
 from lmcore.preparation.ownership import take_ownership
-from lmcore.preparation.shards import Encoded
+from lmcore.preparation.selecting import Kept
+from lmcore.preparation.shards import Encoded, ShardJob
 from lmcore.preparation.tables import columns_of
 from lmcore.recipe import Recipe
 from lmcore.sources.files import shown_location
 from lmcore.sources.readers.fields import fold
 from lmcore.storage import layout
-from lmcore.vision.locating import sort_files
 from lmcore.vision.settings import VISION
 
 MAX_CHANGES_LISTED = 100
@@ -71,14 +70,15 @@ def publish_dataset(
     except DamagedError as error:  # the new version is good all the same
         nothing_removed_because = str(error)
     build.cache.integrity.save()
-    processed = processed_files(build.cache, kept)
+    encoded = [job.selection.unit for job in build.cache.jobs_run if isinstance(job, ShardJob)]
+    processed = processed_files(build.cache, kept, encoded)
     return Published(
         **dict(summarize(manifest)),
         files=FileCounts(processed=processed, reused=manifest.input_files - processed),
         path=store.path(layout.CURRENT),
         changed=not build.previous or build.previous.id != manifest.id,
         changes=changes[:MAX_CHANGES_LISTED],
-        short_evaluation_items=kept.short_evaluation_items,
+        short_evaluation_items=kept.filtered.short_evaluation_items,
         nothing_removed_because=nothing_removed_because,
         missing_fields=_missing_fields(kept.documents),
         unused_columns=_unused_columns(recipe, kept.documents),
@@ -105,8 +105,9 @@ def _missing_fields(documents: Documents) -> dict[str, list[str]]:
                 pair = field, f"{unit.source}: {name}"
                 is_missing[pair] = is_missing.get(pair, True) and bool(message)  # a file may be several units
     missing: dict[str, list[str]] = {}
-    for field, file in filter(is_missing.get, is_missing):
-        missing.setdefault(field, []).append(file)
+    for (field, file), in_no_record in is_missing.items():
+        if in_no_record:
+            missing.setdefault(field, []).append(file)
     return missing
 
 
@@ -127,6 +128,6 @@ def _passed_over(recipe: Recipe, kept: Kept) -> list[str]:
     paths = [path for name in recipe.all_sources for path in listings[name].passed_over]
     if recipe.vision:
         named = {file.stamp for file in kept.media.checksums}
-        _, _, unused = sort_files(listings[VISION])
+        unused = kept.documents.files.vision.unused
         paths += [shown_location(file.location) for file in unused if file.stamp not in named]
     return paths

@@ -16,7 +16,7 @@ from lmcore.dataset.vocabulary import tokenizer_of
 from lmcore.documents.bad_records import BadRecords
 from lmcore.documents.samples import read_turns
 from lmcore.preparation.build import Build
-from lmcore.preparation.cleaning import Kept
+from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded, Shard, ShardJob, encode
 from lmcore.preparation.tables import columns_of, table_of_unit
 from lmcore.sources.files import InputFile

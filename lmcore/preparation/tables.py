@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any
@@ -20,17 +20,18 @@ from lmcore.documents.bad_records import BadRecords, SetAside
 from lmcore.documents.loading import LoadedUnit, LoadJob
 from lmcore.documents.parts import MediaRef, Part
 from lmcore.documents.samples import Conversation, write_sample_part
+from lmcore.preparation.files import Files
 from lmcore.recipe import Recipe
-from lmcore.sources.files import InputFile, Listing
-from lmcore.sources.fingerprints import Fingerprint, files_label
+from lmcore.sources.files import InputFile
+from lmcore.sources.fingerprints import files_label
 from lmcore.sources.readers import fault, file_format, read_records
 from lmcore.sources.readers.fields import MISSING, lookup, matching, metadata_text
 from lmcore.sources.readers.records import Broken, Record, Request
 from lmcore.sources.units import READER_VERSION, Unit, grouped
-from lmcore.storage.store import Store, StoredFile
+from lmcore.storage.jobs import UNWRITTEN
+from lmcore.storage.store import Store
 from lmcore.vision.labels import class_names, named
 from lmcore.vision.layout import max_clip_tokens, with_instruction
-from lmcore.vision.locating import sort_files
 from lmcore.vision.settings import VISION, VisionSettings
 
 TABLE_VERSION = 3  # raise it when the same rows would give other samples
@@ -39,7 +40,16 @@ LOOSE_FILES_PER_JOB = 1024
 MAX_COLUMNS = 100
 NAN_CELLS = ("nan", "NaN", "<NA>")
 # These settings act on later stages, so changing one reads no table again.
-LATER_SETTINGS = {"path", "root", "fps", "groups", "timestamps", "append_end_of_text", "weight", "filters"}
+SETTINGS_NOT_IN_KEY = {
+    "path",
+    "root",
+    "fps",
+    "groups",
+    "timestamps",
+    "append_end_of_text",
+    "weight",
+    "filters",
+}
 
 
 @dataclass(frozen=True)
@@ -73,21 +83,28 @@ class TableJob(LoadJob):
         for file, _ in self.loose:
             kind = kind_of(file.name) or "image"
             media.append((MediaRef(kind, file.name.strip(), max_tokens if kind == "video" else 0, None), 1))
-        unwritten = StoredFile(path="", bytes=0, checksum="")
-        part = Part(file=unwritten, content="", row_groups=[], empty=0, text_bytes=0, media=tuple(media))
+        sets = (tuple(range(len(media))),)
+        part = Part(
+            file=UNWRITTEN,
+            content="",
+            row_groups=[],
+            empty=0,
+            text_bytes=0,
+            media=tuple(media),
+            media_sets=sets,
+        )
         return LoadedUnit(parts=[part], set_aside=SetAside())
 
 
-def table_jobs(
-    recipe: Recipe, settings: VisionSettings, listing: Listing, fingerprints: Mapping[str, Fingerprint]
-) -> list[TableJob]:
+def table_jobs(recipe: Recipe, settings: VisionSettings, files: Files) -> list[TableJob]:
+    fingerprints = files.fingerprints[VISION]
     metadata = recipe.clean.metadata_fields if settings.filters else ()
-    reading = READER_VERSION, TABLE_VERSION, settings.model_dump(exclude=LATER_SETTINGS), metadata
+    reading = READER_VERSION, TABLE_VERSION, settings.model_dump(exclude=SETTINGS_NOT_IN_KEY), metadata
     fields = tuple(name for role in USUAL_NAMES for name in names_for(role, settings.columns))
     table_request = Request.of(settings, fields, whole_rows=True, metadata=metadata)
-    caption_request = Request(format="text", encoding=settings.encoding, metadata=metadata)
+    caption_request = Request((), format="text", encoding=settings.encoding, metadata=metadata)
     skip = recipe.bad_records == "skip"
-    tables, loose, _ = sort_files(listing)
+    tables, loose, _ = files.vision
     jobs = []
     for table in tables:
         key = digest(reading, table.name, fingerprints[table.name].checksum)
@@ -105,6 +122,10 @@ def table_jobs(
 def table_of_unit(unit: Unit) -> InputFile | None:
     """Return the table that a unit of vision reads, or None if it reads the captions of loose media."""
     return unit.files[0] if unit.request.whole_rows else None
+
+
+def reads_captions(unit: Unit) -> bool:
+    return unit.source == VISION and not unit.request.fields
 
 
 def columns_of(tables: Iterable[LoadedUnit]) -> list[str]:

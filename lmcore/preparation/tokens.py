@@ -13,7 +13,7 @@ from lmcore.base.hashing import digest
 from lmcore.dataset.manifest import TokenFile, Vocabulary
 from lmcore.dataset.vocabulary import tokenizer_of
 from lmcore.preparation.build import Build
-from lmcore.preparation.cleaning import Kept
+from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded, Shard, ShardJob, encode
 from lmcore.sources.settings import Split
 from lmcore.storage.parquet import shard_writer

@@ -8,7 +8,7 @@ from lmcore.cleaning.selection import Selection
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.dataset.vocabulary import keep
 from lmcore.preparation.build import Build
-from lmcore.preparation.cleaning import Kept
+from lmcore.preparation.selecting import Kept
 from lmcore.storage.jobs import Job
 from lmcore.storage.store import Store
 from lmcore.tokenizer.bpe import train_bpe

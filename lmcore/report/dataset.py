@@ -13,8 +13,8 @@ from lmcore.dataset.manifest import Manifest, health_of
 from lmcore.dataset.samples import SampleReader
 from lmcore.documents.parts import read_part, start_of
 from lmcore.preparation.build import Build
-from lmcore.preparation.cleaning import Kept
 from lmcore.preparation.publishing import Published
+from lmcore.preparation.selecting import Kept
 from lmcore.report.contact_sheet import contact_sheet
 from lmcore.report.page import update_page
 from lmcore.report.sections import Section, picture, table, take_in_turn

@@ -28,9 +28,8 @@ JOB_BYTES, JOB_FILES = 128 << 20, 10_000
 
 class Fingerprint(NamedTuple):
     checksum: str
-    spans: tuple[
-        tuple[Span, str], ...
-    ] = ()  # of a large file that can be read in pieces, each with its checksum
+    # Of a large file that can be read in pieces, each with its checksum.
+    spans: tuple[tuple[Span, str], ...] = ()
 
 
 class FileGroup(NamedTuple):

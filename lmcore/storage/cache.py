@@ -17,7 +17,7 @@ class JobCache:
         self.store, self.executor = store, executor
         self.integrity = Integrity(store)
         self.used_keys: list[str] = []
-        self.redone: list[Job] = []  # in a dry run, those that would run
+        self.jobs_run: list[Job] = []  # in a dry run, those that would run
 
     def check_files(self) -> None:
         """Checksum the cached files that have changed on disk, in parallel, before any lookup needs them."""
@@ -31,7 +31,7 @@ class JobCache:
         self.used_keys += unique
         results = self._look_up(list(unique.values()))
         missing = [job for key, job in unique.items() if key not in results]
-        self.redone += missing
+        self.jobs_run += missing
         for job, result in zip(missing, self.executor.map(self.store, missing), strict=True):
             if result is None:
                 continue
@@ -44,14 +44,14 @@ class JobCache:
         """Run jobs whose results are not cached, and return those in order. A dry run needs their `preview`."""
         return cast(list[T], self.executor.map(self.store, jobs))
 
-    def redone_of(self, kind: type[J]) -> list[J]:
-        return [job for job in self.redone if isinstance(job, kind)]
+    def jobs_run_of(self, kind: type[J]) -> list[J]:
+        return [job for job in self.jobs_run if isinstance(job, kind)]
 
     def _look_up(self, jobs: Sequence[CachedJob[R]]) -> dict[str, R]:
         if not jobs:
             return {}
         result_type = cast(type[R], jobs[0].result_type)
-        records = self.store.load_records((job.file(".json") for job in jobs), result_type)
+        records = self.store.load_records((job.record_name for job in jobs), result_type)
         return {
             job.key: record
             for job, record in zip(jobs, records, strict=True)

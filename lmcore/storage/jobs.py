@@ -11,6 +11,8 @@ from lmcore.base import stopping
 from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored, StoredFile
 
+UNWRITTEN = StoredFile(path="", bytes=0, checksum="")  # stands for a file in the result of a dry run
+
 
 class JobResult(Stored):
     """What a cached job returns: counts, and a StoredFile for each file that it wrote. Bulk data stays in those."""
@@ -19,6 +21,8 @@ class JobResult(Stored):
         """Yield the files in its fields and its nested results. If one is damaged, the job runs again."""
         for name in _fields_with_files(type(self)):
             value = getattr(self, name)
+            if isinstance(value, dict):
+                value = list(value.values())
             for item in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, StoredFile):
                     yield item
@@ -78,8 +82,14 @@ class CachedJob(Job[R]):
     def key(self) -> str:
         """A `digest` of everything that the result depends on."""
 
+    @property
+    def record_name(self) -> str:
+        return layout.cached(self.folder, self.key, ".json")
+
     def file(self, suffix: str) -> str:
         """Return the name for a file that this job writes. `suffix` is like .parquet or -train.parquet."""
+        if suffix == ".json":
+            raise ValueError("The job's own record has the suffix .json. Use another, such as -counts.json.")
         return layout.cached(self.folder, self.key, suffix)
 
     def can_reuse(self, result: R) -> bool:
@@ -87,7 +97,7 @@ class CachedJob(Job[R]):
 
     def execute(self, store: Store) -> R:
         result = self.run(store)
-        store.save_record(self.file(".json"), result)  # last, so that a killed job leaves no result
+        store.save_record(self.record_name, result)  # last, so that a killed job leaves no result
         return result
 
 

@@ -38,7 +38,7 @@ VERSION_FILE = re.compile(
 )
 CACHE_FILE = re.compile(
     r"cache/\w+/(?P<key>[0-9a-f]{32}|[0-9a-f]{16})"
-    r"((-\w+)*\.\w+|/(tokenizer\.json|tokenizer_config\.json|vocab\.txt))"
+    r"((-\w+)*(\.\w+)+|/(tokenizer\.json|tokenizer_config\.json|vocab\.txt))"
 )
 SCRATCH_NAME = re.compile(r"[0-9a-f]{32}")
 

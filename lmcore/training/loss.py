@@ -46,9 +46,8 @@ class NextTokenLoss(nn.Module):
         for batch in batches:
             with nullcontext() if batch is batches[-1] else parallelism.no_sync():
                 loss = module(batch) / targets
-                (
-                    loss * parallelism.group.size
-                ).backward()  # gradients are averaged, but these are parts of a sum
+                # Gradients are averaged, but these are parts of a sum.
+                (loss * parallelism.group.size).backward()
             total += loss.detach()
         return total.item()
 
@@ -56,9 +55,8 @@ class NextTokenLoss(nn.Module):
         return self(batch).item()
 
     def forward(self, batch: TokenBatch) -> torch.Tensor:
-        with torch.autocast(
-            self.device.type, torch.bfloat16, enabled=self.use_bfloat16
-        ):  # weights stay in float32
+        # Weights stay in float32.
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.use_bfloat16):
             return self._chunked_loss(batch) if self.is_chunked else self._loss_from_logits(batch)
 
     def compile_if_it_works(self, example: TokenBatch, on_event: Listener) -> None:

@@ -12,6 +12,7 @@ from prefect.futures import PrefectFuture
 
 from lmcore.base import stopping
 from lmcore.base.machine import reuse_freed_memory
+from lmcore.base.retrying import retrying
 from lmcore.recipe import Recipe
 from lmcore.storage.jobs import Job, T
 from lmcore.storage.store import Store
@@ -61,9 +62,8 @@ class TaskExecutor:
         size = sum(job.size for job in jobs)
         with progress_bar(jobs[0].name.capitalize(), size or None, "bytes", self.progress) as bar:
             if len(jobs) == 1 and not jobs[0].label and isinstance(self.workers, Threads):
-                return [
-                    jobs[0].execute(store)
-                ]  # a task would cost time, and show no more than its stage's does
+                # A task of its own would cost time, and show no more than its stage's task does.
+                return [retrying(partial(jobs[0].execute, store))]
             results: dict[int, T] = dict(self._run(job_task(jobs[0].name), Batcher(store, jobs), bar))
         return [results[id(job)] for job in jobs]
 

@@ -32,12 +32,12 @@ class Handle:
 
 
 def stage_task(
-    name: str, function: Callable[..., Any], only_with: str | None = None, retry: bool = False
+    name: str, function: Callable[..., Any], requires_key: str | None = None, retry: bool = False
 ) -> Callable[..., Any]:
     """Make a task of a stage, whose first argument is the build.
 
-    If the recipe lacks the key `only_with`, the stage has nothing to do and gets no task. `retry` is for a stage
-    that works by itself, since jobs have retries of their own.
+    If the recipe lacks `requires_key`, the stage has nothing to do and gets no task. Set `retry` if the stage does
+    I/O outside its jobs, which have retries of their own.
     """
 
     @functools.wraps(function)
@@ -48,7 +48,7 @@ def stage_task(
     as_task = make_task(name, retry)(run)
 
     def call(build: Handle, *arguments: Any) -> Any:
-        is_idle = only_with and not getattr(build.value.recipe, only_with)
+        is_idle = requires_key and not getattr(build.value.recipe, requires_key)
         return run(build, *arguments) if is_idle else as_task(build, *arguments)
 
     return call

@@ -121,3 +121,12 @@ def test_many_documents_that_share_a_template_are_not_near_copies(clean, tmp_pat
 def test_words_of_the_same_characters_have_different_hashes():
     words = ["".join(digits) for size in (4, 8) for digits in itertools.product("123", repeat=size)]
     assert len(set(shingles.word_hashes(pa.array(words, pa.large_string())).values)) == len(words)
+
+
+def test_new_signatures_are_merged_again(clean, tmp_path, monkeypatch):
+    write_jsonl(tmp_path / "data/a.jsonl", [PROSE, PROSE + " Yes."])
+    assert clean({"dedup": "near"})[1] == {"near_duplicate": 1}
+    unlike = np.random.default_rng(0).integers(256, size=(2, minhash.HASHES), dtype=np.uint8)
+    monkeypatch.setattr(minhash, "signatures", lambda *arguments: unlike)
+    monkeypatch.setattr(minhash, "SIGNATURE_VERSION", minhash.SIGNATURE_VERSION + 1)
+    assert clean({"dedup": "near"})[1] == {}

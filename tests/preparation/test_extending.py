@@ -26,7 +26,7 @@ from support import prepare, record_jobs, write_jsonl, write_recipe
 
 
 class Words(JobResult):
-    file: StoredFile
+    files_by_kind: dict[str, StoredFile]
     count: int
 
 
@@ -47,8 +47,8 @@ class WordsJob(CachedJob[Words]):
     def run(self, store):
         texts = [text for _, batch in self.selection.batches(store) for text in batch["text"].to_pylist()]
         words = " ".join(texts).split()
-        store.write(self.file(".txt"), "\n".join(words).encode())
-        return Words(file=store.describe(self.file(".txt")), count=len(words))
+        store.write(self.file(".all.txt"), "\n".join(words).encode())
+        return Words(files_by_kind={"all": store.describe(self.file(".all.txt"))}, count=len(words))
 
 
 def count_words(build, kept):
@@ -72,7 +72,7 @@ def test_a_toy_stage_is_cached_planned_repaired_and_cleaned_up(tmp_path, monkeyp
     def planned():
         build = dry_build(recipe)
         count_words(build, make_shards(build).kept)
-        return [job.label for job in build.cache.redone_of(WordsJob)]
+        return [job.label for job in build.cache.jobs_run_of(WordsJob)]
 
     write_jsonl(tmp_path / "data/a.jsonl", ["one two", "three"])
     write_jsonl(tmp_path / "data/b.jsonl", ["four five"])
@@ -88,6 +88,11 @@ def test_a_toy_stage_is_cached_planned_repaired_and_cleaned_up(tmp_path, monkeyp
     assert night() == (4, ["docs: b.jsonl"])
     assert not of_b.exists()
     assert len(list(tmp_path.glob("out/cache/words/*"))) == 4
+
+
+def test_a_job_cannot_overwrite_its_own_record():
+    with pytest.raises(ValueError, match="own record"):
+        WordsJob(None).file(".json")
 
 
 def drop_questions(text):

@@ -110,3 +110,20 @@ def test_two_pictures_may_share_an_answer_across_the_splits(tmp_path):
         write_recipe(tmp_path, vision={"path": "pictures", "size": 32}, split={"validation": 0.5})
     )["vision"]
     assert (vision["kept"], vision["train"] > 0, vision["validation"] > 0) == (20, True, True)
+
+
+def test_the_pictures_of_filtered_samples_are_neither_read_nor_published(build, tmp_path):
+    rows = [
+        {"image": "0.png", "text": "fine", "score": 1},
+        {"image": "1.png", "text": "unsafe", "score": 0},
+        {"image": "gone.png", "text": "unsafe", "score": 0},
+        {"image": "0.png", "text": "also unsafe", "score": 0},
+    ]
+    assert build(rows, {"filters": "score > 0"}, "vision.filters=true") == ([1], {"score": 3})
+    assert pq.read_table(tmp_path / "out/dataset/media").num_rows == 1
+
+
+def test_every_broken_sample_is_listed_though_it_is_a_copy(build, tmp_path):
+    rows = [{"image": "0.png", "text": "fine"}, *[{"image": "gone.png", "text": "lost"}] * 2]
+    assert build(rows, {"dedup": "exact"}, "bad_records=skip") == ([1], {"bad_record": 2})
+    assert len((tmp_path / "out/dataset/bad_records.jsonl").read_text().splitlines()) == 2

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -45,6 +46,16 @@ def test_a_new_entry_is_enough_to_prepare_a_format(tmp_path, toy_file, name, hea
         write_recipe(tmp_path, sources={"docs": {"path": "data", "format": format}}), "split.validation=0"
     )
     assert list(Dataset.open(tmp_path / "out").documents()) == ["one", "two"]
+
+
+def test_a_format_that_is_a_zip_inside_claims_no_other_zip(tmp_path, toy_file, monkeypatch):
+    monkeypatch.setitem(READERS, "toy", replace(READERS["toy"], magic=re.compile(rb"PK\x03\x04")))
+    toy_file("a.toy", b"PK\x03\x04")
+    recipe = write_recipe(tmp_path)
+    assert prepare(recipe, "split.validation=0")["documents"]["kept"] == 2
+    (tmp_path / "data/a.toy").rename(tmp_path / "data/a.zip")
+    with pytest.raises(InputError, match="an archive of files"):
+        prepare(recipe)
 
 
 def test_init_knows_a_new_entry(tmp_path, toy_file):

@@ -188,9 +188,10 @@ def test_the_flow_is_a_graph_of_the_stages_that_lmcore_prepare_calls(lmcore, ser
     expected = {
         ("find files", "feeds", "load documents"),
         ("load documents", "holds", "load documents docs: a.jsonl"),
-        ("load documents", "feeds", "decode media"),
-        ("decode media", "feeds", "clean documents"),
-        ("clean documents", "feeds", "build vocabulary"),
+        ("load documents", "feeds", "filter"),
+        ("filter", "feeds", "decode media"),
+        ("decode media", "feeds", "select documents"),
+        ("select documents", "feeds", "build vocabulary"),
         ("build vocabulary", "feeds", "tokenize"),
         ("tokenize", "holds", "tokenize docs: a.jsonl"),
         ("tokenize", "feeds", "publish"),

@@ -92,8 +92,10 @@ def guess_reader(name: str, head: bytes) -> Reader | None:
     by_suffix = reader_for_suffix(os.path.splitext(name)[1])
     if by_suffix and by_suffix.recognizes(head):  # formats may share their first bytes, as zip and DOCX do
         return by_suffix
+    refused = ANY_REFUSED_START.match(head)
     for reader in READERS.values():
-        if reader.magic and reader.magic.match(head):
+        match = reader.magic.match(head) if reader.magic else None
+        if match and not (refused and refused.end() >= match.end()):  # so any zip is not taken for a DOCX
             return reader
     # TFRecord starts with a checksum, which no pattern can match.
     return READERS["tfrecord"] if is_tfrecord(name, head) else by_suffix
