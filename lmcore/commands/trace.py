@@ -56,10 +56,9 @@ def trace(output: str, step: int, run_id: str | None = None) -> Trace:
     samples, windows = order.deal((step - 1) * settings.batch_size, settings.batch_size)
     documents = []
     for sequence, number in enumerate(samples):
-        row = order.samples.row(number)
-        ids = row["input_ids"]
-        answer = dataset.tokenizer.decode(np.compress(row["is_answer"], ids)[:EXCERPT_TOKENS])
-        documents.append(TracedDocument(sequence, "vision", row["path"], row["line"], 1, len(ids), answer))
+        (ids, is_answer), _, path, line = order.samples.sample(number, with_pixels=False)
+        answer = dataset.tokenizer.decode(ids[is_answer][:EXCERPT_TOKENS])
+        documents.append(TracedDocument(sequence, "vision", path, line, 1, len(ids), answer))
     for sequence, window in enumerate(windows, len(samples)):
         documents += _documents_in(dataset, order, window, sequence)
     loss = next((row.loss for row in read_metrics(run) if row.step == step), None)

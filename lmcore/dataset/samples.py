@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -51,22 +51,19 @@ class SampleReader:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def row(self, number: int) -> dict[str, Any]:
-        """Return a sample's row, which points to its pixels but does not hold them."""
+    def sample(self, number: int, with_pixels: bool = True) -> StoredSample:
+        """Return the sample with this number. Without pixels, no media shard is read."""
         epoch, index = divmod(number, len(self))
         if self.seed is not None and (self._order is None or self._order[0] != epoch):
             self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(len(self))
-        row = int(self._rows[self._order[1][index] if self._order else index])
-        file_index = int(np.searchsorted(self._first_row, row, "right")) - 1
+        position = int(self._rows[self._order[1][index] if self._order else index])
+        file_index = int(np.searchsorted(self._first_row, position, "right")) - 1
         file = self.files[file_index]
-        group, within = divmod(row - int(self._first_row[file_index]), file.rows_a_group)
-        return _cached_group(self.store, file.path, group).slice(within, 1).to_pylist()[0]
-
-    def sample(self, number: int) -> StoredSample:
-        row = self.row(number)
+        group, within = divmod(position - int(self._first_row[file_index]), file.rows_a_group)
+        (row,) = _cached_group(self.store, file.path, group).slice(within, 1).to_pylist()
         visuals = [
             visual_at(_cached_group(self.store, media["file"], media["row_group"]), media["row"])
-            for media in row["media"]
+            for media in (row["media"] if with_pixels else [])
         ]
         encoded = Encoded(np.array(row["input_ids"], np.int64), np.array(row["is_answer"], bool))
         return StoredSample(encoded, visuals, row["path"], row["line"])

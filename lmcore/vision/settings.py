@@ -10,13 +10,13 @@ from lmcore.sources.settings import FileSettings
 
 VISION = "vision"  # the name that its samples have as a source
 TOKEN_SIDE = 32  # pixels
-MOST_SIDE = 1 << 14
+MAX_SIDE = 1 << 14
 DEFAULT_INSTRUCTION = "Represent the user's input."
 
 
 class EncoderSettings(Settings):
-    max_pixels: int = Field(768 * 768, ge=TOKEN_SIDE**2, le=MOST_SIDE**2)
-    size: int | None = Field(None, ge=TOKEN_SIDE, le=MOST_SIDE, multiple_of=TOKEN_SIDE)
+    max_pixels: int = Field(768 * 768, ge=TOKEN_SIDE**2, le=MAX_SIDE**2)
+    size: int | None = Field(None, ge=TOKEN_SIDE, le=MAX_SIDE, multiple_of=TOKEN_SIDE)
     fps: float = Field(2, gt=0, le=1000)
     groups: int | None = Field(None, le=1 << 16)
     timestamps: bool = True
