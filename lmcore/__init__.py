@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lmcore import errors
+
 if TYPE_CHECKING:
     from lmcore.commands.prepare import prepare, run
     from lmcore.dataset.dataset import Dataset
@@ -15,6 +17,7 @@ __all__ = [
     "InverseSqrtScheduler",
     "build_optimizer",
     "build_scheduler",
+    "errors",
     "load_tokenizer",
     "prepare",
     "run",

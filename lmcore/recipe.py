@@ -54,10 +54,16 @@ class Recipe(Settings):
     schedule: ScheduleSettings | None = None
     profiles: dict[str, dict[str, Any] | None] = Field(default_factory=dict)
     _file: Path = PrivateAttr()
+    _is_dict: bool = PrivateAttr(False)
 
     @property
     def file(self) -> Path:
         return self._file
+
+    @property
+    def is_dict(self) -> bool:
+        """Whether it was given as a dict, in which case `file` only stands for its folder and its name."""
+        return self._is_dict
 
     @property
     def worker_count(self) -> int:
@@ -91,6 +97,12 @@ class Recipe(Settings):
             for path in source.path:
                 if not is_url(path) and not glob.has_magic(path) and not os.path.lexists(path):
                     raise InputError(f"{key}.path: {matches_nothing(path)}")
+
+    def check_prefect_can_name_it(self) -> None:
+        if re.search("[\udc80-\udcff]", str(self.file)):
+            raise InputError(
+                f"The path {self.file} is not valid UTF-8, so Prefect cannot record it. Rename it."
+            )
 
     def check_extras(self) -> None:
         for wanted, what, module, extra in (
@@ -169,6 +181,12 @@ def load_recipe(
     overrides: Sequence[str] = (),
 ) -> Recipe:
     """Read and check a recipe. One that is a mapping counts as a file named `recipe` in the current folder."""
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise InputError(f"A recipe should be a path or a dict, but is {source!r:.60}.")
+    if not isinstance(overrides, list | tuple) or not all(isinstance(item, str) for item in overrides):
+        raise InputError(
+            f"overrides should be a list such as ['optimizer.lr=1e-3'], but is {overrides!r:.60}."
+        )
     if isinstance(source, Mapping):
         file, path = "dict", Path.cwd() / "recipe"
         given = _paths_as_text(source)
@@ -195,7 +213,7 @@ def load_recipe(
             )
         given["tokenizer"] = {"type": "pretrained", "path": saved_model, **tokenizer}
     recipe = parse(Recipe, given, f"The recipe {file} is wrong", path.parent)
-    recipe._file = path
+    recipe._file, recipe._is_dict = path, isinstance(source, Mapping)
     return recipe
 
 

@@ -323,6 +323,7 @@ def _run_flow(
 
     overrides = without_secrets(recipe, profile, overrides or [])
     settings = load_recipe(recipe, profile, overrides)  # a wrong recipe needs no server
+    settings.check_prefect_can_name_it()
     if name != "train":
         settings.check_paths_exist()
     with connected() as flows:

@@ -21,7 +21,10 @@ POLL_SECONDS = 1
 
 def serve(files: list[Path], profile: str | None, overrides: list[str], port: int) -> None:
     """Serve the recipes until Ctrl-C or SIGTERM."""
-    files = list(dict.fromkeys(load_recipe(file, profile, overrides).file for file in files))
+    recipes = [load_recipe(file, profile, overrides) for file in files]
+    for recipe in recipes:
+        recipe.check_prefect_can_name_it()
+    files = list(dict.fromkeys(recipe.file for recipe in recipes))
     if files:
         overrides = without_secrets(files[0], profile, overrides)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import re
 from collections.abc import Iterable
 
 from lmcore.base.redaction import redact
@@ -23,7 +24,9 @@ class LmcoreError(Exception):
     exit_status = 1
 
     def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
+        # A file's name may have bytes that are not UTF-8, which Python holds as surrogates.
+        text = re.sub("[\udc80-\udcff]", lambda match: f"\\x{ord(match[0]) - 0xDC00:02x}", message)
+        super().__init__(redact(text))
 
 
 class InputError(LmcoreError, ValueError):

@@ -3,13 +3,14 @@
 import inspect
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lmcore.base import stopping
 from lmcore.base.errors import InputError
 from lmcore.cleaning.english import as_numpy
 from lmcore.cleaning.reasons import OWN_REASONS
@@ -58,7 +59,9 @@ def call_function(
         one_by_one = first.annotation in (str, "str") or (
             first.name == "text" and first.annotation is first.empty
         )
-        results = [function(document) for document in text.to_pylist()] if one_by_one else function(text)
+        results = list(_call_on_each(function, text)) if one_by_one else function(text)
+    except stopping.Stopped:
+        raise
     except (Exception, SystemExit) as error:
         *_, last = traceback.extract_tb(error.__traceback__)
         hint = "" if one_by_one else f" It was given an Arrow array of texts. {ONE_AT_A_TIME}"
@@ -77,6 +80,12 @@ def call_function(
             f"The filter {filter.name} returned text that is not valid Unicode: {error}."
         ) from None
     return reasons, pc.coalesce(rewritten, text)
+
+
+def _call_on_each(function: Callable[[str], object], text: pa.LargeStringArray) -> Iterator[object]:
+    for document in text.to_pylist():
+        stopping.check()
+        yield function(document)
 
 
 def _as_list(filter: Filter, results: Any, count: int) -> list[object]:

@@ -30,6 +30,10 @@ class Filter(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_one_line(cls, given: Any, info: ValidationInfo) -> Any:
+        if callable(given):
+            raise ValueError(
+                "a function has to be in a file, so that edits to it are noticed. Name it as `module:function`"
+            )
         if isinstance(given, str):
             if CONDITION.fullmatch(given):
                 given = {"where": given}

@@ -84,16 +84,19 @@ def inspect_dataset(
     dataset: Dataset, amounts: Amounts, split: Split | None = None, source: str | None = None
 ) -> Inspection:
     decode, begin = dataset.tokenizer.decode, len(dataset.tokenizer.begin_ids)
+    only_samples = source == VISION and dataset.manifest.vision is not None
     sources = [source] if source else list(dataset.manifest.sources)
     documents = []
-    for row in take_in_turn([dataset.rows(split, name) for name in sources], amounts.documents):
+    for row in take_in_turn(
+        [dataset.rows(split, name) for name in sources if not only_samples], amounts.documents
+    ):
         ids = row.pop("input_ids")
         start = ids[begin:-1][: (amounts.chars + 1) * MAX_IDS_PER_CHAR]
         documents.append(Document(**row, tokens=len(ids), text=decode(start, False)[: amounts.chars]))
 
     windows: list[dict[Literal["input", "target"], Tokens]] = []
     split = split or ("train" if dataset.manifest.token_count("train") else "validation")
-    if amounts.windows and (files := dataset.token_files(split, source)):
+    if amounts.windows and not only_samples and (files := dataset.token_files(split, source)):
         for ids in (
             WindowStream(dataset.store, files, amounts.seq_length, seed=0).take(0, amounts.windows).ids
         ):

@@ -14,6 +14,8 @@ from lmcore.sources.files import as_utf8_name
 from lmcore.storage.layout import OWNER
 from lmcore.storage.store import Store, Stored
 
+A_DICT = "<a dict>"  # in place of the file's name
+
 
 class Owner(Stored):
     recipe: str  # its path
@@ -37,7 +39,10 @@ def check_owner(store: Store, recipe: Recipe, current: Manifest | None) -> None:
         ) from None
     now = _as_owner(store, recipe)
     same_file = owner.recipe == now.recipe or owner.from_output == now.from_output
-    moved = owner.inputs_as_written == now.inputs_as_written and not Store("/").exists(owner.recipe)
+    if recipe.is_dict and current:  # every dict in a folder has the same stand-in for a file
+        same_file = same_file and _shares_a_source(recipe, current)
+    is_gone = not owner.recipe.endswith(A_DICT) and not Store("/").exists(owner.recipe)
+    moved = is_gone and owner.inputs_as_written == now.inputs_as_written
     if not (same_file or moved or owner.inputs == now.inputs):
         raise InputError(
             f"{store.root} holds the dataset of {owner.recipe}, which has other sources and would lose it. {way_out}"
@@ -46,7 +51,7 @@ def check_owner(store: Store, recipe: Recipe, current: Manifest | None) -> None:
 
 def _check_by_names(store: Store, recipe: Recipe, current: Manifest) -> None:
     """Check an output of release 0.1.0, which recorded no owner, by the names of its sources."""
-    if current.sources.keys().isdisjoint(recipe.sources) and not (current.vision and recipe.vision):
+    if not _shares_a_source(recipe, current):
         raise InputError(
             f"{store.root} holds a dataset of other sources ({quoted_names(current.sources or ['vision'])}), which "
             "would be lost. Give this recipe an `output` of its own. If you renamed the sources, prepare once with "
@@ -54,7 +59,14 @@ def _check_by_names(store: Store, recipe: Recipe, current: Manifest) -> None:
         )
 
 
+def _shares_a_source(recipe: Recipe, current: Manifest) -> bool:
+    return any(name in recipe.all_sources for name, _, _ in current.by_source())
+
+
 def take_ownership(store: Store, recipe: Recipe) -> None:
+    """Record the recipe as the output's owner. A dict only borrows the output of a recipe that is a file."""
+    if recipe.is_dict and store.exists(OWNER) and A_DICT.encode() not in store.read(OWNER):
+        return
     store.write_if_changed(OWNER, _as_owner(store, recipe).model_dump_json(indent=2).encode())
 
 
@@ -69,7 +81,7 @@ def _as_owner(store: Store, recipe: Recipe) -> Owner:
         described.pop("clean.decontaminate", None)
         return digest(described)
 
-    file = as_utf8_name(os.path.realpath(recipe.file))
+    file = as_utf8_name(os.path.realpath(recipe.file.with_name(A_DICT) if recipe.is_dict else recipe.file))
     return Owner(
         recipe=file,
         from_output=as_utf8_name(store.relative_path(file)),

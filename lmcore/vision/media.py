@@ -26,7 +26,7 @@ from lmcore.vision.geometry import MediaError, Shape, Visual
 from lmcore.vision.pictures import load_picture
 from lmcore.vision.settings import EncoderSettings
 
-MEDIA_VERSION = 2  # raise it when the same file would give other pixels
+MEDIA_VERSION = 3  # raise it when the same files would give another shard
 ROW_GROUP_BYTES = 1 << 20  # small, because training reads them in any order
 SCHEMA = pa.schema(
     [

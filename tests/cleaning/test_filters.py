@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lmcore import Dataset
+from lmcore.base import stopping
 from lmcore.base.errors import InputError
 from lmcore.cleaning import c4, gopher
 
@@ -236,3 +237,13 @@ def test_a_count_or_a_match_stands_for_true_or_false(clean, tmp_path, result):
     write_jsonl(tmp_path / "data/a.jsonl", ["a", "b"])
     (tmp_path / "mine.py").write_text(f"import numpy, re\ndef keep(text):\n    return {result}")
     assert clean({"filters": "mine:keep"}) == (["a"], {"mine:keep": 1})
+
+
+def test_a_slow_filter_is_stopped_between_documents(clean, tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", ["first", "second"])
+    code = "from lmcore.base import stopping\ndef keep(text):\n    assert text == 'first'\n    stopping.request()\n"
+    (tmp_path / "mine.py").write_text(code)
+    with stopping.stopping_all():
+        stopping.requested.clear()
+        with pytest.raises(stopping.Stopped):
+            clean({"filters": "mine:keep"})

@@ -19,6 +19,7 @@ def test_run_trains_a_model_where_prefect_cannot_be_imported(tmp_path):
     recipe = write_recipe(tmp_path, model=TINY_MODEL, train={"steps": 2, "seq_length": 16})
     code = (
         "import json, sys; sys.modules['prefect'] = None; import lmcore\n"
+        "lmcore.errors.InputError\n"
         "first = lmcore.prepare(sys.argv[1]); assert 'torch' not in sys.modules\n"
         "print(json.dumps([first, lmcore.run(sys.argv[1])]))"
     )
@@ -60,3 +61,37 @@ def test_a_file_that_changes_under_a_build_is_read_again(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "read_records", overwrite_once)
     lmcore.prepare(write_recipe(tmp_path, split={"validation": 0}))
     assert list(lmcore.Dataset.open(tmp_path / "out").documents()) == ["newer"]
+
+
+def test_a_dict_cannot_replace_another_recipes_dataset(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("data", "more"):
+        write_jsonl(tmp_path / name / "a.jsonl", sentences(5))
+
+    def prepare(output, **sources):
+        keys = {name: {"path": path} for name, path in sources.items()}
+        return lmcore.prepare({"output": output, "sources": keys, "tokenizer": {"type": "char"}})
+
+    prepare("mine", docs="data")
+    assert prepare("mine", docs="data", more="more")["dataset"]["documents"]["kept"] == 10
+    with pytest.raises(InputError, match=r"holds the dataset of .*<a dict>"):
+        prepare("mine", other="more")
+
+    lmcore.prepare(write_recipe(tmp_path))
+    assert not prepare("out", docs="data")["dataset"]["changed"]
+    with pytest.raises(InputError, match=r"holds the dataset of .*recipe\.yaml"):
+        prepare("out", docs="more")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "expected"),
+    [
+        (None, (), "a path or a dict"),
+        ({}, "workers=1", "should be a list"),
+        ({}, [1], "should be a list"),
+        ({"sources": {"a": {"path": "a"}}, "clean": {"filters": [len]}}, (), "has to be in a file"),
+    ],
+)
+def test_wrong_arguments_are_input_errors(recipe, overrides, expected):
+    with pytest.raises(InputError, match=expected):
+        lmcore.prepare(recipe, overrides=overrides)

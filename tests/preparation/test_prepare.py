@@ -8,6 +8,7 @@ import tokenizers
 
 from lmcore import Dataset
 from lmcore.base.errors import InputError
+from lmcore.recipe import load_recipe
 
 from support import prepare, sentences, write_jsonl, write_recipe
 
@@ -103,6 +104,9 @@ def test_nothing_but_empty_documents_is_an_error(tmp_path, tokenizer):
 def test_a_recipe_in_a_folder_whose_name_is_not_utf8(tmp_path):
     folder = tmp_path / os.fsdecode(b"caf\xe9")
     write_jsonl(folder / "data/a.jsonl", sentences(5))
-    recipe = write_recipe(folder)
-    assert [prepare(recipe)["files"]["processed"] for _ in range(2)] == [1, 0]
+    (folder / "data/b.jsonl").write_text('{"title": "no text"}\n{"text": ""}\n')
+    recipe = write_recipe(folder, bad_records="skip")
+    assert [prepare(recipe)["files"]["processed"] for _ in range(2)] == [2, 0]
     assert list(Dataset.open(folder / "out").documents()) == sentences(5)
+    with pytest.raises(InputError, match=r"caf\\xe9/recipe.yaml is not valid UTF-8"):
+        load_recipe(recipe).check_prefect_can_name_it()

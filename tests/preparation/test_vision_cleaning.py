@@ -7,6 +7,7 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.base.errors import InputError
+from lmcore.commands.inspection import Amounts, inspect_dataset
 from lmcore.dataset.dropped import dropped_examples
 from lmcore.dataset.verification import find_problems
 from lmcore.recipe import load_recipe
@@ -121,6 +122,9 @@ def test_the_pictures_of_filtered_samples_are_neither_read_nor_published(build, 
     ]
     assert build(rows, {"filters": "score > 0"}, "vision.filters=true") == ([1], {"score": 3})
     assert pq.read_table(tmp_path / "out/dataset/media").num_rows == 1
+    assert (
+        inspect_dataset(Dataset.open(tmp_path / "out"), Amounts(), source="vision").dataset.vision.kept == 1
+    )
 
 
 def test_every_broken_sample_is_listed_though_it_is_a_copy(build, tmp_path):
