@@ -12,7 +12,7 @@ import torch
 from lmcore import Dataset
 from lmcore.models.building import build_model
 from lmcore.recipe import load_recipe
-from lmcore.training.events import StepEvent
+from lmcore.runs.events import StepEvent
 from lmcore.training.launch import train_recipe
 
 from harness import LMCORE, Bench, header, measure, row

@@ -2,23 +2,43 @@
 
 from typing import Literal
 
-from flows.setup import AcceptLoss, Overrides, Profile, RebuildVocab, RecipePath, begin, max_loss, recipe_flow
+from prefect import State
+
+from flows.setup import (
+    AcceptLoss,
+    Name,
+    Overrides,
+    Profile,
+    RebuildVocab,
+    RecipePath,
+    begin,
+    end,
+    max_loss,
+    recipe_flow,
+)
 from lmcore.commands.results import Result, training_result, vocabulary_result
+from lmcore.dataset.summary import DatasetSummary
 from lmcore.preparation.build import retrying_build
 from lmcore.recipe import Recipe
+from lmcore.runs.results import TrainingResult
 from lmcore.training.launch import check_settings
 from tasks import stages
-from tasks.training import train_model
+from tasks.training import evaluate_model, promote_model, report_training, train_model
 
 
 @retrying_build
 def prepare_dataset(
-    recipe: Recipe, rebuild_vocab: bool, accept_loss: bool, until: str | None = None
+    recipe: Recipe,
+    rebuild_vocab: bool = False,
+    accept_loss: bool = False,
+    until: str | None = None,
+    is_trial: bool = False,
 ) -> Result:
     with stages.start_build(recipe, rebuild_vocab) as build:
         files = stages.find_files(build)
         documents = stages.load_documents(build, files)
-        filtered = stages.filter_documents(build, documents)
+        sets = stages.load_evaluation_sets(build, files)
+        filtered = stages.filter_documents(build, documents, sets)
         media = stages.decode_media(build, filtered)
         kept = stages.select_documents(build, filtered, media)
         vocabulary = stages.build_vocabulary(build, kept)
@@ -26,11 +46,21 @@ def prepare_dataset(
             return vocabulary_result(recipe.output, vocabulary)
         shards = stages.tokenize_shards(build, kept, vocabulary)
         samples = stages.make_vision_inputs(build, kept, vocabulary)
+        if is_trial:
+            return Result(dataset=stages.add_trial_version(build, kept, vocabulary, shards, samples))
         dataset = stages.publish_dataset(
             build, kept, vocabulary, shards, samples, max_loss(recipe, accept_loss)
         )
         stages.report_dataset(build, kept, dataset)
         return Result(dataset=dataset, export=stages.export_dataset(build, dataset))
+
+
+def make_model(recipe: Recipe, name: str | None, dataset: DatasetSummary | None = None) -> TrainingResult:
+    trained = train_model(recipe, dataset, name)
+    scored = evaluate_model(recipe, trained)
+    training = promote_model(recipe, scored)
+    report_training(recipe, training)
+    return training
 
 
 @recipe_flow
@@ -40,12 +70,13 @@ def pipeline(
     overrides: Overrides = None,
     rebuild_vocab: RebuildVocab = False,
     accept_loss: AcceptLoss = False,
-) -> Result:
-    """Prepare the dataset, then train on it."""
+    name: Name = None,
+) -> Result | State:
+    """Prepare the dataset, train on it, and promote the model if it is no worse."""
     settings = begin(recipe, profile, overrides)
     check_settings(settings)
     prepared = prepare_dataset(settings, rebuild_vocab, accept_loss)
-    return prepared.with_training(train_model(settings, prepared.dataset))
+    return end(settings, prepared.with_training(make_model(settings, name, prepared.dataset)))
 
 
 @recipe_flow
@@ -62,7 +93,9 @@ def prepare(
 
 
 @recipe_flow
-def train(recipe: RecipePath, profile: Profile = None, overrides: Overrides = None) -> Result:
-    """Train on the published dataset, or resume."""
+def train(
+    recipe: RecipePath, profile: Profile = None, overrides: Overrides = None, name: Name = None
+) -> Result | State:
+    """Train on the published dataset or resume, and promote the model if it is no worse."""
     settings = begin(recipe, profile, overrides)
-    return training_result(settings.output, train_model(settings))
+    return end(settings, training_result(settings.output, make_model(settings, name)))

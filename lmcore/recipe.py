@@ -21,8 +21,8 @@ from lmcore.cleaning.settings import CleanSettings
 from lmcore.export.settings import TEXT_ONLY, ExportSettings
 from lmcore.models.settings import ModelSettings
 from lmcore.runs.schedule import ScheduleSettings
-from lmcore.runs.settings import OptimizerSettings, SchedulerSettings, TrainSettings
-from lmcore.sources.settings import FileSettings, Source, SplitSettings
+from lmcore.runs.settings import OptimizerSettings, PromoteSettings, SchedulerSettings, TrainSettings
+from lmcore.sources.settings import EvaluationSet, FileSettings, Source, SplitSettings
 from lmcore.storage import layout
 from lmcore.tokenizer.settings import TokenizerSettings
 from lmcore.vision.settings import VISION, VisionSettings
@@ -47,8 +47,11 @@ class Recipe(Settings):
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
     train: TrainSettings = Field(default_factory=TrainSettings)
+    evaluate: dict[str, EvaluationSet] = Field(default_factory=dict)
+    promote: PromoteSettings = Field(default_factory=PromoteSettings)
     export: ExportSettings | None = None
     keep_versions: int = Field(3, ge=1)
+    keep_runs: int | None = Field(None, ge=1)
     workers: int | None = Field(None, ge=1, le=4096)
     cluster: str | None = None
     schedule: ScheduleSettings | None = None
@@ -81,8 +84,9 @@ class Recipe(Settings):
     def inputs(self) -> dict[str, FileSettings]:
         """Every section that names files, by its key in the recipe."""
         sources = {f"sources.{name}": source for name, source in self.sources.items()}
+        sets = {f"evaluate.{name}": settings for name, settings in self.evaluate.items()}
         others = {"vision": self.vision, "clean.decontaminate": self.clean.decontaminate}
-        return {**sources, **{key: settings for key, settings in others.items() if settings}}
+        return {**sources, **sets, **{key: settings for key, settings in others.items() if settings}}
 
     def request_for(self, name: str) -> "Request":
         from lmcore.sources.readers.records import Request  # which loads Arrow, and a wrong recipe need not
@@ -90,6 +94,12 @@ class Recipe(Settings):
         source = self.sources[name]
         metadata = self.clean.metadata_fields if source.filters else ()
         return Request.of(source, source.text, separator=source.separator, metadata=metadata)
+
+    def for_run(self, settings: Mapping[str, Any]) -> Self:
+        """Return the recipe with an earlier run's recorded settings for its model, on this recipe's device."""
+        train = TrainSettings(**settings["train"] | {"device": self.train.device})
+        model, promote = ModelSettings(**settings["model"]), PromoteSettings(**settings["promote"])
+        return self.model_copy(update={"model": model, "train": train, "promote": promote})
 
     def check_paths_exist(self) -> None:
         """Refuse a local path that is not there. This is the commonest mistake, and needs no listing."""
@@ -133,7 +143,7 @@ class Recipe(Settings):
             raise ValueError(f"should be local or an address such as tcp://HOST:8786, but is {cluster!r}")
         return cluster
 
-    @field_validator("sources", mode="before")
+    @field_validator("sources", "evaluate", mode="before")
     @classmethod
     def _drop_null_sources(cls, sources: object) -> object:
         if isinstance(sources, dict):
@@ -151,10 +161,24 @@ class Recipe(Settings):
         return self
 
     @model_validator(mode="after")
+    def _sets_have_names_of_their_own(self) -> Self:
+        if shared := sorted(self.evaluate.keys() & self.all_sources.keys()):
+            raise ValueError(
+                f"evaluate.{shared[0]} has the name of a source, whose score goes by it. Rename one"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _adapter_has_a_base(self) -> Self:
+        if self.train.lora and not self.train.lora.merge and not self.model.path:
+            raise ValueError("train.lora.merge is false, so the adapter needs a model.path to be loaded with")
+        return self
+
+    @model_validator(mode="after")
     def _export_has_text_and_its_own_place(self) -> Self:
         if self.export and not self.sources:
             raise ValueError(TEXT_ONLY)
-        own = (layout.CURRENT, layout.VERSIONS, layout.CACHE, layout.RUNS, layout.LATEST_MODEL)
+        own = (layout.CURRENT, layout.VERSIONS, layout.CACHE, layout.RUNS, layout.MODEL)
         if self.export and any(f"{self.export.path}/".startswith(f"{self.output}/{name}/") for name in own):
             raise ValueError(f"export.path is inside one of the output's own folders ({', '.join(own)})")
         return self

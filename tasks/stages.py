@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from lmcore.preparation import build as builds
 from lmcore.preparation import (
     documents,
+    evaluation_sets,
     files,
     filters,
     media,
@@ -43,6 +44,9 @@ def _export(build: builds.Build, dataset: publishing.Published) -> publishing.Ex
 
 find_files = stage_task("find files", files.find_files)
 load_documents = stage_task("load documents", documents.load_documents)
+load_evaluation_sets = stage_task(
+    "load evaluation sets", evaluation_sets.load_evaluation_sets, requires_key="evaluate"
+)
 filter_documents = stage_task("filter", filters.filter_documents)
 decode_media = stage_task("decode media", media.decode_media, requires_key="vision")
 select_documents = stage_task("select documents", selecting.select_documents)
@@ -50,5 +54,6 @@ build_vocabulary = stage_task("build vocabulary", vocabulary.build_vocabulary)
 tokenize_shards = stage_task("tokenize", tokens.tokenize_shards, requires_key="sources")
 make_vision_inputs = stage_task("make vision inputs", samples.make_vision_inputs, requires_key="vision")
 publish_dataset = stage_task("publish", publishing.publish_dataset, retry=True)
+add_trial_version = stage_task("add version", publishing.add_trial_version, retry=True)
 report_dataset = stage_task("report", _report)
 export_dataset = stage_task("export", _export, requires_key="export", retry=True)

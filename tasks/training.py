@@ -1,59 +1,63 @@
-"""The task that trains a model."""
+"""The tasks that train a model, score it and decide on it."""
 
-from contextlib import ExitStack
+from collections.abc import Sequence
 
-from prefect import get_run_logger
-
-from lmcore.commands.train import train_and_report
+from lmcore.commands import sweep, train
 from lmcore.dataset.summary import DatasetSummary
+from lmcore.evaluation.promoting import promote_run
+from lmcore.evaluation.scoring import evaluate_run
 from lmcore.recipe import Recipe
-from lmcore.report.training import curves
-from lmcore.runs.run import TrainingResult
-from lmcore.training.events import Event, NoteEvent, PlotEvent, StartEvent, StepEvent
+from lmcore.report.sections import table
+from lmcore.runs.results import TrainingResult
+from lmcore.training.launch import train_recipe
 from tasks.runtime.artifacts import Artifact
-from tasks.runtime.progress import Bar, progress_bar, say
-from tasks.runtime.stage import make_task
+from tasks.runtime.stage import Handle, make_task
+from tasks.runtime.watching import Watcher
 
 
 @make_task("train")
-def train_model(recipe: Recipe, dataset: DatasetSummary | None = None) -> TrainingResult:
-    """Train on the published dataset. `dataset` is taken only so that Prefect draws the edge from publishing."""
-    with ExitStack() as stack:
-        watcher = _Watcher(stack)
-        training, sections = train_and_report(recipe, watcher)
-    watcher.progress.show_progress(1, "Trained")
-    for section in sections:
-        artifact = watcher.curves if section.key == "curves" else Artifact(section.key)
-        artifact.show(section)
-    return training
+def train_model(
+    recipe: Recipe, dataset: DatasetSummary | None = None, name: str | None = None, is_trial: bool = False
+) -> Handle:
+    """Train on the published dataset, or a sweep's trial on `dataset`. Prefect draws an edge from that either way."""
+    with Watcher() as watcher:
+        trained = train_recipe(recipe, watcher, name, dataset.id if dataset and is_trial else None)
+    watcher.show_finished(trained.run)
+    return Handle(trained)
 
 
-class _Watcher:
-    """Shows training's events in the terminal and on the dashboard."""
+@make_task("evaluate")
+def evaluate_model(recipe: Recipe, trained: Handle) -> Handle:
+    with Watcher() as watcher:
+        evaluate_run(recipe, trained.value.run, watcher)
+    return Handle(trained.value)
 
-    bar: Bar
 
-    def __init__(self, stack: ExitStack) -> None:
-        self.stack = stack
-        self.validation = ""
-        self.progress = Artifact("train-progress")
-        self.curves = Artifact("curves")
+@make_task("promote")
+def promote_model(recipe: Recipe, scored: Handle) -> TrainingResult:
+    with Watcher() as watcher:
+        return train.decide(recipe, scored.value, watcher)
 
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, NoteEvent):
-            say(event.text)
-            get_run_logger().warning(event.text)
-        elif isinstance(event, StartEvent):
-            resuming = f", from step {event.resumed_from:,}" if event.resumed_from else ""
-            say(
-                f"Training {event.parameters:,} parameters on {event.device} for {event.steps:,} steps"
-                f"{resuming}, peak learning rate {event.peak_lr:.3g}"
-            )
-            say("Epochs: " + ", ".join(f"{epochs:.3g} of {name}" for name, epochs in event.epochs.items()))
-            self.bar = self.stack.enter_context(progress_bar("Train", event.steps, "steps", self.progress))
-        elif isinstance(event, PlotEvent):
-            self.curves.show(curves(event.path))
-        elif isinstance(event, StepEvent):
-            if event.validation_loss is not None:
-                self.validation = f", validation {event.validation_loss:.3f}"
-            self.bar.advance(event.step - self.bar.done, f"loss {event.loss:.3f}{self.validation}")
+
+@make_task("report training")
+def report_training(recipe: Recipe, training: TrainingResult) -> None:
+    for section in train.report_training(recipe, training):
+        if section.key != "curves":  # which the task that trains has shown
+            Artifact(section.key).show(section)
+
+
+@make_task("close trial")
+def close_trial(recipe: Recipe, scored: Handle) -> sweep.Trial:
+    run = scored.value.run
+    if run.record.is_trial:  # and not a night's run that happens to have these settings
+        promote_run(recipe, run)
+    return sweep.Trial(id=run.record.id)
+
+
+@make_task("rank")
+def rank_trials(recipe: Recipe, trials: Sequence[tuple[sweep.Combination, sweep.Trial]]) -> sweep.Ranking:
+    with Watcher() as watcher:
+        ranking = sweep.rank(recipe, trials, watcher)
+    rows = [{"settings": run.name, "run": run.id, "bits per byte": run.bits_per_byte} for run in ranking.runs]
+    Artifact("sweep").show(table("sweep", "The sweep's runs, best first", rows))
+    return ranking

@@ -15,8 +15,8 @@ from PIL import Image
 import lmcore
 from lmcore import Dataset
 from lmcore.commands import plan as planning
+from lmcore.commands.train import train_and_decide
 from lmcore.dataset.dropped import dropped_examples
-from lmcore.training import launch
 
 LMCORE = str(Path(sys.executable).with_name("lmcore"))
 
@@ -67,8 +67,8 @@ def record_jobs(monkeypatch, kind):
 
 
 def train_recipe(recipe, *listener):
-    """Train, and return what --json would print under `training`."""
-    return launch.train_recipe(recipe, *listener).model_dump()
+    """Train, score and decide, and return what --json would print under `training`."""
+    return train_and_decide(recipe, *listener).model_dump()
 
 
 def sentences(count, start=0):

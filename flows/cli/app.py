@@ -31,6 +31,10 @@ Overrides = Annotated[
 Profile = Annotated[str | None, typer.Option(metavar="NAME", help="Lay this profile over the recipe.")]
 Version = Annotated[str | None, typer.Option(metavar="ID", help="This version, not the current one.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Name = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="A name for the run, to use in place of its id.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")]
 RebuildVocab = Annotated[bool, typer.Option("--rebuild-vocab", help="Replace the kept vocabulary.")]
 
 
@@ -84,10 +88,11 @@ def run(
     overrides: Overrides = None,
     profile: Profile = None,
     rebuild_vocab: RebuildVocab = False,
+    name: Name = None,
     as_json: AsJson = False,
 ) -> None:
-    """Prepare the dataset, then train on it."""
-    _run_flow("pipeline", recipe, profile, overrides, as_json, rebuild_vocab=rebuild_vocab)
+    """Prepare the dataset, train on it, and promote the model if it is no worse."""
+    _run_flow("pipeline", recipe, profile, overrides, as_json, rebuild_vocab=rebuild_vocab, name=name)
 
 
 @app.command()
@@ -107,10 +112,115 @@ def prepare(
 
 @app.command()
 def train(
-    recipe: RecipeFile, overrides: Overrides = None, profile: Profile = None, as_json: AsJson = False
+    recipe: RecipeFile,
+    overrides: Overrides = None,
+    profile: Profile = None,
+    name: Name = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Train on the published dataset."""
-    _run_flow("train", recipe, profile, overrides, as_json)
+    """Train on the published dataset, and promote the model if it is no worse."""
+    _run_flow("train", recipe, profile, overrides, as_json, name=name)
+
+
+@app.command()
+def sweep(
+    recipe: RecipeFile,
+    values: Annotated[list[str], typer.Argument(metavar="KEY=A,B", help="Such as optimizer.lr=1e-3,3e-3.")],
+    profile: Profile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train each combination of some settings, and rank them on one held-out set."""
+    from flows.cli.views.scores import describe_ranking
+    from flows.serve.connection import connected
+    from lmcore.base.redaction import with_variables
+    from lmcore.commands.sweep import combinations
+    from lmcore.recipe import load_recipe
+
+    values = list(map(with_variables, values))  # Prefect stores them, and the runs are named after them
+    settings = load_recipe(recipe, profile, combinations(str(recipe), profile, values)[0].overrides)
+    settings.check_prefect_can_name_it()
+    with connected():
+        from flows.sweep import sweep as sweep_flow
+
+        ranking = sweep_flow(str(settings.file), profile, values)
+    show(ranking, describe_ranking(ranking), as_json)
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An output, a model's folder or a hub name.")],
+    paths: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="PATH", help="Files of text or questions, or an output. By default, the model's own."
+        ),
+    ] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="ID", help="This run of the output, not its model.")
+    ] = None,
+    text: Annotated[list[str] | None, typer.Option(metavar="FIELD", help="Score this field as text.")] = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Score a model in bits per byte, and on questions by accuracy."""
+    from flows.cli.views.scores import describe_evaluated
+    from lmcore.commands import evaluate as evaluating
+    from tasks.runtime.progress import ScoringBars
+
+    model, *paths = (
+        _output_folder(place) if place.endswith((".yaml", ".yml")) else place
+        for place in [model, *(paths or [])]
+    )
+    with ScoringBars() as bars:
+        result = evaluating.evaluate(model, paths, run, text or [], device, bars)
+    show(result, describe_evaluated(result), as_json)
+
+
+@app.command()
+def runs(
+    output: Output,
+    named: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RUN", help="Rank these, on the held-out text that they share."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the runs, with their scores and what differs between them."""
+    from flows.cli.views.scores import describe_runs
+    from lmcore.commands.runs import list_runs
+
+    result = list_runs(_output_folder(output), named or [])
+    show(result, describe_runs(result, bool(named)), as_json)
+
+
+@app.command()
+def promote(
+    output: Output,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's id or name, or a dataset version's id.")],
+    as_json: AsJson = False,
+) -> None:
+    """Make a run the model, whatever its scores."""
+    from flows.cli.views.scores import describe_switch
+    from lmcore.commands import switching
+
+    output = _output_folder(output)
+    result = switching.promote(output, run)
+    show(result, describe_switch(result, output), as_json)
+
+
+@app.command()
+def rollback(
+    output: Output,
+    dataset: Annotated[bool, typer.Option("--dataset", help="Return to the version before instead.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Return to the model before."""
+    from flows.cli.views.scores import describe_switch
+    from lmcore.commands import switching
+
+    output = _output_folder(output)
+    result = switching.roll_back_dataset(output) if dataset else switching.roll_back_model(output)
+    show(result, describe_switch(result, output), as_json)
 
 
 @app.command()
@@ -167,14 +277,23 @@ def verify(output: Output, version: Version = None, as_json: AsJson = False) -> 
 def gc(
     output: Output,
     keep: Annotated[int, typer.Option(min=1, help="Keep this many of the newest versions.")] = 1,
+    keep_runs: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="Remove the weights of all but this many runs. [default: a recipe's keep_runs]"
+        ),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Remove old versions, unused cache and spent checkpoints."""
     from flows.cli.views.gc import describe_garbage
     from lmcore.commands.gc import collect
+    from lmcore.recipe import load_recipe
 
-    result = collect(_output_folder(output), keep, dry_run)
+    if keep_runs is None and Path(output).is_file():
+        keep_runs = load_recipe(output).keep_runs
+    result = collect(_output_folder(output), keep, dry_run, keep_runs)
     show(result, describe_garbage(result), as_json)
 
 
@@ -292,10 +411,10 @@ def generate(
     ] = None,
     top_k: Annotated[int, typer.Option(min=0, help="Choose among this many tokens; 0 for all.")] = 50,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes the sample repeatable.")] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or mps.")] = "auto",
+    device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Sample text from the latest finished model."""
+    """Sample text from the model."""
     from lmcore.models.generate import Sampler
 
     sampler = Sampler(_output_folder(output), max_tokens, temperature, top_k, seed, device)
@@ -316,7 +435,7 @@ def _output_folder(output: str) -> str:
 
 
 def _run_flow(
-    name: str, recipe: Path, profile: str | None, overrides: list[str] | None, as_json: bool, **options: Any
+    flow: str, recipe: Path, profile: str | None, overrides: list[str] | None, as_json: bool, **options: Any
 ) -> None:
     from flows.serve.connection import connected
     from lmcore.recipe import load_recipe, without_secrets
@@ -324,10 +443,10 @@ def _run_flow(
     overrides = without_secrets(recipe, profile, overrides or [])
     settings = load_recipe(recipe, profile, overrides)  # a wrong recipe needs no server
     settings.check_prefect_can_name_it()
-    if name != "train":
+    if flow != "train":
         settings.check_paths_exist()
     with connected() as flows:
-        result = getattr(flows, name)(str(settings.file), profile, overrides, **options)
+        result = getattr(flows, flow)(str(settings.file), profile, overrides, **options)
     from flows.cli.views.run import describe_result  # late, so that the server starts up meanwhile
 
     show(result, describe_result(result), as_json)

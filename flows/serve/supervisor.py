@@ -21,6 +21,7 @@ from prefect.states import Pending
 
 from flows.serve.deployments import ServedRecipe
 from flows.serve.server import python_command
+from flows.setup import NOT_PROMOTED
 from lmcore.base.errors import InputError
 from lmcore.base.redaction import redact
 from lmcore.base.terminal import one_line
@@ -120,11 +121,11 @@ class Supervisor:
         except ObjectNotFound:
             return
         assert state
-        failed = state.is_failed() or state.is_crashed()
+        needs_a_person = state.is_failed() or state.is_crashed() or state.name == NOT_PROMOTED
         outcome = f"{recipe.name}: {(state.name or '').lower()}"
-        cause = ERROR_PREFIX.sub("", redact(state.message or "")) if failed else ""
+        cause = ERROR_PREFIX.sub("", redact(state.message or "")) if needs_a_person else ""
         _log(f"{outcome}. {cause}")
-        if failed and recipe.schedule and recipe.schedule.notify:
+        if needs_a_person and recipe.schedule and recipe.schedule.notify:
             try:
                 _load_notifier(recipe.schedule.notify).notify(
                     f"{one_line(cause)}\n{self.dashboard}/runs/flow-run/{run_id}", subject=f"lmcore {outcome}"

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
@@ -66,6 +66,15 @@ def parse_section(settings_class: type[S], config: Mapping[str, Any], name: str)
     if name not in config and (misplaced := [key for key in config if key in settings_class.model_fields]):
         raise InputError(f"The settings should be nested, as in {{{name!r}: {{{misplaced[0]!r}: ...}}}}.")
     return parse(settings_class, config.get(name) or {}, f"The {name} settings are wrong")
+
+
+def flatten(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield each value of nested settings, with its dotted key."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _describe_problem(problem: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ import functools
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +15,9 @@ from lmcore.base.errors import InputError
 from lmcore.base.hashing import digest
 from lmcore.cleaning.english import per_document
 from lmcore.cleaning.reasons import FILTER_VERSION
-from lmcore.cleaning.settings import DecontaminateSettings
+from lmcore.cleaning.settings import DEFAULT_NGRAM, DecontaminateSettings
 from lmcore.cleaning.shingles import shingles, shingles_of_sizes, word_hashes
+from lmcore.documents.items import from_json_lines, whole_text
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers import fault, file_format, never_found, read_records, with_optional_fields
 from lmcore.sources.readers.fields import document_text, lookup
@@ -48,29 +49,42 @@ class _Item(NamedTuple):
 class IndexJob(CachedJob[Index]):
     name, folder, result_type = "index evaluation files", "clean", Index
 
-    inputs: Sequence[InputFile]
-    checksums: Sequence[str]
-    settings: DecontaminateSettings
+    sets: Sequence[StoredFile]  # the recipe's `evaluate`, loaded
+    inputs: Sequence[InputFile] = ()  # the files of clean.decontaminate
+    checksums: Sequence[str] = ()
+    settings: DecontaminateSettings | None = None
 
     @property
     def key(self) -> str:
-        return digest(
-            "leaks", FILTER_VERSION, sorted(self.checksums), self.settings.model_dump(exclude={"path"})
-        )
+        settings = self.settings.model_dump(exclude={"path"}) if self.settings else None
+        sets = [file.checksum for file in self.sets]
+        return digest("leaks", FILTER_VERSION, sorted(self.checksums), settings, sorted(sets))
 
     @property
     def size(self) -> int:
         return sum(file.size for file in self.inputs)
 
     def run(self, store: Store) -> Index:
-        return _write_index(store, self.file(".npy"), _items(self.inputs, self.settings), self.settings.ngram)
+        items = _items_of_sets(store, self.sets)
+        if self.settings:
+            items = chain(items, _items(self.inputs, self.settings))
+        ngram = self.settings.ngram if self.settings else DEFAULT_NGRAM
+        hashes, sizes, too_short = _hash_runs(items, ngram)
+        if self.settings and not len(hashes):
+            raise InputError(
+                f"clean.decontaminate: no text in its files has {min(MIN_WORDS, ngram)} words, so nothing could match."
+            )
+        with store.create(self.file(".npy")) as file:
+            np.save(file, hashes)
+        return Index(file=store.describe(self.file(".npy")), sizes=tuple(sorted(sizes)), too_short=too_short)
 
     def preview(self, store: Store) -> Index:
         # No cached verdict was made with this checksum, so every part counts as still to be filtered.
         return Index(file=StoredFile(path="", bytes=0, checksum=self.key))
 
 
-def _write_index(store: Store, name: str, items: Iterator[_Item], ngram: int) -> Index:
+def _hash_runs(items: Iterator[_Item], ngram: int) -> tuple[np.ndarray, set[int], int]:
+    """Return the sorted hashes of the items' runs of words, the runs' sizes, and how many items are too short."""
     found = [np.zeros(0, np.uint64)]
     sizes, too_short = {ngram}, 0
     while batch := list(islice(items, RECORDS_AT_ONCE)):
@@ -83,13 +97,16 @@ def _write_index(store: Store, name: str, items: Iterator[_Item], ngram: int) ->
             found.append(runs.values[runs.offsets[:-1][counts == size]])
         sizes.update(short_sizes)
         too_short += int((counts[: len(batch)] < min(MIN_WORDS, ngram)).sum())
-    if not len(index := np.unique(np.concatenate(found))):
-        raise InputError(
-            f"clean.decontaminate: no text in its files has {min(MIN_WORDS, ngram)} words, so nothing could match."
-        )
-    with store.create(name) as file:
-        np.save(file, index)
-    return Index(file=store.describe(name), sizes=tuple(sorted(sizes)), too_short=too_short)
+    return np.unique(np.concatenate(found)), sizes, too_short
+
+
+def _items_of_sets(store: Store, sets: Sequence[StoredFile]) -> Iterator[_Item]:
+    for file in sets:
+        for item in from_json_lines(store.read(file.path)):
+            if isinstance(item, str):
+                yield _Item(item, [])
+            else:
+                yield _Item(whole_text(item), [item.context, item.context + item.answers[item.gold]])
 
 
 def _items(files: Sequence[InputFile], settings: DecontaminateSettings) -> Iterator[_Item]:

@@ -11,6 +11,7 @@ from lmcore.base.settings import OneOrMany, Settings
 from lmcore.cleaning.rules import RULES
 from lmcore.sources.settings import FileSettings
 
+DEFAULT_NGRAM = 13
 CONDITION = re.compile(r"\s*(?P<field>[^<>=!]+?)\s*(?P<operator><=|>=|==|!=|<|>)\s*(?P<value>[^<>=\s].*?)\s*")
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")
@@ -80,7 +81,7 @@ class Filter(Settings):
 
 class DecontaminateSettings(FileSettings):
     text: Annotated[tuple[str, ...], OneOrMany] = ()  # by default, every field that holds text
-    ngram: int = Field(13, ge=4, le=200)
+    ngram: int = Field(DEFAULT_NGRAM, ge=4, le=200)
 
 
 class CleanSettings(Settings):

@@ -24,7 +24,7 @@ from lmcore.preparation.changes import (
 )
 from lmcore.preparation.tables import TableJob
 from lmcore.recipe import Recipe
-from lmcore.runs.run import Run
+from lmcore.runs.choosing import next_run
 from lmcore.sources.readers.archives import COMPRESSED_NAME
 from lmcore.sources.units import Unit
 from lmcore.storage import layout
@@ -181,8 +181,8 @@ def _first_damaged_file(store: Store, manifest: Manifest) -> str | None:
 
 def _training(build: Build) -> str:
     assert build.previous
-    run = Run.next_for(build.store, build.previous.id, shaping_settings(build.recipe))
-    if run.finished:
+    run = next_run(build.store, build.previous.id, shaping_settings(build.recipe))
+    if run.record.outcome and (run.finished or run.record.freed):
         return f"none; run {run.record.id} is finished"
     if steps := run.checkpoints():
         return f"run {run.record.id} resumes from step {steps[-1]:,}"

@@ -10,6 +10,7 @@ from lmcore.commands.results import Result
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.preparation.build import Build, retrying_build, start_build
 from lmcore.preparation.documents import load_documents
+from lmcore.preparation.evaluation_sets import load_evaluation_sets
 from lmcore.preparation.files import find_files
 from lmcore.preparation.filters import filter_documents
 from lmcore.preparation.media import decode_media
@@ -37,7 +38,8 @@ def make_shards(build: Build) -> Unpublished:
     """Run the stages that come before publishing. `lmcore plan` runs them too, as a dry run."""
     files = find_files(build)
     documents = load_documents(build, files)
-    filtered = filter_documents(build, documents)
+    sets = load_evaluation_sets(build, files)
+    filtered = filter_documents(build, documents, sets)
     media = decode_media(build, filtered)
     kept = select_documents(build, filtered, media)
     vocabulary = build_vocabulary(build, kept)
@@ -76,13 +78,15 @@ def run(
     profile: str | None = None,
     overrides: Sequence[str] = (),
     rebuild_vocab: bool = False,
+    name: str | None = None,
 ) -> dict[str, Any]:
     """Prepare the dataset as `prepare` does, train on it, and return what `lmcore run --json` prints."""
-    from lmcore.commands.train import train_and_report
+    from lmcore.commands.train import report_training, train_and_decide
     from lmcore.training.launch import check_settings
 
     settings = load_recipe(recipe, profile, overrides)
     check_settings(settings)
     prepared = _prepare(settings, rebuild_vocab)
-    training, _ = train_and_report(settings)
+    training = train_and_decide(settings, name=name)
+    report_training(settings, training)
     return prepared.with_training(training).model_dump(mode="json")

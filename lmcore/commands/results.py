@@ -8,7 +8,7 @@ from lmcore.dataset.summary import summarize
 from lmcore.export.writing import ExportResult
 from lmcore.preparation.changes import FileCounts
 from lmcore.preparation.publishing import UsedDataset
-from lmcore.runs.run import TrainingResult
+from lmcore.runs.results import TrainingResult
 from lmcore.storage.opening import open_store
 from lmcore.storage.store import Stored
 

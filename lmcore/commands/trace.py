@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from lmcore.base.arrays import list_values
-from lmcore.base.errors import InputError, unknown_name
+from lmcore.base.errors import InputError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.windows import read_group
-from lmcore.runs.run import Run, all_runs
+from lmcore.runs.run import Run, all_runs, find_run
 from lmcore.runs.settings import TrainSettings
 from lmcore.storage.opening import open_store
 from lmcore.training.metrics import read_metrics
@@ -66,12 +66,10 @@ def trace(output: str, step: int, run_id: str | None = None) -> Trace:
 
 
 def _find_run(output: str, run_id: str | None) -> Run:
-    runs = {run.record.id: run for run in all_runs(open_store(output)) if run.store.exists(run.metrics_file)}
+    runs = [run for run in all_runs(open_store(output)) if run.store.exists(run.metrics_file)]
     if not runs:
         raise InputError(f"There is no run in {output}. Train with `lmcore run RECIPE`.")
-    if run_id and run_id not in runs:
-        raise InputError(unknown_name("run", run_id, runs))
-    return runs[run_id] if run_id else max(runs.values(), key=lambda run: run.record.started)
+    return find_run(runs, run_id) if run_id else max(runs, key=lambda run: run.record.started)
 
 
 def _documents_in(dataset: Dataset, order: Order, window: int, sequence: int) -> Iterator[TracedDocument]:

@@ -1,18 +1,32 @@
-"""What `lmcore train` does: train a model, and add the run to report.html."""
+"""What `lmcore train` does: train a model, score it, decide on it, and add the run to report.html."""
 
+from lmcore.evaluation.promoting import free_old_runs, promote_run
+from lmcore.evaluation.scoring import evaluate_run
 from lmcore.recipe import Recipe
 from lmcore.report.page import update_page
 from lmcore.report.sections import Section
 from lmcore.report.training import training_sections
-from lmcore.runs.run import TrainingResult
+from lmcore.runs.events import Listener, ignore
+from lmcore.runs.results import TrainingResult, result_of
 from lmcore.storage.opening import open_store
-from lmcore.training.events import Listener, ignore
-from lmcore.training.launch import train_recipe
+from lmcore.training.launch import Trained, train_recipe
 
 
-def train_and_report(recipe: Recipe, on_event: Listener = ignore) -> tuple[TrainingResult, list[Section]]:
-    """Train or resume the recipe's run, and return its result with the sections written to report.html."""
-    training = train_recipe(recipe, on_event)
+def train_and_decide(recipe: Recipe, on_event: Listener = ignore, name: str | None = None) -> TrainingResult:
+    """The stages of the flow `train`, as plain calls."""
+    trained = train_recipe(recipe, on_event, name)
+    evaluate_run(recipe, trained.run, on_event)
+    return decide(recipe, trained, on_event)
+
+
+def decide(recipe: Recipe, trained: Trained, on_event: Listener) -> TrainingResult:
+    decided = promote_run(recipe, trained.run, on_event)
+    free_old_runs(recipe, trained.run)
+    return result_of(trained.run, trained.start, decided)
+
+
+def report_training(recipe: Recipe, training: TrainingResult) -> list[Section]:
+    """Write the run's part of report.html, and return its sections."""
     sections = training_sections(recipe, training)
     update_page(open_store(recipe.output), recipe.file.stem, "training", sections)
-    return training, sections
+    return sections

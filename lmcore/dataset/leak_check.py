@@ -8,8 +8,8 @@ import pyarrow.compute as pc
 
 from lmcore.base.arrays import open_parquet
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.hashes import read_columns
 from lmcore.dataset.manifest import Manifest, SampleFile, TokenFile
-from lmcore.dataset.windows import open_shard
 from lmcore.documents.splits import CUT_HASH
 from lmcore.storage.store import Store
 from lmcore.vision.media import pixel_hash, visual_at
@@ -38,7 +38,7 @@ def _held_out_hashes(dataset: Dataset, files: Shards, columns: Sequence[str]) ->
     arrays = [np.zeros(0, np.uint64)]
     for file in files:
         if file.split == "validation":
-            arrays += [hashes for _, hashes in _read_hashes(dataset, file.path, columns)]
+            arrays += [hashes for _, hashes in _read_hashes(dataset, file, columns)]
     return np.concatenate(arrays)
 
 
@@ -49,7 +49,7 @@ def _find_leaks(
     for file in files:
         if file.split == "train" and len(held_out):
             shared = set()
-            for rows, hashes in _read_hashes(dataset, file.path, columns):
+            for rows, hashes in _read_hashes(dataset, file, columns):
                 nearest = held_out[np.searchsorted(held_out, hashes).clip(max=len(held_out) - 1)]
                 shared.update(rows[nearest == hashes].tolist())
             if shared:
@@ -57,12 +57,10 @@ def _find_leaks(
 
 
 def _read_hashes(
-    dataset: Dataset, path: str, columns: Sequence[str]
+    dataset: Dataset, file: TokenFile | SampleFile, columns: Sequence[str]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the rows and hashes of each column that the file has. An older release wrote fewer."""
-    with open_shard(dataset.store, path) as parquet:
-        present = [name for name in columns if name in parquet.schema_arrow.names]
-        table = parquet.read(present, use_threads=False)
+    table = read_columns(dataset.store, file, columns)
     if "split_hash" in table.column_names:  # the pieces of a document that a tail split cut are not compared
         table = table.filter(table["split_hash"].to_numpy() != CUT_HASH)
     for name, column in zip(table.column_names, table.columns, strict=True):

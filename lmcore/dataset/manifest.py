@@ -96,6 +96,7 @@ class Manifest(Stored):
     samples: list[SampleFile]
     media: list[StoredFile]
     other_files: list[StoredFile]
+    evaluate: dict[str, str] = Field(default_factory=dict)  # each fixed set's path among other_files
     locations: dict[str, str] = Field(default_factory=dict)  # on object storage: where each path really is
 
     @property
@@ -116,6 +117,9 @@ class Manifest(Stored):
 
     def sample_files(self, split: Split | None = None) -> list[SampleFile]:
         return [file for file in self.samples if split in (None, file.split)]
+
+    def shards(self, split: Split) -> list[ShardFile]:
+        return [*self.token_files(split), *self.sample_files(split)]
 
     def by_source(self) -> list[tuple[str, SourceEntry, Sequence[ShardFile]]]:
         """Return the name, counts and shards of each source. The vision samples are the last source."""

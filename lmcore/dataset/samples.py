@@ -51,6 +51,10 @@ class SampleReader:
     def __len__(self) -> int:
         return len(self._rows)
 
+    def leave_out(self, unwanted: np.ndarray) -> None:
+        """Pass over some samples. `unwanted` has a flag for each row of the files, in order."""
+        self._rows, self._order = self._rows[~unwanted[self._rows]], None
+
     def sample(self, number: int, with_pixels: bool = True) -> StoredSample:
         """Return the sample with this number. Without pixels, no media shard is read."""
         epoch, index = divmod(number, len(self))

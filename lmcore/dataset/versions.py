@@ -1,11 +1,11 @@
-"""An output's versions: which is current, their history and pins, and publishing a new one."""
+"""An output's versions: which is current, their history and marks, and publishing a new one."""
 
 from collections.abc import Iterator, Mapping
 
 from lmcore.base.errors import DamagedError, InputError, unknown_name
 from lmcore.dataset.manifest import Manifest, read_manifest
 from lmcore.storage import layout
-from lmcore.storage.layout import CURRENT, HISTORY, PINS, VERSIONS
+from lmcore.storage.layout import CURRENT, HISTORY, PINS, REJECTED, TRIALS, VERSIONS
 from lmcore.storage.store import Store
 
 
@@ -35,10 +35,13 @@ def current_id(store: Store) -> str | None:
 
 
 def history(store: Store) -> list[str]:
-    """Return the versions' ids, newest first. Those that history.txt has lost go by their files' times."""
+    """Return the versions' ids, newest first. Those that history.txt has lost go by their files' times.
+
+    A sweep's versions are left out.
+    """
     listed = next(store.read_each([HISTORY])).decode(errors="replace").split()
     stored = set(filter(layout.VERSION_ID.fullmatch, store.names(VERSIONS)))
-    unlisted = [id for id in stored.difference(listed) if has_version(store, id)]
+    unlisted = [id for id in stored.difference(listed, store.names(TRIALS)) if has_version(store, id)]
     unlisted.sort(key=lambda id: store.modified(layout.manifest(layout.version(id))), reverse=True)
     return [id for id in listed if id in stored] + unlisted
 
@@ -61,17 +64,57 @@ def set_pin(store: Store, id: str | None, pinned: bool) -> str:
     if id not in choices:
         raise InputError(unknown_name(kind, id, choices))
     if pinned:
-        store.write(f"{PINS}/{id}", b"", durable=True, scratch=layout.LOCKS)
+        _mark(store, PINS, id)
     else:
         store.remove(f"{PINS}/{id}")
     return id
 
 
-def publish(store: Store, manifest: Manifest, cached: Mapping[str, str], revision: str | None) -> None:
-    """Put a version's files in place, write its manifest, and make it current.
+def _mark(store: Store, folder: str, id: str) -> None:
+    store.write(f"{folder}/{id}", b"", durable=True, scratch=layout.LOCKS)
 
-    `cached` maps each path in the manifest to the cached file that it should be. `revision` is the store's
-    current revision when the build began. Publishing a version again repairs it, and touches only what is wrong.
+
+def is_rejected(store: Store, id: str) -> bool:
+    """Return whether a version was rolled back. One that is still current was not: that rollback was killed."""
+    return store.exists(f"{REJECTED}/{id}") and current_id(store) != id
+
+
+def roll_back(store: Store) -> tuple[str, str]:
+    """Reject the current version, switch to the one before, and return both ids. Hold the dataset's lock."""
+    if not (current := current_id(store)):
+        raise InputError(f"There is no dataset in {store.root}.")
+    earlier = [id for id in history(store) if id != current and not is_rejected(store, id)]
+    if not earlier:
+        raise InputError(
+            f"No version before {current} is kept, so there is none to return to. Raise keep_versions to keep more."
+        )
+    read_manifest(store, layout.version(earlier[0]))  # which raises if it is damaged
+    _mark(store, REJECTED, current)
+    switch_to(store, earlier[0], store.current_revision())
+    return current, earlier[0]
+
+
+def switch_to(store: Store, id: str, revision: str | None) -> None:
+    """Make a stored version current. `revision` is what the store's was when the caller last looked."""
+    folder = layout.version(id)
+    write_history(store, [id, *history(store)])
+    store.make_current(folder, store.read(layout.manifest(folder)), revision)
+    for marks in (REJECTED, TRIALS):
+        store.remove(f"{marks}/{id}")
+
+
+def add_trial(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None:
+    """Store a version as `add` does, but outside the history, so that no rollback can land on it."""
+    if manifest.id not in history(store):
+        _mark(store, TRIALS, manifest.id)
+    add(store, manifest, cached)
+
+
+def add(store: Store, manifest: Manifest, cached: Mapping[str, str]) -> None:
+    """Put a version's files in place and write its manifest.
+
+    `cached` maps each path in the manifest to the cached file that it should be. Adding a version again repairs it,
+    and touches only what is wrong.
     """
     folder = layout.version(manifest.id)
     locations = {}
@@ -84,7 +127,4 @@ def publish(store: Store, manifest: Manifest, cached: Mapping[str, str], revisio
         locations[file.path] = name
     if any(name != f"{folder}/{path}" for path, name in locations.items()):
         manifest = manifest.model_copy(update={"locations": locations})
-    content = manifest.model_dump_json().encode()
-    store.write_if_changed(layout.manifest(folder), content)
-    write_history(store, [manifest.id, *history(store)])
-    store.make_current(folder, content, revision)
+    store.write_if_changed(layout.manifest(folder), manifest.model_dump_json().encode())

@@ -20,6 +20,8 @@ from lmcore.vision.layout import PADS, TURN_END, VISION_END, VISION_START
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+# A key of config.json: the longest window that a model from random weights has trained on. It is poor beyond that.
+TRAINED_LENGTH = "lmcore_trained_length"
 DEFAULT_WIDTH = 128
 DEFAULT_LAYERS = 4
 DEFAULT_CONTEXT = 1024

@@ -1,5 +1,7 @@
 """The device that a model runs on."""
 
+import gc
+
 import torch
 
 from lmcore.base.errors import InputError
@@ -26,3 +28,10 @@ def choose_device(name: str) -> torch.device:
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an allocation failed. On a CPU, torch reports that as a plain RuntimeError."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+def release_memory(device: torch.device) -> None:
+    """Free the models that are no longer used. A trainer's parts refer to one another, so they linger."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

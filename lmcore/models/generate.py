@@ -2,32 +2,21 @@
 
 import json
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import transformers
 
 from lmcore.base.errors import InputError
-from lmcore.models.building import auto_class, eos_token_ids
+from lmcore.models.building import eos_token_ids
 from lmcore.models.configs import has_vision
 from lmcore.models.devices import choose_device
-from lmcore.storage.layout import LATEST_MODEL
-from lmcore.storage.opening import open_store
+from lmcore.models.loading import load_model
+from lmcore.runs.finding import find_model
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.vision.layout import TURN_END
 from lmcore.vision.tensors import Sample
-
-
-def find_model(output: str | Path) -> Path:
-    """Return the local folder of the model in an output, a run or a model's own folder."""
-    store = open_store(output)
-    for name in (store.target(LATEST_MODEL), "."):
-        if store.exists(os.path.normpath(f"{name}/config.json")):
-            return Path(store.fetch(name)).resolve()
-    raise InputError(f"There is no finished model in {output}. Train one with `lmcore run RECIPE`.")
 
 
 @dataclass
@@ -44,10 +33,10 @@ class Sampler:
     def __post_init__(self) -> None:
         self.folder = find_model(self.output)
         self.tokenizer = load_tokenizer(self.folder)
-        config = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
-        self.has_vision = has_vision(config)
-        self.model = auto_class(config).from_pretrained(self.folder, trust_remote_code=False)
-        self.model.to(choose_device(self.device))
+        device = choose_device(self.device)
+        # Most CPUs only emulate half precision.
+        self.model = load_model(self.folder, torch.float32 if device.type == "cpu" else "auto").to(device)
+        self.has_vision = has_vision(self.model.config)
 
     def complete(self, prompt: str = "") -> str:
         """Return what the model writes after `prompt`, up to the end of a document."""

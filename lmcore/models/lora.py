@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from lmcore.runs.run import ADAPTER_WEIGHTS, Run, model_folder
+from lmcore.runs.run import ADAPTER_WEIGHTS, Run
+from lmcore.storage.store import Store
 
 # In the metadata of an adapter that includes its ancestors'. One without it fits its parent's merged model.
 INCLUDES_PARENTS = "lmcore_includes_parents"
@@ -46,9 +47,8 @@ class Inherited:
 def inherited_by(run: Run) -> Inherited:
     """Return the sum of the adapters of a run's ancestors, back to one that has none or includes the rest."""
     inherited = Inherited(revision=run.revision)
-    parent = run.record.started_from
+    parent, name = run.record.started_from, f"{run.start_folder}/adapter"
     while parent:
-        name = f"{model_folder(parent)}/adapter"
         if ADAPTER_WEIGHTS not in run.store.names(name):
             inherited.on_run = parent
             break
@@ -58,17 +58,25 @@ def inherited_by(run: Run) -> Inherited:
         inherited.factors = _stack(earlier, inherited.factors)
         if match := CACHED_REVISION.search(config["base_model_name_or_path"] or ""):
             inherited.revision = match[1]
-        with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
-            metadata = file.metadata() or {}
-        if INCLUDES_PARENTS in metadata:
-            inherited.on_run = metadata.get("on_run")
+        if includes_parents(folder):
+            inherited.on_run = _metadata(folder).get("on_run")
             inherited.revision = config["revision"]
             break
         if not (parent_run := Run.load(run.store, parent)):
             inherited.on_run = parent
             break
-        parent = parent_run.record.started_from
+        parent, name = parent_run.record.started_from, f"{parent_run.start_folder}/adapter"
     return inherited
+
+
+def includes_parents(adapter: Path) -> bool:
+    """Return whether there is an adapter in this folder, and it holds all that its ancestors learned too."""
+    return ADAPTER_WEIGHTS in Store(adapter).names("") and INCLUDES_PARENTS in _metadata(adapter)
+
+
+def _metadata(adapter: Path) -> dict[str, str]:
+    with safe_open(adapter / ADAPTER_WEIGHTS, "pt") as file:
+        return file.metadata() or {}
 
 
 def _factors(state: dict[str, torch.Tensor], scale: float) -> dict[str, Factors]:

@@ -37,6 +37,8 @@ class ModelBundle:
     lora: Lora | None
     vision: EncoderSettings  # how its pictures and clips are encoded, if it takes any
     attention: str  # the implementation that it was built with, which training may replace
+    dtype: torch.dtype  # to save its weights in: its base's
+    adapter_only: bool
 
 
 def save_model(bundle: ModelBundle, folder: Path) -> None:
@@ -44,12 +46,19 @@ def save_model(bundle: ModelBundle, folder: Path) -> None:
     model, tokenizer = bundle.model, bundle.tokenizer
     if model.config._attn_implementation != bundle.attention:
         model.set_attn_implementation(bundle.attention)  # as whoever loads it will run it
+    generation = _generation_config(model, tokenizer)
     with _raising_os_errors():
-        if bundle.lora:
-            if bundle.lora.fits_base:
-                bundle.lora.save(folder / "adapter")
-            model = copy.deepcopy(bundle.lora.wrapper.cpu()).merge_and_unload()
-        _save_with_generation_config(model, tokenizer, folder)
+        if bundle.lora and bundle.lora.fits_base:
+            bundle.lora.save(folder / "adapter")
+        if bundle.lora and bundle.lora.fits_base and bundle.adapter_only:
+            config = copy.deepcopy(model.config)
+            config.dtype = bundle.dtype
+            config.save_pretrained(folder)
+        elif bundle.lora:
+            _save_weights(copy.deepcopy(bundle.lora.wrapper.cpu()).merge_and_unload(), bundle.dtype, folder)
+        else:
+            _save_weights(model, bundle.dtype, folder)
+    generation.to_json_file(folder / "generation_config.json")
     _save_tokenizer(tokenizer, model.config, folder)
     if has_vision(model.config):
         for name, text in processor_files(bundle.vision, tokenizer.config.get("chat_template")).items():
@@ -93,22 +102,33 @@ def _generates_with_cache(model: Any) -> bool:
     return True
 
 
-def _save_with_generation_config(model: Any, tokenizer: Tokenizer, folder: Path) -> None:
-    original = model.generation_config
-    generation = copy.deepcopy(original)
+def _generation_config(model: Any, tokenizer: Tokenizer) -> Any:
+    generation = copy.deepcopy(model.generation_config)
     ids = _end_ids(model, tokenizer)
     generation.eos_token_id = ids if len(ids) > 1 else ids[0]
     generation._from_model_config = False
     if not _generates_with_cache(model):
         generation.use_cache = False
+    return generation
+
+
+def _save_weights(model: Any, dtype: torch.dtype, folder: Path) -> None:
+    """Write the weights as `dtype`, and leave the model as it was."""
+    generation = model.generation_config
+    weights = [
+        (parameter, parameter.data) for parameter in model.parameters() if parameter.is_floating_point()
+    ]
     # Once they are changed, save_pretrained refuses settings that many published models have, such as a
     # temperature with no sampling.
     model.generation_config = transformers.GenerationConfig()
     try:
+        for parameter, data in weights:
+            parameter.data = data.to("cpu", dtype)
         model.save_pretrained(folder)
     finally:
-        model.generation_config = original
-    generation.to_json_file(folder / "generation_config.json")
+        model.generation_config = generation
+        for parameter, data in weights:
+            parameter.data = data
 
 
 def _save_tokenizer(tokenizer: Tokenizer, config: Any, folder: Path) -> None:

@@ -45,6 +45,10 @@ def assemble(
         other_files.append(place(_join(store, bad_records, layout.JOINED_BAD_RECORDS), layout.BAD_RECORDS))
     if kept.examples.bytes:
         other_files.append(place(kept.examples, layout.DROPPED))
+    evaluation_sets = {}
+    for name, file in kept.filtered.evaluation_sets.items():
+        other_files.append(place(file, layout.evaluation_set(digest(name))))
+        evaluation_sets[name] = other_files[-1].path
     token_files = [
         place(file, layout.shard("tokens", file.split, number, key))
         for number, (key, _, shard) in enumerate(shards)
@@ -76,6 +80,7 @@ def assemble(
         samples=sample_files,
         media=[place(file, path) for path, file in kept.media.shards.items()],
         other_files=other_files,
+        evaluate=evaluation_sets,
     )
     id = _version_id(recipe, manifest, [encoded.key for encoded in (*shards, *samples)])
     update: dict[str, object] = {"id": id}

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from lmcore.base.redaction import public_url
+from lmcore.base.settings import flatten
 from lmcore.documents.loading import LoadJob
+from lmcore.preparation.files import evaluation_input
 from lmcore.preparation.selecting import Kept
 from lmcore.preparation.tables import reads_captions
 from lmcore.recipe import Recipe
@@ -52,6 +54,7 @@ def inputs_of(recipe: Recipe, kept: Kept) -> Inputs:
         return {name: fingerprint.checksum for name, fingerprint in found.fingerprints[source].items()}
 
     files = {name: checksums(name) for name in sorted(recipe.sources)}
+    files |= {f"evaluate.{name}": checksums(evaluation_input(name)) for name in sorted(recipe.evaluate)}
     if recipe.vision:
         # A file that a table names goes by its whole path, which would change if the folder moved.
         first = found.listings[VISION].files[0]
@@ -60,15 +63,7 @@ def inputs_of(recipe: Recipe, kept: Kept) -> Inputs:
         for label, of_vision in (("tables", checksums(VISION)), ("media", media)):
             files[f"{label} (vision)" if label in files else label] = of_vision
     export = {"export": {"format": recipe.export.format if recipe.export else None}}
-    return Inputs(settings=dict(_flatten(dataset_settings(recipe) | export)), files=files)
-
-
-def _flatten(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return Inputs(settings=dict(flatten(dataset_settings(recipe) | export)), files=files)
 
 
 def differences(before: Inputs | None, now: Inputs) -> list[Change]:

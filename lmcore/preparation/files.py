@@ -11,12 +11,16 @@ from lmcore.storage import layout
 from lmcore.vision.locating import FilesByRole, sort_files
 from lmcore.vision.settings import VISION
 
-EVALUATION = "\0evaluation"  # a name that no source can have by accident
+DECONTAMINATE = "\0decontaminate"  # a name that no source can have by accident
+
+
+def evaluation_input(name: str) -> str:
+    return f"\0evaluate.{name}"
 
 
 @dataclass(frozen=True)
 class Files:
-    listings: Mapping[str, Listing]  # by source, and under EVALUATION those of clean.decontaminate
+    listings: Mapping[str, Listing]  # by source, DECONTAMINATE and `evaluation_input`
     # By the same names, and then by file. Of vision's files, only tables and captions are here.
     fingerprints: Mapping[str, Mapping[str, Fingerprint]]
     vision: FilesByRole
@@ -26,9 +30,12 @@ def find_files(build: Build) -> Files:
     recipe = build.recipe
     listings = list_sources(recipe)
     groups = {name: FileGroup(listing.files, recipe.request_for(name)) for name, listing in listings.items()}
+    for name in recipe.evaluate:
+        listings[evaluation_input(name)] = listing = list_input(recipe, f"evaluate.{name}")
+        groups[evaluation_input(name)] = FileGroup(listing.files)
     if recipe.clean.decontaminate:
-        listings[EVALUATION] = list_input(recipe, "clean.decontaminate")
-        groups[EVALUATION] = FileGroup(listings[EVALUATION].files)
+        listings[DECONTAMINATE] = list_input(recipe, "clean.decontaminate")
+        groups[DECONTAMINATE] = FileGroup(listings[DECONTAMINATE].files)
     vision = FilesByRole([], [], [])
     if recipe.vision:
         listings[VISION] = list_input(recipe, "vision")

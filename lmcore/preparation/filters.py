@@ -1,6 +1,6 @@
 """The stage that filters each part by itself. It comes before decoding, so a dropped sample's media are never read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lmcore.cleaning import user_code
@@ -11,8 +11,9 @@ from lmcore.documents.parts import Part
 from lmcore.preparation.build import Build
 from lmcore.preparation.cleaning_checks import check_conditions_tested
 from lmcore.preparation.documents import Documents
-from lmcore.preparation.files import EVALUATION, Files
+from lmcore.preparation.files import DECONTAMINATE, Files
 from lmcore.sources.units import Unit
+from lmcore.storage.store import StoredFile
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,13 @@ class FilteredPart:
 class FilteredDocuments:
     documents: Documents
     parts: Sequence[FilteredPart]  # a dry run leaves out those that have yet to be filtered
+    evaluation_sets: Mapping[str, StoredFile]
     short_evaluation_items: int
 
 
-def filter_documents(build: Build, documents: Documents) -> FilteredDocuments:
+def filter_documents(build: Build, documents: Documents, sets: Mapping[str, StoredFile]) -> FilteredDocuments:
     clean, sources = build.recipe.clean, build.recipe.all_sources
-    index = _index_evaluation(build, documents.files)
+    index = _index_evaluation(build, documents.files, list(sets.values()))
     code = {filter.function: user_code.find_code(filter) for filter in clean.filters if filter.function}
     no_filters = CleanSettings()
 
@@ -59,12 +61,15 @@ def filter_documents(build: Build, documents: Documents) -> FilteredDocuments:
     ]
     if not build.dry_run:
         check_conditions_tested(clean, results.values())
-    return FilteredDocuments(documents, parts, index.too_short if index else 0)
+    return FilteredDocuments(documents, parts, sets, index.too_short if index else 0)
 
 
-def _index_evaluation(build: Build, files: Files) -> Index | None:
-    if not (settings := build.recipe.clean.decontaminate):
+def _index_evaluation(build: Build, files: Files, sets: Sequence[StoredFile]) -> Index | None:
+    if settings := build.recipe.clean.decontaminate:
+        checksums = [fingerprint.checksum for fingerprint in files.fingerprints[DECONTAMINATE].values()]
+        job = IndexJob(sets, files.listings[DECONTAMINATE].files, checksums, settings)
+    elif sets:
+        job = IndexJob(sets)
+    else:
         return None
-    checksums = [fingerprint.checksum for fingerprint in files.fingerprints[EVALUATION].values()]
-    job = IndexJob(files.listings[EVALUATION].files, checksums, settings)
     return build.cache.results([job])[job.key]

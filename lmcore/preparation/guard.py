@@ -1,8 +1,9 @@
-"""Holding back a version that has lost many documents, as when a disk was not mounted."""
+"""Holding back a version in which a source has lost much of its text, as when a disk was not mounted."""
 
 from lmcore.base.errors import LmcoreError
-from lmcore.dataset.manifest import Manifest, SourceEntry
+from lmcore.dataset.manifest import Manifest
 
+MAX_LISTED = 6
 WAY_OUT = (
     "It was not published or trained on. If it is right, run `lmcore prepare` on the recipe by hand, "
     "or start a run in the dashboard with accept_loss on."
@@ -19,20 +20,25 @@ def check_loss(before: Manifest | None, now: Manifest, max_loss: float) -> None:
             f"The last version's manifest is damaged, so a loss of documents would not show. {WAY_OUT}"
         )
 
-    def entries(manifest: Manifest) -> dict[str, SourceEntry]:
-        return manifest.sources | ({"vision samples": manifest.vision} if manifest.vision else {})
+    old, new = _amounts(before), _amounts(now)
+    losses = [
+        f"{source} has lost {1 - left / amount:.0%} of its {unit} ({amount:,} to {left:,})"
+        for (source, unit), amount in old.items()
+        if (left := new.get((source, unit), 0)) < amount and (amount - left) / amount > max_loss
+    ]
+    if losses:
+        raise HeldBackError(
+            f"In the new version, {'; '.join(losses[:MAX_LISTED])}, which is more than schedule.max_loss. {WAY_OUT}"
+        )
 
-    # By source, so that growth in one cannot hide that another is gone.
-    old, new = ({name: entry.kept for name, entry in entries(manifest).items()} for manifest in (before, now))
-    lost = {name: count - new.get(name, 0) for name, count in old.items() if count > new.get(name, 0)}
-    shares = {"the last one's documents": sum(lost.values()) / sum(old.values())}
-    # A weight keeps a source's share of training, however little is left of it.
-    for name, entry in entries(now).items():
-        if entry.weight and name in lost:
-            shares[f"the weighted source {name}"] = lost[name] / old[name]
-    for what, share in shares.items():
-        if share > max_loss:
-            where = "; ".join(f"{name}: {old[name]:,} to {new.get(name, 0):,}" for name in lost)
-            raise HeldBackError(
-                f"The new version has lost {share:.0%} of {what} ({where}), more than schedule.max_loss. {WAY_OUT}"
-            )
+
+def _amounts(manifest: Manifest) -> dict[tuple[str, str], int]:
+    """Return each source's size by unit. A file that an error page replaced is still a document, so bytes count too."""
+    amounts = {}
+    for name, entry, _ in manifest.by_source():
+        if name in manifest.sources:
+            amounts[name, "documents"] = entry.kept
+            amounts[name, "bytes"] = sum(file.text_bytes for file in manifest.token_files(source=name))
+        else:
+            amounts[name, "samples"] = entry.kept
+    return amounts

@@ -28,8 +28,17 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
     """List each source. A file that several match goes to one that validates, else to the narrowest.
 
     Sources that take different fields from a file all read it, unless one of them holds those records out.
+    No source reads a file of an evaluation set.
     """
     listings = {name: list_input(recipe, f"sources.{name}") for name in sorted(recipe.sources)}
+    for listing in (list_input(recipe, f"evaluate.{name}") for name in recipe.evaluate):
+        fixed = dict(zip(listing.identities, (file.location for file in listing.files), strict=True))
+        listings = {name: without(listing, fixed) for name, listing in listings.items()}
+    for name, listing in listings.items():
+        if not listing.files:
+            raise InputError(
+                f"sources.{name} has no file of its own: all are in `evaluate`. Narrow the paths."
+            )
     if len(listings) < 2:
         return listings
 

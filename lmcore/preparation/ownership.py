@@ -78,8 +78,9 @@ def _as_owner(store: Store, recipe: Recipe) -> Owner:
                 public_url(path) if is_url(path) else os.path.relpath(path, start) for path in settings.path
             ]
             described[key] = [paths, settings.model_dump(include={"exclude", "records", "text"})]
-        described.pop("clean.decontaminate", None)
-        return digest(described)
+        return digest(
+            {key: value for key, value in described.items() if key.startswith(("sources", "vision"))}
+        )
 
     file = as_utf8_name(os.path.realpath(recipe.file.with_name(A_DICT) if recipe.is_dict else recipe.file))
     return Owner(

@@ -8,7 +8,7 @@ from lmcore.chat.rows import names_for
 from lmcore.chat.turns import COLUMNS
 from lmcore.dataset import versions
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.manifest import Vocabulary
+from lmcore.dataset.manifest import Manifest, Vocabulary
 from lmcore.dataset.summary import DatasetSummary, summarize
 from lmcore.export.writing import ExportResult, keep_current
 from lmcore.preparation import retention
@@ -37,6 +37,7 @@ class UsedDataset(DatasetSummary):
 class Published(UsedDataset):
     path: str
     changed: bool
+    rejected: str | None  # the version that the sources give, if it was rolled back and so is not published
     changes: list[Change]
     short_evaluation_items: int
     nothing_removed_because: str | None
@@ -53,30 +54,34 @@ def publish_dataset(
     samples: Sequence[Encoded],
     max_loss: float | None = None,
 ) -> Published:
-    """Make the new version current, unless it has lost more than `max_loss` of the last one's documents."""
+    """Make the new version current, unless it was rolled back, or a source has lost more than `max_loss`."""
     store, recipe = build.store, build.recipe
     manifest, cached = assemble(build, kept, vocabulary, shards, samples)
-    if max_loss is not None and versions.current_id(store) not in (None, manifest.id):
+    is_rejected = versions.is_rejected(store, manifest.id)
+    if max_loss is not None and not is_rejected and versions.current_id(store) not in (None, manifest.id):
         check_loss(build.previous, manifest, max_loss)
     inputs = inputs_of(recipe, kept)
     changes = differences(store.load_record(layout.LAST_INPUTS, Inputs), inputs)
-    store.save_record(layout.keys_used_by(manifest.id), retention.UsedKeys(keys=build.cache.used_keys))
+    retention.note_used_keys(build, manifest.id)
     take_ownership(store, recipe)
-    versions.publish(store, manifest, cached, build.revision)
+    versions.add(store, manifest, cached)
+    rejected = nothing_removed_because = None
+    if is_rejected:
+        rejected, manifest = manifest.id, Dataset.open(recipe.output).manifest
+    else:
+        versions.switch_to(store, manifest.id, build.revision)
+        try:
+            retention.remove(store, retention.find_garbage(store, recipe.keep_versions))
+        except DamagedError as error:  # the new version is good all the same
+            nothing_removed_because = str(error)
     store.save_record(layout.LAST_INPUTS, inputs)
-    nothing_removed_because = None
-    try:
-        retention.remove(store, retention.find_garbage(store, recipe.keep_versions))
-    except DamagedError as error:  # the new version is good all the same
-        nothing_removed_because = str(error)
     build.cache.integrity.save()
-    encoded = [job.selection.unit for job in build.cache.jobs_run if isinstance(job, ShardJob)]
-    processed = processed_files(build.cache, kept, encoded)
     return Published(
         **dict(summarize(manifest)),
-        files=FileCounts(processed=processed, reused=manifest.input_files - processed),
+        files=_file_counts(build, kept, manifest),
         path=store.path(layout.CURRENT),
         changed=not build.previous or build.previous.id != manifest.id,
+        rejected=rejected,
         changes=changes[:MAX_CHANGES_LISTED],
         short_evaluation_items=kept.filtered.short_evaluation_items,
         nothing_removed_because=nothing_removed_because,
@@ -84,6 +89,17 @@ def publish_dataset(
         unused_columns=_unused_columns(recipe, kept.documents),
         passed_over=_passed_over(recipe, kept),
     )
+
+
+def add_trial_version(
+    build: Build, kept: Kept, vocabulary: Vocabulary, shards: Sequence[Encoded], samples: Sequence[Encoded]
+) -> UsedDataset:
+    """Store the new version for a sweep to train on. The current one stays."""
+    manifest, cached = assemble(build, kept, vocabulary, shards, samples)
+    retention.note_used_keys(build, manifest.id)
+    versions.add_trial(build.store, manifest, cached)
+    build.cache.integrity.save()
+    return UsedDataset(**dict(summarize(manifest)), files=_file_counts(build, kept, manifest))
 
 
 def export_dataset(build: Build, dataset: Published) -> ExportResult | None:
@@ -94,6 +110,12 @@ def export_dataset(build: Build, dataset: Published) -> ExportResult | None:
     return keep_current(
         version, recipe.export, recipe.output, recipe.keep_versions, versions.pins(build.store)
     )
+
+
+def _file_counts(build: Build, kept: Kept, manifest: Manifest) -> FileCounts:
+    encoded = [job.selection.unit for job in build.cache.jobs_run if isinstance(job, ShardJob)]
+    processed = processed_files(build.cache, kept, encoded)
+    return FileCounts(processed=processed, reused=max(0, manifest.input_files - processed))
 
 
 def _missing_fields(documents: Documents) -> dict[str, list[str]]:

@@ -1,13 +1,15 @@
 """Removing old versions and unused cache. Only files with the names that lmcore gives are ever removed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from lmcore.base.errors import DamagedError
 from lmcore.dataset.manifest import read_manifest
 from lmcore.dataset.versions import current_id, history, pins, write_history
+from lmcore.preparation.build import Build
+from lmcore.runs import promotions
 from lmcore.runs.run import all_runs
-from lmcore.storage import layout
+from lmcore.storage import layout, locks
 from lmcore.storage.store import Store, Stored
 
 
@@ -17,6 +19,10 @@ class UsedKeys(Stored):
     keys: list[str]
 
 
+def note_used_keys(build: Build, version: str) -> None:
+    build.store.save_record(layout.keys_used_by(version), UsedKeys(keys=build.cache.used_keys))
+
+
 @dataclass(frozen=True)
 class Garbage:
     versions: list[str]
@@ -24,12 +30,13 @@ class Garbage:
     files: list[str]
 
 
-def find_garbage(store: Store, keep: int) -> Garbage:
+def find_garbage(store: Store, keep: int, given_up: Collection[str] = ()) -> Garbage:
     """List what can be removed if the `keep` newest versions stay. The caller must hold the dataset's lock.
 
-    Raises DamagedError if a record that says what is needed cannot be read.
+    `given_up` has the ids of runs that are about to be freed. Raises DamagedError if a record that says what is
+    needed cannot be read.
     """
-    kept = _versions_to_keep(store, keep)
+    kept = _versions_to_keep(store, keep, given_up)
     old_versions, files = [], []
     for id in filter(layout.VERSION_ID.fullmatch, store.names(layout.VERSIONS)):
         folder = layout.version(id)
@@ -47,20 +54,26 @@ def find_garbage(store: Store, keep: int) -> Garbage:
     for folder in store.cache_folders():
         matches = (layout.CACHE_FILE.fullmatch(f"{folder}/{name}") for name in store.walk(folder))
         files += [match[0] for match in matches if match and match["key"] not in used]
+    files += [f"{layout.TRIALS}/{id}" for id in store.names(layout.TRIALS) if id in old_versions]
     unfinished = filter(layout.SCRATCH_NAME.fullmatch, store.names(layout.SCRATCH))
     return Garbage(old_versions, kept, files + [f"{layout.SCRATCH}/{name}" for name in unfinished])
 
 
-def _versions_to_keep(store: Store, keep: int) -> dict[str, str]:
+def _versions_to_keep(store: Store, keep: int, given_up: Collection[str]) -> dict[str, str]:
     current = current_id(store)
     if current is None and store.exists(layout.manifest()):
         raise DamagedError(f"{store.path(layout.manifest())} is damaged. `lmcore prepare` writes it again.")
     recent = list(dict.fromkeys(filter(None, [current, *history(store)])))
     kept = dict.fromkeys(recent[:keep], "recent")
+    if locks.is_held(store, locks.SWEEP_LOCK):
+        kept |= dict.fromkeys([*store.names(layout.TRIALS), *recent], "a sweep is running")
+    runs = [run for run in all_runs(store) if run.record.id not in given_up]
+    kept |= {run.record.dataset: f"run {run.record.id} needs it" for run in runs if run.needs_its_dataset}
+    models = [promotion.run for promotion in promotions.standing(store)[:2]]
     kept |= {
-        run.record.dataset: f"run {run.record.id} needs it"
-        for run in all_runs(store)
-        if run.needs_its_dataset
+        run.record.dataset: f"the {'previous' if models.index(run.record.id) else 'current'} model trained on it"
+        for run in runs
+        if run.record.id in models
     }
     kept |= dict.fromkeys(pins(store), "pinned")
     if current:

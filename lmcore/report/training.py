@@ -1,12 +1,14 @@
 """The report's sections about a finished run."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from lmcore.dataset.dataset import Dataset
 from lmcore.recipe import Recipe
 from lmcore.report.sections import Section, picture, table
-from lmcore.runs.run import Run, TrainingResult
+from lmcore.runs.results import TrainingResult
+from lmcore.runs.run import Run
 from lmcore.storage import layout
 from lmcore.storage.opening import open_store
 
@@ -23,27 +25,53 @@ def training_sections(recipe: Recipe, training: TrainingResult) -> list[Section]
     assert run
     store = run.store
     samples_file = f"{run.folder}/samples.json"
-    if not store.exists(samples_file):  # kept, so that a night with nothing to do loads no model
-        store.write(samples_file, json.dumps(_generate_samples(recipe, run)).encode(), scratch=layout.LOCKS)
+    if training.model and not store.exists(
+        samples_file
+    ):  # kept, so that a night with nothing to do loads no model
+        samples = _generate_samples(recipe, run, training.model)
+        store.write(samples_file, json.dumps(samples).encode(), scratch=layout.LOCKS)
     facts = {
-        "run": training.id,
+        "run": run.label,
         "steps": training.steps,
         "parameters": training.parameters,
         "peak rate": training.peak_lr,
         "loss": training.loss,
         "validation loss": training.validation_loss,
     }
-    sections = [table("training", "Training", [facts])]
+    decision = {
+        "promoted": "yes" if training.promoted else "no",
+        "why": training.reason,
+        "the model is run": training.current,
+    }
+    sections = [table("training", "Training", [facts]), table("decision", "Decision", [decision])]
+    if scores := list(_scores(training)):
+        sections.append(table("scores", "Bits per byte on held-out text (lower is better)", scores))
     if store.exists(run.plot_file):
         sections.append(curves(store.fetch(run.plot_file)))
-    return [*sections, table("generated", "Generated samples", json.loads(store.read(samples_file)))]
+    if store.exists(samples_file):
+        sections.append(table("generated", "Generated samples", json.loads(store.read(samples_file))))
+    return sections
 
 
-def _generate_samples(recipe: Recipe, run: Run) -> list[dict[str, str]]:
+def _scores(training: TrainingResult) -> Iterator[dict[str, object]]:
+    if not (evaluation := training.evaluation):
+        return
+    for name, after in evaluation.after.sets.items():
+        before = evaluation.before.sets.get(name) if evaluation.before else None
+        yield {
+            "set": name,
+            "items": after.items,
+            "before": before.bits_per_byte if before else None,
+            "after": after.bits_per_byte,
+            "accuracy": after.accuracy,
+        }
+
+
+def _generate_samples(recipe: Recipe, run: Run, model: str) -> list[dict[str, str]]:
     """Return the rows of a table: free text, or a vision model's answers beside the true ones."""
     from lmcore.models.generate import Sampler
 
-    sampler = Sampler(run.path("model"), SAMPLE_TOKENS, device=recipe.train.device)
+    sampler = Sampler(model, SAMPLE_TOKENS, device=recipe.train.device)
     dataset = Dataset.open(recipe.output, run.record.dataset if run.has_dataset else None)
     rows = []
     if not (dataset.manifest.vision and sampler.has_vision):

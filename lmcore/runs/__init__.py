@@ -1,1 +1,1 @@
-"""Training runs: their settings, their records and their schedule."""
+"""Training runs: their settings and records, and which of them is the model."""

@@ -1,75 +1,29 @@
-"""A run's identity and its folder. Importing this does not load torch."""
+"""A run's folder. Importing this does not load torch."""
 
 import re
+from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
-from lmcore.base.errors import DamagedError, InputError
-from lmcore.base.hashing import digest
-from lmcore.base.hub import cached_revision
+from lmcore.base.errors import DamagedError, InputError, quoted_names, unknown_name
+from lmcore.runs.records import BEST, LAST, RunRecord
 from lmcore.storage import layout, locks
-from lmcore.storage.store import Store, Stored
+from lmcore.storage.store import Store
 
-RUN_FORMAT = 2  # from 2, embeddings may grow, and LoRA carries on with the parent's adapter
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
 WEIGHTS_NAME = re.compile(r"model(-\d+-of-(?P<files>\d+))?\.safetensors")
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
-RunSettings = dict[str, Any]  # the recipe's JSON that a run's id is a hash of
 
 
-class Outcome(Stored):
-    """The figures of a finished run, as run.json holds them."""
-
-    steps: int
-    parameters: int
-    peak_lr: float
-    epochs: dict[str, float]
-    loss: float | None
-    validation_loss: float | None
-    best_step: int | None
-    best_validation_loss: float | None
+def now() -> str:
+    """Return the time as records hold it, which sorts as text."""
+    return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-class TrainingResult(Outcome):
-    """What `lmcore train --json` prints under `training`."""
-
-    id: str
-    dataset: str
-    path: str
-    model: str
-    already_finished: bool
-    resumed_from: int | None
-    started_from: str | None
-
-
-class RunRecord(Stored):
-    """The content of run.json."""
-
-    id: str
-    dataset: str
-    settings: RunSettings
-    started: str = ""  # when it was last started or resumed
-    started_from: str | None = None  # the run whose model it began with
-    diverged: bool = False  # trying it again would end the same way, so newer data does not wait for it
-    outcome: Outcome | None = None  # set once the model is saved
-    weights: dict[str, int] = Field(default_factory=dict)  # the bytes of each weights file in model/
-    awaits_link: bool = False  # from its start until the output's `model` points to it
-    format: int = 1
-
-
-def model_folder(run_id: str) -> str:
-    return f"{layout.run(run_id)}/model"
-
-
-def _without_revision(settings: RunSettings) -> RunSettings:
-    return {key: value for key, value in settings.items() if key != "revision"}
-
-
-def _without_init_from(settings: RunSettings) -> RunSettings:
-    train = {key: value for key, value in settings.get("train", {}).items() if key != "init_from"}
-    return _without_revision(settings) | {"train": train}
+def model_folder(run_id: str, folder: str = LAST) -> str:
+    return f"{layout.run(run_id)}/{folder}"
 
 
 class Run:
@@ -81,74 +35,6 @@ class Run:
         self.metrics_file = f"{self.folder}/metrics.jsonl"
         self.plot_file = f"{self.folder}/metrics.png"
         self.scratch = f"{self.folder}/.scratch"
-
-    @classmethod
-    def of(cls, store: Store, dataset: str, settings: RunSettings) -> "Run":
-        """Return the run of these settings on this version, whether or not it has started."""
-        id = digest(dataset, settings)[:12]
-        if run := cls.load(store, id):
-            return run
-        if "revision" in settings:  # release 0.1.0 left it out of the id
-            run = cls.load(store, digest(dataset, _without_revision(settings))[:12])
-            if run and run.revision in (None, settings["revision"]) and run.has_begun:
-                return run
-        return cls(store, RunRecord(id=id, dataset=dataset, settings=settings, format=RUN_FORMAT))
-
-    @classmethod
-    def next_for(cls, store: Store, dataset: str, settings: RunSettings) -> "Run":
-        """Return the run that `train` should do, which may be finished already."""
-        run = cls._interrupted(store, settings) or cls._on_version(store, dataset, settings)
-        if "revision" in settings and not run.revision and not run.finished:
-            pinned = run.record.settings | {"revision": _revision_of(run, settings)}
-            run.record = run.record.model_copy(update={"settings": pinned})
-        return run
-
-    @classmethod
-    def _interrupted(cls, store: Store, settings: RunSettings) -> "Run | None":
-        """Return an interrupted run of these settings. It comes first, on its own version and revision."""
-        for run in all_runs(store):
-            if not run._has_settings(settings) or not run.has_dataset or run.record.diverged:
-                continue
-            has_work_left = run.record.awaits_link if run.finished else bool(run.checkpoints())
-            if has_work_left:
-                return run
-        return None
-
-    @classmethod
-    def _on_version(cls, store: Store, dataset: str, settings: RunSettings) -> "Run":
-        """Return the run of these settings on this version. With `init_from`, a new run gets its parent here."""
-        run = cls.of(store, dataset, settings)
-        if run.has_begun or not settings.get("train", {}).get("init_from"):
-            return run
-        if not (latest := cls.latest(store)):
-            return run
-        if latest.record.dataset == dataset:
-            if _without_init_from(latest.record.settings) == _without_init_from(settings):
-                return latest
-            # Other settings on the same data start where that run did, or each trial would build on the last.
-            if not (latest := cls.load(store, latest.record.started_from or "none")):
-                return run
-        if latest.record.settings.get("model") != settings.get("model"):
-            raise InputError(
-                f"train.init_from is latest, but `model` is not what run {latest.record.id} had. "
-                "Put it back, or remove init_from to start afresh."
-            )
-        if "revision" in settings:  # its weights come from the parent's revision, wherever the hub is now
-            run = cls.of(store, dataset, settings | {"revision": _revision_of(latest, settings)})
-            if run.has_begun:
-                return run
-        if not latest.finished:
-            raise DamagedError(
-                f"train.init_from is latest, but files of {latest.path('model')} are missing or cut short. "
-                "Put them back, or run once with train.init_from=null to start afresh."
-            )
-        return cls(store, run.record.model_copy(update={"started_from": latest.record.id}))
-
-    @classmethod
-    def latest(cls, store: Store) -> "Run | None":
-        """Return the run that the output's `model` points to."""
-        folder = store.target(layout.LATEST_MODEL).removesuffix("/model")
-        return cls.load(store, folder.removeprefix(f"{layout.RUNS}/"))
 
     @classmethod
     def load(cls, store: Store, id: str) -> "Run | None":
@@ -166,21 +52,53 @@ class Run:
                 "out of the output to go on without that run."
             ) from None
 
+    def reloaded(self) -> "Run":
+        """Return the run as it is stored now, which another process may have changed."""
+        return Run.load(self.store, self.record.id) or self
+
+    @property
+    def label(self) -> str:
+        """What to call it in a message."""
+        return f"{self.record.name} ({self.record.id})" if self.record.name else self.record.id
+
+    @property
+    def created(self) -> str:
+        return self.record.created or self.record.started  # release 0.1.0 recorded only the second
+
     @property
     def revision(self) -> str | None:
         """The commit of the hub repository that its weights began as."""
         return self.record.settings.get("revision")
 
     @property
-    def has_model(self) -> bool:
-        """Whether model/ holds all that it takes to load it."""
-        names = self.store.names(self.model_folder)
-        weights = [match for name in names if (match := WEIGHTS_NAME.fullmatch(name))]
-        if not (MODEL_FILES.issubset(names) and weights):
+    def start_folder(self) -> str | None:
+        """The folder of the earlier run's model that it begins with, if there is one."""
+        if parent := self.record.started_from:
+            return model_folder(parent, self.record.start_folder)
+        return None
+
+    @property
+    def has_start(self) -> bool:
+        """Whether the earlier run's model that it begins with, if any, is still there."""
+        if not self.record.started_from:
+            return True
+        parent = Run.load(self.store, self.record.started_from)
+        return parent is not None and parent.has_model(self.record.start_folder)
+
+    @property
+    def best_folder(self) -> str:
+        """Which of its folders has the model of its best validated step."""
+        return BEST if self.has_model(BEST) else LAST
+
+    def has_model(self, folder: str = LAST) -> bool:
+        """Return whether one of its folders holds all that it takes to load a model."""
+        names = self.store.names(model_folder(self.record.id, folder))
+        if self.record.freed or not MODEL_FILES.issubset(names):
             return False
-        if self.record.weights:
-            return self.record.weights.items() <= self.weight_sizes().items()
-        return len(weights) >= int(weights[0]["files"] or 1)
+        if self.record.weights:  # which have the same sizes at every step
+            return self.record.weights.items() <= self.weight_sizes(folder).items()
+        weights = [match for name in names if (match := WEIGHTS_NAME.fullmatch(name))]
+        return bool(weights) and len(weights) >= int(weights[0]["files"] or 1)
 
     @property
     def has_dataset(self) -> bool:
@@ -190,22 +108,30 @@ class Run:
     @property
     def has_begun(self) -> bool:
         """Whether it has work to keep, and a record that says which model that work began with."""
-        return self.finished or bool(self.record.started and self.checkpoints())
+        return self.finished or self.record.freed or bool(self.record.started and self.checkpoints())
 
     @property
     def finished(self) -> bool:
-        return self.record.outcome is not None and self.has_model
+        return self.record.outcome is not None and self.has_model()
 
     @property
     def lock(self) -> str:
         return f"run-{self.record.id}"
 
     @property
-    def needs_its_dataset(self) -> bool:
-        return not self.finished and (bool(self.checkpoints()) or locks.is_held(self.store, self.lock))
+    def is_running(self) -> bool:
+        return locks.is_held(self.store, self.lock)
 
-    def weight_sizes(self) -> dict[str, int]:
-        folder = self.model_folder
+    @property
+    def needs_its_dataset(self) -> bool:
+        if self.record.freed:
+            return False
+        if self.finished:
+            return self.record.awaits_decision
+        return bool(self.checkpoints()) or self.is_running
+
+    def weight_sizes(self, folder: str = LAST) -> dict[str, int]:
+        folder = model_folder(self.record.id, folder)
         names = list(filter(WEIGHTS_NAME.fullmatch, self.store.names(folder)))
         if ADAPTER_WEIGHTS in self.store.names(f"{folder}/adapter"):
             names.append(f"adapter/{ADAPTER_WEIGHTS}")
@@ -225,10 +151,13 @@ class Run:
     def path(self, name: str) -> str:
         return self.store.path(f"{self.folder}/{name}")
 
+    def write(self, name: str, content: bytes) -> None:
+        """Write a file in its folder. The run's lock need not be held."""
+        self.store.write(f"{self.folder}/{name}", content, durable=True, scratch=layout.LOCKS)
+
     def save(self, **changes: Any) -> None:
         self.record = self.record.model_copy(update=changes)
-        content = self.record.model_dump_json(indent=2).encode()
-        self.store.write(f"{self.folder}/run.json", content, durable=True, scratch=self.scratch)
+        self.write("run.json", self.record.model_dump_json(indent=2).encode())
 
     def prune_checkpoints(self, step: int, keep: int, best_step: int | None) -> None:
         """Remove all checkpoints but the best and the last `keep` up to `step`. Any later one is damaged."""
@@ -238,32 +167,9 @@ class Run:
             if saved not in recent and saved != best_step:
                 self.store.remove(self.checkpoint_name(saved))
 
-    def remove_spent_checkpoints(self) -> None:
-        """Remove the checkpoints that earlier runs no longer need, or nightly runs would fill the disk."""
-        for run in all_runs(self.store):
-            superseded = run.record.diverged and run._has_settings(self.record.settings)
-            if run.record.id != self.record.id and (run.finished or superseded):
-                self.store.remove_files(run.checkpoint_files())
-
-    def make_latest(self) -> None:
-        """Point the output's `model` to this run's."""
-        if self.store.target(layout.LATEST_MODEL) != self.model_folder:
-            self.store.point(layout.LATEST_MODEL, self.model_folder, self.scratch)
-        if self.record.awaits_link:
-            self.save(awaits_link=False)
-        self.store.remove(self.scratch)
-
-    def _has_settings(self, settings: RunSettings) -> bool:
-        return _without_revision(self.record.settings) == _without_revision(settings)
-
-
-def _revision_of(run: Run, settings: RunSettings) -> str:
-    """Return the revision that a run began with. Release 0.1.0 recorded none, but left it in the cache."""
-    return run.revision or cached_revision(settings["model"]["path"]) or settings["revision"]
-
 
 def all_runs(store: Store) -> list[Run]:
-    """Return the stored runs. One with a damaged record is left out only if it has nothing to resume."""
+    """Return the stored runs, oldest first. One with a damaged record is left out only if it has nothing to resume."""
     runs = []
     for id in store.names(layout.RUNS):
         try:
@@ -271,6 +177,22 @@ def all_runs(store: Store) -> list[Run]:
                 runs.append(run)
         except DamagedError:
             damaged = Run(store, RunRecord(id=id, dataset="", settings={}))
-            if damaged.checkpoints() and not damaged.has_model:
+            if damaged.checkpoints() and not damaged.has_model():
                 raise
-    return runs
+    return sorted(runs, key=lambda run: run.created)
+
+
+def find_run(runs: list[Run], wanted: str) -> Run:
+    """Return the run with this id or name."""
+    if not runs:
+        raise InputError("There is no run in this output. Train with `lmcore run RECIPE`.")
+    matches = [run for run in runs if run.record.id == wanted] or [
+        run for run in runs if run.record.name == wanted
+    ]
+    if not matches:
+        known = [run.record.name or run.record.id for run in runs[-20:]]
+        raise InputError(unknown_name("run", wanted, dict.fromkeys(known)))
+    if len(matches) > 1:
+        ids = quoted_names(run.record.id for run in matches)
+        raise InputError(f"Several runs are named {wanted!r}. Give the id of one: {ids}.")
+    return matches[0]

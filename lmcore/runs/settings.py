@@ -1,4 +1,4 @@
-"""The recipe's `optimizer`, `scheduler` and `train`. Importing this does not load torch."""
+"""The recipe's `optimizer`, `scheduler`, `train` and `promote`. Importing this does not load torch."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -9,6 +9,7 @@ from lmcore.base.settings import OneOrMany, Settings, one_of
 
 OPTIMIZERS = ("adam", "adamw", "adafactor", "muon")
 SCHEDULERS = ("cosine_with_warmup", "linear", "inverse_sqrt", "wsd")
+PROMOTION_RULES = ("no_worse", "always", "never")
 DEFAULT_PEAK_LR = 3e-4
 FINE_TUNING_PEAK_LR = 1e-5
 DEFAULT_WARMUP_STEPS = 4000
@@ -66,6 +67,7 @@ class LoraSettings(Settings):
     alpha: int | None = Field(None, ge=1, le=10**6)
     dropout: float = Field(0, ge=0, lt=1)
     modules: ModulePatterns = ()
+    merge: bool = True  # whether to save the merged weights beside the adapter
 
 
 class TrainSettings(Settings):
@@ -120,6 +122,20 @@ class TrainSettings(Settings):
         if isinstance(lora, bool):
             return {} if lora else None
         return lora
+
+
+class PromoteSettings(Settings):
+    """When a finished run becomes the model. `promote: always` is short for `promote: {when: always}`."""
+
+    when: Annotated[str, one_of("rule", PROMOTION_RULES)] = "no_worse"
+    max_regression: float = Field(0.02, ge=0)  # as a share of a set's bits per byte
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rule_alone(cls, given: object) -> object:
+        if isinstance(given, bool):
+            raise ValueError("should be always, never or settings such as {max_regression: 0.02}")
+        return {"when": given} if isinstance(given, str) else given
 
 
 def lr_for_peak(peak: float, scheduler: SchedulerSettings, steps: int | None) -> float:

@@ -1,10 +1,10 @@
-"""The recipe's `sources` and `split`."""
+"""The recipe's `sources`, `split` and `evaluate`."""
 
 import re
 from typing import Annotated, Literal
 
 import webencodings
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from lmcore.base.errors import unknown_name
 from lmcore.base.settings import OneOrMany, RecipePath, Settings
@@ -26,6 +26,14 @@ ENCODING_ALIASES = {
     "cp950": "big5",
     "mac-roman": "macintosh",
 }
+
+
+def _unescape(separator: str) -> str:
+    """Read \\n as a line break anywhere. YAML itself does so only between double quotes."""
+    return re.sub(r"\\([nrt\\])(?![a-z])", lambda match: ESCAPES[match[1]], separator)
+
+
+Separator = Annotated[str, Field(min_length=1), AfterValidator(_unescape)]
 
 
 class FileSettings(Settings):
@@ -67,16 +75,20 @@ class FileSettings(Settings):
 
 class Source(FileSettings):
     text: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)] = ("text",)
-    separator: str | None = Field(None, min_length=1)
+    separator: Separator | None = None
     weight: float | None = Field(None, ge=0)
     split: Split | None = None
     filters: bool = True
 
-    @field_validator("separator")
+
+class EvaluationSet(FileSettings):
+    text: Annotated[tuple[str, ...], OneOrMany] = ()  # by default, each record's fields say what it is
+    separator: Separator | None = None
+
+    @model_validator(mode="before")
     @classmethod
-    def _unescape(cls, separator: str) -> str:
-        """Read \\n as a line break anywhere. YAML itself does so only between double quotes."""
-        return re.sub(r"\\([nrt\\])(?![a-z])", lambda match: ESCAPES[match[1]], separator)
+    def _paths_alone(cls, given: object) -> object:
+        return {"path": given} if isinstance(given, str | list) else given
 
 
 class SplitSettings(Settings):

@@ -11,11 +11,15 @@ LOCKS = ".locks"  # also the scratch folder of whoever writes without the datase
 CURRENT = "dataset"
 VERSIONS = "versions"
 HISTORY = "history.txt"
+# Folders with an empty file for each version that is marked so.
 PINS = "pins"
+REJECTED = "rejected"  # rolled back, and not to be published again
+TRIALS = "trials"  # made by a sweep, and never current
 VOCABULARIES = "vocabularies"
 
 RUNS = "runs"
-LATEST_MODEL = "model"
+MODEL = "model"
+PROMOTIONS = "promotions.json"
 
 CACHE = "cache"
 SCRATCH = "cache/scratch"
@@ -34,6 +38,7 @@ BAD_RECORDS = "bad_records.jsonl"
 VERSION_ID = re.compile(r"[0-9a-f]{16}")
 VERSION_FILE = re.compile(
     r"manifest\.json|(bad_records|dropped)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
+    r"|evaluate/[0-9a-f]{12}\.jsonl"
     r"|(tokens|vision)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
 )
 CACHE_FILE = re.compile(
@@ -59,6 +64,11 @@ def shard(folder: str, split: str, number: int, key: str) -> str:
 def media_shard(key: str) -> str:
     """Within a version."""
     return f"media/{key}.parquet"
+
+
+def evaluation_set(key: str) -> str:
+    """Within a version."""
+    return f"evaluate/{key[:12]}.jsonl"
 
 
 def vocabulary(key: str) -> str:

@@ -2,8 +2,9 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import datetime
 
 import filelock
@@ -16,6 +17,8 @@ from lmcore.storage.object_store import ObjectStore
 from lmcore.storage.store import Store
 
 DATASET_LOCK = "dataset"
+MODEL_LOCK = "model"  # for switching the model, and for removing weights
+SWEEP_LOCK = "sweep"
 
 
 def hold(store: Store, name: str, doing: str) -> AbstractContextManager[None]:
@@ -25,6 +28,22 @@ def hold(store: Store, name: str, doing: str) -> AbstractContextManager[None]:
     if isinstance(store, ObjectStore):
         return leases.hold(store, f"{LOCKS}/{name}", who)
     return _hold_file(store, f"{LOCKS}/{name}", who)
+
+
+@contextmanager
+def wait_and_hold(store: Store, name: str, doing: str) -> Iterator[None]:
+    """Take a lock that others hold only briefly. It waits long enough to outlast a killed holder's lease."""
+    deadline = time.monotonic() + 1.5 * leases.LEASE_SECONDS
+    with ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(hold(store, name, doing))
+                break
+            except BusyError:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.2)
+        yield
 
 
 def is_held(store: Store, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Batches for next-token training: packed windows of text, and padded vision samples."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -8,10 +9,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from lmcore.base.arrays import list_values
 from lmcore.chat.turns import IGNORED
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.hashes import NO_HASHES, hashes_of, is_among, row_hashes
 from lmcore.dataset.samples import SampleReader
-from lmcore.dataset.windows import Windows, WindowStream
+from lmcore.dataset.windows import Windows, WindowStream, read_group
 from lmcore.runs.settings import TrainSettings
 from lmcore.training.order import Order
 from lmcore.vision.encoder import pad_ids
@@ -44,7 +47,16 @@ class TokenBatch(NamedTuple):
 class TokenBatches:
     """The `Batches` of a dataset's text and vision samples, mixed as `Order` says."""
 
-    def __init__(self, dataset: Dataset, settings: TrainSettings, for_qwen3_vl: bool = False) -> None:
+    def __init__(
+        self,
+        dataset: Dataset,
+        settings: TrainSettings,
+        for_qwen3_vl: bool = False,
+        seen: np.ndarray = NO_HASHES,
+    ) -> None:
+        """`seen` has the hashes of what earlier runs trained on, which validation leaves out."""
+        self.seen = seen
+        self._seen_tokens = functools.lru_cache(maxsize=8)(self._find_seen_tokens)
         self.dataset = dataset
         self.settings = settings
         self.for_qwen3_vl = for_qwen3_vl
@@ -76,11 +88,27 @@ class TokenBatches:
             for first in range(0, windows, self.rows):
                 batch = self.packed(stream.take(first, min(self.rows, windows - first)))
                 batch.targets.view(-1)[targets - first * length :] = IGNORED
+                for row in range(len(batch.targets) if len(self.seen) else 0):
+                    pieces = stream.pieces_of(first + row)
+                    is_seen = [
+                        self._seen_tokens(file.path, group)[start:end] for file, group, start, end in pieces
+                    ]
+                    batch.targets[row, torch.from_numpy(np.concatenate(is_seen)[1:])] = IGNORED
                 yield source, batch
         reader = SampleReader(store, manifest, "validation", seed=0, answered_only=True)
+        if len(self.seen) and reader.files:
+            reader.leave_out(
+                np.concatenate([is_among(row_hashes(store, file), self.seen) for file in reader.files])
+            )
         tokens = sum(file.tokens for file in reader.files)
         count = min(len(reader), max(1, len(reader) * self.settings.eval_tokens // max(1, tokens)))
         yield from (("vision", batch) for batch in self._padded(reader, range(count)))
+
+    def _find_seen_tokens(self, path: str, group: int) -> np.ndarray:
+        """Return which tokens of a row group are in a document that an earlier run trained on."""
+        table = read_group(self.dataset.store, path, group)
+        lengths = np.diff(list_values(table["input_ids"]).offsets)
+        return np.repeat(is_among(hashes_of(table), self.seen), lengths)
 
     def bits_per_byte(self, source: str, loss: float) -> float | None:
         manifest = self.dataset.manifest

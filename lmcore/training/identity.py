@@ -1,12 +1,13 @@
-"""Which of a recipe's settings decide a run's id."""
+"""Which of a recipe's settings decide a run's id, and which its record holds."""
 
 import os
 from pathlib import Path
 
 from lmcore.base.hashing import checksum, digest
 from lmcore.base.hub import current_revision
+from lmcore.dataset.manifest import Manifest
 from lmcore.recipe import Recipe
-from lmcore.runs.run import RunSettings
+from lmcore.runs.records import RunSettings
 
 # These change how a run is carried out or watched, not the model that it gives.
 NOT_IN_RUN_ID = {
@@ -40,6 +41,14 @@ def shaping_settings(recipe: Recipe) -> RunSettings:
     elif recipe.model.path:
         sections["revision"] = current_revision(recipe.model.path)
     return {name: section for name, section in sections.items() if section}
+
+
+def whole_settings(recipe: Recipe, manifest: Manifest) -> RunSettings:
+    """Return all the settings behind a run. Those of the data are its version's, which has no paths or passwords."""
+    settings = recipe.model_dump(mode="json", include={"model", "optimizer", "scheduler", "train", "promote"})
+    del settings["model"]["type" if recipe.model.path else "path"]
+    del settings["train"]["steps" if recipe.train.epochs else "epochs"]
+    return manifest.settings | settings
 
 
 def _hash_model_files(folder: Path) -> str:

@@ -2,21 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from typing import NamedTuple
 
-from lmcore.base.errors import InputError
+from lmcore.base.errors import DamagedError, InputError, LmcoreError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import Manifest
 from lmcore.dataset.vocabulary import is_made_by
+from lmcore.evaluation.promoting import decide_pending
+from lmcore.evaluation.scoring import score_start, starts_from_a_model
 from lmcore.recipe import Recipe
-from lmcore.runs.run import RUN_FORMAT, Run, TrainingResult, model_folder
+from lmcore.runs import promotions
+from lmcore.runs.choosing import interrupted, next_run, why_not_resumable
+from lmcore.runs.events import Event, Listener, NoteEvent, StartEvent, ignore
+from lmcore.runs.exposure import note_inherited
+from lmcore.runs.records import RUN_FORMAT
+from lmcore.runs.run import Run, all_runs, now
 from lmcore.storage import locks
 from lmcore.storage.opening import open_store
 from lmcore.storage.store import Store
 from lmcore.tokenizer.loading import load_tokenizer
-from lmcore.training.events import Event, Listener, NoteEvent, StartEvent, ignore
-from lmcore.training.identity import shaping_settings
+from lmcore.training.identity import shaping_settings, whole_settings
 from lmcore.training.processes import train_in_processes
+
+
+class Trained(NamedTuple):
+    run: Run
+    start: StartEvent | None  # None if it was finished already
 
 
 def check_settings(recipe: Recipe) -> None:
@@ -32,8 +43,10 @@ def check_settings(recipe: Recipe) -> None:
     check_fits_memory(build_meta_model(recipe.model, config), recipe, device)
 
 
-def train_recipe(recipe: Recipe, on_event: Listener = ignore) -> TrainingResult:
-    """Train on the published dataset, or resume, unless that run is finished."""
+def train_recipe(
+    recipe: Recipe, on_event: Listener = ignore, name: str | None = None, trial_version: str | None = None
+) -> Trained:
+    """Train on the published dataset, or resume, unless that run is finished. A sweep gives `trial_version`."""
     start: StartEvent | None = None
 
     def watch(event: Event) -> None:
@@ -42,61 +55,109 @@ def train_recipe(recipe: Recipe, on_event: Listener = ignore) -> TrainingResult:
             start = event
         on_event(event)
 
-    run = _next_run(recipe)
-    if recipe.train.processes > 1 and not run.finished:
-        check_settings(recipe)  # before the processes start, since they may not fit in memory
-        train_in_processes(recipe, watch)
-        run = Run.load(run.store, start.id if start else run.record.id) or run
-    else:
-        with holding_run(recipe, watch) as run:
-            if not run.finished:
+    run = choose_run(recipe, watch, trial_version)
+    try:
+        with holding_run(recipe, run, watch, name, is_trial=bool(trial_version)):
+            to_train = has_work(run)
+            if to_train and (starts_from_a_model(run) or recipe.train.processes > 1):
+                check_settings(recipe)  # before any weights are loaded, since they may not fit in memory
+            if to_train and starts_from_a_model(run):
+                score_start(recipe, run, watch)
+            if to_train and recipe.train.processes == 1:
                 from lmcore.training.parts import train
 
                 train(recipe, run, watch)
-    assert run.record.outcome
-    return TrainingResult(
-        id=run.record.id,
-        dataset=run.record.dataset,
-        path=run.store.path(run.folder),
-        model=run.path("model"),
-        already_finished=start is None,
-        resumed_from=start.resumed_from if start else None,
-        started_from=run.record.started_from,
-        **run.record.outcome.model_dump(),
-    )
+        if to_train and recipe.train.processes > 1:
+            train_in_processes(recipe, run.record.id, watch)
+    except LmcoreError:
+        if not run.reloaded().record.given_up:
+            raise
+        return train_recipe(recipe, on_event, name, trial_version)
+    return Trained(run.reloaded(), start)
 
 
-def _next_run(recipe: Recipe) -> Run:
-    return Run.next_for(open_store(recipe.output), Dataset.open(recipe.output).id, shaping_settings(recipe))
+def choose_run(recipe: Recipe, on_event: Listener, trial_version: str | None = None) -> Run:
+    """Clear up after earlier runs that were cut off, and return the one to do now."""
+    store, settings = open_store(recipe.output), shaping_settings(recipe)
+    dataset = Dataset.open(recipe.output, trial_version)
+    if trial_version:
+        return next_run(store, dataset.id, settings, is_trial=True)
+    for run in interrupted(all_runs(store), settings):
+        if (why := why_not_resumable(run)) and not run.is_running:
+            _give_up(run, why, on_event)
+    decide_pending(recipe, store, next_run(store, dataset.id, settings), on_event)
+    run = next_run(store, dataset.id, settings)
+    for text in _notes(recipe, run, dataset.manifest):
+        on_event(NoteEvent(text=text))
+    return run
 
 
 @contextmanager
-def holding_run(recipe: Recipe, on_event: Listener) -> Iterator[Run]:
-    """Lock the next run and yield it. Its model becomes the latest if the block raises nothing."""
-    chosen = _next_run(recipe)
-    with locks.hold(chosen.store, chosen.lock, f"training run {chosen.record.id}"):
-        saved = Run.load(chosen.store, chosen.record.id)
-        run = saved if saved and saved.finished else chosen  # it may have finished a moment ago
-        for text in _notes(recipe, run):
-            on_event(NoteEvent(text=text))
-        if not run.finished:
-            run.store.remove(run.scratch)
-            _check_same_vocabulary(recipe, run)
-            # Once the record is saved, nothing removes the dataset's version.
-            run.save(
-                started=datetime.now(UTC).isoformat(),
-                diverged=False,
-                format=run.record.format if run.checkpoints() else RUN_FORMAT,
-                outcome=None,
-                weights={},
-                awaits_link=True,
-            )
-        yield run
-        run.make_latest()
+def holding_run(
+    recipe: Recipe, run: Run, on_event: Listener, name: str | None = None, is_trial: bool = False
+) -> Iterator[None]:
+    """Lock a run, and record its start unless it is finished."""
+    with locks.hold(run.store, run.lock, f"training run {run.record.id}"):
+        if (saved := run.reloaded()).finished:  # which it may be since a moment ago
+            run.record = saved.record
+        if run.record.freed and is_trial:  # a sweep needs its weights, to rank it
+            run.record = run.record.model_copy(update={"freed": False})
+        if has_work(run):
+            _begin(recipe, run, name, is_trial)
+        elif (name and name != run.record.name) or (run.record.is_trial and not is_trial):
+            run.save(name=name or run.record.name, is_trial=run.record.is_trial and is_trial)
+        try:
+            yield
+        except DamagedError as error:
+            # `prepare` repairs only the current version, so such a run would fail every night.
+            if not is_trial and not run.finished and run.record.dataset != Dataset.open(recipe.output).id:
+                _give_up(run, f"a file that it needs is lost ({str(error).partition(' (')[0]})", on_event)
+            raise
 
 
-def _notes(recipe: Recipe, run: Run) -> Iterator[str]:
-    manifest = Dataset.open(recipe.output).manifest
+def has_work(run: Run) -> bool:
+    """Return whether a run has steps left, or a model to save again. One that `keep_runs` freed has neither."""
+    if run.record.freed and run.record.outcome:
+        return False
+    promoted = [switch.folder for switch in promotions.standing(run.store)[:1] if switch.run == run.record.id]
+    return not (run.finished and all(map(run.has_model, promoted)))
+
+
+def _begin(recipe: Recipe, run: Run, name: str | None, is_trial: bool) -> None:
+    """Save the run's record, after which nothing removes its version."""
+    record, dataset = run.record, Dataset.open(recipe.output, run.record.dataset)
+    run.store.remove(run.scratch)
+    _check_same_vocabulary(run, dataset)
+    is_resumed = bool(record.created and run.checkpoints())
+    run.save(
+        recipe=whole_settings(recipe, dataset.manifest),
+        name=name or record.name,
+        is_trial=is_trial and (record.is_trial or not record.started),
+        created=run.created or now(),
+        started=now(),
+        unseen_tail=record.unseen_tail if is_resumed else note_inherited(run, dataset),
+        diverged=False,
+        given_up=None,
+        freed=False,
+        format=record.format if run.checkpoints() else RUN_FORMAT,
+        outcome=None,
+        weights={},
+        evaluation=None,
+        awaits_decision=True,
+    )
+
+
+def _give_up(run: Run, why: str, on_event: Listener) -> None:
+    run.save(given_up=why, awaits_decision=False)
+    run.store.remove_files(run.checkpoint_files())
+    on_event(NoteEvent(text=f"Run {run.label} was interrupted, and is given up: {why}."))
+
+
+def _notes(recipe: Recipe, run: Run, manifest: Manifest) -> Iterator[str]:
+    model, promoted = promotions.current(run.store), promotions.standing(run.store)
+    if promoted and promoted[0].run not in (run.record.id, model and model.switch.run):
+        instead = f"Run {model.run.label} stands in for it" if model else "This run starts afresh"
+        yield f"The files of the model, run {promoted[0].run}, are missing or cut short. {instead}."
     if run.record.dataset != manifest.id:
         yield (
             f"Run {run.record.id} was interrupted, so it is finished first, on its own version "
@@ -108,21 +169,22 @@ def _notes(recipe: Recipe, run: Run) -> Iterator[str]:
             f"The recipe's {' and '.join(changed)} differ from the published dataset's, which is what trains. "
             "Use `lmcore run` to prepare it again first."
         )
-    if not (run.finished or manifest.token_count("validation") or manifest.sample_files("validation")):
+    if has_work(run) and not manifest.shards("validation"):
         yield (
             "The validation split is empty, so there will be no validation loss. Raise split.validation, "
             "or set `split.by: tail` to hold out the end of each file."
         )
 
 
-def _check_same_vocabulary(recipe: Recipe, run: Run) -> None:
-    if parent := run.record.started_from:
-        tokenizer = Dataset.open(recipe.output, run.record.dataset).tokenizer
-        if load_tokenizer(run.store.fetch(model_folder(parent))).vocab != tokenizer.vocab:
-            raise InputError(
-                f"train.init_from is latest, but run {parent} has another vocabulary than the dataset. "
-                "Run once with train.init_from=null to start afresh."
-            )
+def _check_same_vocabulary(run: Run, dataset: Dataset) -> None:
+    if (
+        run.start_folder
+        and load_tokenizer(run.store.fetch(run.start_folder)).vocab != dataset.tokenizer.vocab
+    ):
+        raise InputError(
+            f"train.init_from is latest, but run {run.record.started_from} has another vocabulary than the dataset. "
+            "Run once with train.init_from=null and promote=always to start afresh."
+        )
 
 
 def _changed_since_prepared(recipe: Recipe, store: Store, manifest: Manifest) -> list[str]:
@@ -130,6 +192,7 @@ def _changed_since_prepared(recipe: Recipe, store: Store, manifest: Manifest) ->
     published = {name: (entry.weight, entry.split) for name, entry, _ in manifest.by_source()}
     same = {
         "sources": wanted == published,
+        "evaluation sets": recipe.evaluate.keys() == manifest.evaluate.keys(),
         "split settings": recipe.split.model_dump() == manifest.settings["split"],
         "tokenizer settings": is_made_by(store, recipe.tokenizer, manifest.vocabulary),
     }

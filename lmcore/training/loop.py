@@ -12,9 +12,11 @@ import torch
 
 from lmcore.base import stopping
 from lmcore.base.errors import LmcoreError
-from lmcore.runs.run import Outcome, Run
+from lmcore.runs.events import Listener, NoteEvent, PlotEvent, StartEvent, StepEvent, StepMetrics
+from lmcore.runs.freeing import spent_checkpoints
+from lmcore.runs.records import BEST, Outcome
+from lmcore.runs.run import Run, all_runs
 from lmcore.training.contracts import B
-from lmcore.training.events import Listener, NoteEvent, PlotEvent, StartEvent, StepEvent, StepMetrics
 from lmcore.training.metrics import MetricsLog, read_metrics
 from lmcore.training.trainer import Trainer
 
@@ -45,7 +47,7 @@ class TrainingLoop:
         `parameters` is the size to report. `save_model` creates the folder that it is given.
         """
         if self.group.is_main_process:
-            self.run.remove_spent_checkpoints()
+            self.run.store.remove_files(spent_checkpoints(all_runs(self.run.store)))
         batches = self.trainer.batches
         start = StartEvent(
             id=self.run.record.id,
@@ -160,7 +162,9 @@ class TrainingLoop:
         best_step = self.progress.best_step
         load = trainer.parallelism.load_checkpoint
         if best_step and best_step < start.steps and load(run, best_step, trainer.state, weights_only=True):
-            save(f"{run.folder}/best")
+            save(f"{run.folder}/{BEST}")
+        else:
+            run.store.remove(f"{run.folder}/{BEST}")  # which an earlier attempt may have left
         *_, last = [None, *read_metrics(run)]
         outcome = Outcome(
             **start.model_dump(include={"steps", "parameters", "peak_lr", "epochs"}),
@@ -169,6 +173,7 @@ class TrainingLoop:
             best_step=best_step,
             best_validation_loss=self.progress.best_loss,
         )
+        run.store.remove(run.scratch)
         run.save(outcome=outcome, weights=run.weight_sizes())
 
 

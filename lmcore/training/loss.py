@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmcore.chat.turns import IGNORED
+from lmcore.runs.events import Listener, NoteEvent
 from lmcore.runs.settings import TrainSettings
 from lmcore.training.contracts import Parallelism
 from lmcore.training.data import TokenBatch
-from lmcore.training.events import Listener, NoteEvent
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches
 

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from lmcore.base.errors import InputError, needs_extra
+from lmcore.runs.events import StepMetrics, json_line
 from lmcore.runs.run import Run
 from lmcore.storage.store import explaining_full_disk
-from lmcore.training.events import StepMetrics, json_line
 
 MAX_POINTS = 1000
 PANELS = {

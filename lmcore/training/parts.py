@@ -10,16 +10,17 @@ from lmcore.base.errors import InputError, LmcoreError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.windows import Windows
 from lmcore.models.adapting import adapt
-from lmcore.models.building import build_meta_model, build_model, fit_embeddings
+from lmcore.models.building import build_meta_model
 from lmcore.models.configs import as_input_error, build_config, has_vision
-from lmcore.models.devices import choose_device, is_out_of_memory
+from lmcore.models.devices import choose_device, is_out_of_memory, release_memory
 from lmcore.models.lora import Lora, inherited_by
 from lmcore.models.saving import ModelBundle, save_model
-from lmcore.models.settings import ModelSettings
+from lmcore.models.starting import build_start, find_start
 from lmcore.recipe import Recipe
-from lmcore.runs.run import Run, model_folder
+from lmcore.runs.events import Listener, NoteEvent
+from lmcore.runs.exposure import trained_outside
+from lmcore.runs.run import Run
 from lmcore.training.data import TokenBatch, TokenBatches
-from lmcore.training.events import Listener, NoteEvent
 from lmcore.training.loop import TrainingLoop
 from lmcore.training.loss import NextTokenLoss
 from lmcore.training.memory import check_fits_memory
@@ -28,6 +29,8 @@ from lmcore.training.process_group import ProcessGroup
 from lmcore.training.trainer import Trainer
 from lmcore.vision.settings import EncoderSettings
 
+LARGE_MODEL = 10**7  # parameters
+
 
 def train(recipe: Recipe, run: Run, on_event: Listener, group: ProcessGroup | None = None) -> None:
     """Take a run from its last checkpoint to a saved model. Every process of the group calls this."""
@@ -35,6 +38,9 @@ def train(recipe: Recipe, run: Run, on_event: Listener, group: ProcessGroup | No
     try:
         trainer, bundle = build_trainer(recipe, run, group, on_event)
         TrainingLoop(trainer, run, on_event).train(bundle.parameters, partial(save_model, bundle))
+        if bundle.parameters > LARGE_MODEL:  # scoring comes next, and needs the memory
+            del trainer, bundle
+            release_memory(group.device)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
@@ -51,14 +57,13 @@ def build_trainer(
     if settings.batch_size < group.size:
         raise InputError(f"train.batch_size is {settings.batch_size}, too few for {group.size} processes.")
     dataset = Dataset.open(recipe.output, run.record.dataset)
-    start, seq_length = _starting_model(recipe, run, dataset)
-    config = build_config(start, seq_length, dataset.tokenizer, run.revision)
-    check_fits_memory(build_meta_model(start, config), recipe, group.device)
-    batches = TokenBatches(dataset, settings, has_vision(config))
+    start = find_start(recipe.model, settings, run, dataset)
+    config = build_config(start.settings, start.seq_length, dataset.tokenizer, run.revision)
+    check_fits_memory(build_meta_model(start.settings, config), recipe, group.device)
+    batches = TokenBatches(dataset, settings, has_vision(config), trained_outside(run, dataset))
 
-    torch.manual_seed(settings.seed)
-    model = build_model(start, seq_length, dataset.tokenizer, run.revision)
-    bundle = _make_trainable(model, recipe, run, dataset, group.device)
+    model = build_start(start, settings, run, dataset)
+    bundle = _make_trainable(model, recipe, run, dataset, group.device, config.dtype or torch.float32)
 
     example = batches.training(0, 1)[0].to(group.device)
     with as_input_error("this model cannot run on the dataset"):
@@ -72,38 +77,22 @@ def build_trainer(
     return Trainer(recipe, model, batches, objective, parallelism), bundle
 
 
-def _starting_model(recipe: Recipe, run: Run, dataset: Dataset) -> tuple[ModelSettings, int]:
-    """Return the model that a run starts from, and the sequence length to build it for."""
-    start = recipe.model
-    if run.record.started_from:
-        start = ModelSettings(path=run.store.fetch(model_folder(run.record.started_from)))
-    seq_length = recipe.train.seq_length
-    if vision := dataset.manifest.vision:
-        if not start.path:
-            seq_length = max(seq_length, vision.settings["max_length"])
-        if not has_vision(build_config(start, seq_length, None, run.revision)):
-            raise InputError(
-                "The dataset has vision samples, which this model cannot see. Set model.type: qwen3_vl."
-            )
-    return start, seq_length
-
-
 def _make_trainable(
-    model: Any, recipe: Recipe, run: Run, dataset: Dataset, device: torch.device
+    model: Any, recipe: Recipe, run: Run, dataset: Dataset, device: torch.device, dtype: torch.dtype
 ) -> ModelBundle:
-    """Fit the model's embeddings to the dataset, move it to the device, and apply `freeze` and `lora`."""
-    is_format_1 = run.record.format == 1  # its checkpoints fit the model as that release built it
-    fit_embeddings(model, dataset.tokenizer, may_grow=not (recipe.train.lora or is_format_1))
+    """Move the model to the device, and apply `freeze` and `lora`. `dtype` is the one to save it in."""
     parameters = model.num_parameters()
     lora = None
     if wrapper := adapt(model.to(device).train(), recipe.train):
         lora = Lora(wrapper, inherited_by(run), recipe.model.path)
-        if not is_format_1:
+        if run.record.format > 1:  # the checkpoints of format 1 hold a new adapter
             lora.unmerge_inherited()
     vision = (
         EncoderSettings(**dataset.manifest.vision.settings) if dataset.manifest.vision else EncoderSettings()
     )
-    return ModelBundle(model, parameters, dataset.tokenizer, lora, vision, model.config._attn_implementation)
+    attention = model.config._attn_implementation
+    adapter_only = bool(recipe.train.lora and not recipe.train.lora.merge)
+    return ModelBundle(model, parameters, dataset.tokenizer, lora, vision, attention, dtype, adapter_only)
 
 
 def _note_what_trains(bundle: ModelBundle, on_event: Listener) -> None:

@@ -23,12 +23,12 @@ from lmcore.base import stopping
 from lmcore.base.errors import InputError, LmcoreError
 from lmcore.base.machine import available_cores
 from lmcore.recipe import Recipe
-from lmcore.training.events import ErrorEvent, Event, Listener
+from lmcore.runs.events import ErrorEvent, Event, Listener
 
 GRACE_SECONDS = 10  # for the others to say why and give up the run's lock, once one process has failed
 
 
-def train_in_processes(recipe: Recipe, on_event: Listener) -> None:
+def train_in_processes(recipe: Recipe, run_id: str, on_event: Listener) -> None:
     """Start a worker for each of `train.processes`, pass on their events, and raise the first one's error."""
     errors: list[ErrorEvent] = []
     failed: list[subprocess.Popen] = []
@@ -42,7 +42,7 @@ def train_in_processes(recipe: Recipe, on_event: Listener) -> None:
             stack.push(lambda _, error, __: _stop(workers, now=isinstance(error, KeyboardInterrupt)))
             with open(writing, "wb") as output:
                 for rank in range(recipe.train.processes):
-                    workers.append(_start_worker(recipe, rank, f"{folder}/rendezvous", output, log))
+                    workers.append(_start_worker(recipe, run_id, rank, f"{folder}/rendezvous", output, log))
             _send_recipe(recipe, workers)
             watcher = threading.Thread(target=_watch, args=[workers, failed], daemon=True)
             watcher.start()
@@ -62,7 +62,9 @@ def train_in_processes(recipe: Recipe, on_event: Listener) -> None:
             )
 
 
-def _start_worker(recipe: Recipe, rank: int, rendezvous_file: str, output: IO, log: IO) -> subprocess.Popen:
+def _start_worker(
+    recipe: Recipe, run_id: str, rank: int, rendezvous_file: str, output: IO, log: IO
+) -> subprocess.Popen:
     processes = recipe.train.processes
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     environment = {
@@ -72,7 +74,8 @@ def _start_worker(recipe: Recipe, rank: int, rendezvous_file: str, output: IO, l
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes)),
     }
-    command = [sys.executable, "-P", "-m", "lmcore.training.worker", "-", "--meet-at", rendezvous_file]
+    command = [sys.executable, "-P", "-m", "lmcore.training.worker", "-"]
+    command += ["--meet-at", rendezvous_file, "--run", run_id]
     # In a session of its own, so that Ctrl-C does not reach a process that is still starting.
     return subprocess.Popen(
         command, env=environment, stdin=subprocess.PIPE, stdout=output, stderr=log, start_new_session=True

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from lmcore.recipe import Recipe
+from lmcore.runs.events import SourceScore
 from lmcore.training.checkpoints import Progress, TrainState
 from lmcore.training.contracts import B, Batches, Objective, Parallelism
-from lmcore.training.events import SourceScore
 from lmcore.training.optimizers import build_optimizer
 from lmcore.training.schedules import build_scheduler
 

@@ -7,17 +7,21 @@ import json
 import os
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from lmcore.base import stopping
 from lmcore.base.errors import LmcoreError, is_storage_client_error
 from lmcore.base.redaction import redact
 from lmcore.base.settings import parse
+from lmcore.evaluation.promoting import free_old_runs, promote_run
+from lmcore.evaluation.scoring import evaluate_run
 from lmcore.recipe import Recipe, load_recipe
+from lmcore.runs import promotions
+from lmcore.runs.events import ErrorEvent, Event, NoteEvent, ignore, json_line
+from lmcore.runs.results import standing_of
 from lmcore.runs.run import Run
 from lmcore.storage.opening import open_store
-from lmcore.training.events import ErrorEvent, Event, ignore, json_line
-from lmcore.training.launch import holding_run
+from lmcore.training.launch import choose_run, has_work, holding_run
 from lmcore.training.parts import train
 from lmcore.training.process_group import join_process_group
 
@@ -46,7 +50,28 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--profile")
     parser.add_argument("--meet-at", help="a file to find the other processes by, without torchrun")
+    parser.add_argument("--run", help="the run that another process has chosen, and will decide on")
     return parser.parse_intermixed_args()
+
+
+def _train_together(recipe: Recipe, arguments: argparse.Namespace) -> Run | None:
+    """Train with the other processes. The main one gets the run back."""
+    with join_process_group(recipe.train.device, arguments.meet_at) as group:
+        if not group.is_main_process:
+            if run_id := group.broadcast(""):
+                train(recipe, _load_run(recipe, run_id), ignore, group)
+            return None
+        run = _load_run(recipe, arguments.run) if arguments.run else choose_run(recipe, _print_event)
+        with holding_run(recipe, run, _print_event, is_trial=bool(arguments.run) and run.record.is_trial):
+            if group.broadcast(run.record.id if has_work(run) else ""):
+                train(recipe, run, _print_event, group)
+        return run
+
+
+def _load_run(recipe: Recipe, id: str) -> Run:
+    if not (run := Run.load(open_store(recipe.output), id)):
+        raise LmcoreError(f"Every machine must see the same folder at {recipe.output}.")
+    return run
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -55,14 +80,12 @@ def main(arguments: argparse.Namespace) -> int:
             recipe = _recipe_from_input()
         else:
             recipe = load_recipe(arguments.recipe, arguments.profile, arguments.overrides)
-        with join_process_group(recipe.train.device, arguments.meet_at) as group, ExitStack() as stack:
-            run = stack.enter_context(holding_run(recipe, _print_event)) if group.is_main_process else None
-            run_id = group.broadcast(run.record.id if run and not run.finished else "")
-            if run_id:
-                run = run or Run.load(open_store(recipe.output), run_id)
-                if run is None:
-                    raise LmcoreError(f"Every machine must see the same folder at {recipe.output}.")
-                train(recipe, run, _print_event if group.is_main_process else ignore, group)
+        if (run := _train_together(recipe, arguments)) and not arguments.run:
+            evaluate_run(recipe, run, _print_event)
+            promote_run(recipe, run, _print_event)
+            free_old_runs(recipe, run)
+            state, reason = standing_of(run, promotions.history(run.store))
+            _print_event(NoteEvent(text=f"Run {run.label}: {state}. {reason}"))
     except LmcoreError as error:
         _print_event(ErrorEvent(text=str(error), status=error.exit_status))
         # A stop is no failure, or the main process would be ended while it is still saving.

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Literal
 
 from rich.console import Console
 from rich.progress import (
@@ -17,8 +17,11 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from lmcore.base.terminal import printable
-from tasks.runtime.artifacts import Artifact
+from lmcore.base.terminal import one_line, printable
+from lmcore.runs.events import Event, ScoringEvent
+
+if TYPE_CHECKING:  # so that `lmcore evaluate` does not load Prefect
+    from tasks.runtime.artifacts import Artifact
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 LOG_EVERY_SECONDS = 15
@@ -31,7 +34,9 @@ def say(text: str) -> None:
 
 
 class Bar:
-    def __init__(self, progress: Progress, title: str, total: int | None, artifact: Artifact | None) -> None:
+    def __init__(
+        self, progress: Progress, title: str, total: int | None, artifact: "Artifact | None"
+    ) -> None:
         self.artifact = artifact
         self.progress, self.title, self.total = progress, title, total
         self.done = 0
@@ -53,7 +58,7 @@ class Bar:
 
 @contextmanager
 def progress_bar(
-    title: str, total: int | None = None, unit: Unit | None = None, artifact: Artifact | None = None
+    title: str, total: int | None = None, unit: Unit | None = None, artifact: "Artifact | None" = None
 ) -> Iterator[Bar]:
     """Show a bar while the block runs, or a spinner if there is no total."""
     amount = DownloadColumn() if unit == "bytes" else MofNCompleteColumn()
@@ -69,3 +74,18 @@ def progress_bar(
         disable=not console.is_terminal or total == 0,
     ) as progress:
         yield Bar(progress, title, total, artifact)
+
+
+class ScoringBars(ExitStack):
+    """A listener that shows a bar for each model that is scored. The last bar ends with its `with` block."""
+
+    scoring: Bar | None = None
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, ScoringEvent):
+            if not event.done or not self.scoring:
+                self.close()
+                self.scoring = self.enter_context(
+                    progress_bar(one_line(f"Score {event.model}"), event.total, "bytes")
+                )
+            self.scoring.advance(event.done - self.scoring.done)

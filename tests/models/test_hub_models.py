@@ -127,7 +127,7 @@ def test_with_the_hub_down_the_cache_serves(train, hub, tmp_path):
     hub.push(write_base(tmp_path / "second", seed=1))
     AutoConfig.from_pretrained(NAME)  # the cache now knows a revision whose weights it lacks
     hub.down = True
-    assert train("train.lora=true", base=NAME) == first | {"already_finished": True}
+    assert train("train.lora=true", base=NAME) == first | {"already_finished": True, "decided": False}
     check_adapter_fits(train("train.lora=true", base=NAME, new_data=True), tmp_path / "first")
 
 

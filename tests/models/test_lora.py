@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lmcore.training.events import NoteEvent
+from lmcore.runs.events import NoteEvent
 
 from tiny_models import (
     NIGHTLY,

@@ -1,6 +1,7 @@
 """A saved model works where it is taken."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -12,13 +13,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from lmcore import Dataset
-from lmcore.base.errors import DamagedError, InputError, LmcoreError
-from lmcore.training.events import StepEvent
+from lmcore.base.errors import InputError, LmcoreError
+from lmcore.models.generate import Sampler
+from lmcore.runs.events import StepEvent
 
 from support import sentences, write_picture
 from tiny_models import (
+    NIGHTLY,
     read_json,
     train_fixture,  # noqa: F401
+    weights,
     write_base,
 )
 
@@ -97,12 +101,63 @@ def test_a_finished_run_that_lost_its_weights_saves_them_again(train, loss):
     assert again["resumed_from"] == (None if loss == "no checkpoints either" else 2)
 
 
-def test_a_parent_that_lost_its_weights_is_no_reason_to_start_afresh(train):
+def test_a_parent_that_lost_its_weights_is_never_passed_over_in_silence(train):
     first = train("train.init_from=latest")
     shutil.rmtree(Path(first["path"], "checkpoints"))
     shutil.rmtree(first["model"])
-    with pytest.raises(DamagedError, match="missing or cut short"):
-        train("train.init_from=latest", new_data=True)
+    events = []
+    assert train("train.init_from=latest", new_data=True, watch=events.append)["started_from"] is None
+    assert f"run {first['id']}, are missing or cut short. This run starts afresh" in events[0].text
+
+
+@pytest.mark.parametrize("lora", ["false", "true"])
+def test_a_model_is_saved_in_its_bases_dtype_night_after_night(train, tmp_path, lora):
+    base = write_base(tmp_path / "base")
+    AutoModelForCausalLM.from_pretrained(base, dtype=torch.bfloat16).save_pretrained(base)
+    for _ in range(2):
+        result = train(f"train.lora={lora}", "train.init_from=latest", base=base, new_data=True)
+        assert {tensor.dtype for tensor in weights(result).values()} == {torch.bfloat16}
+        assert AutoModelForCausalLM.from_pretrained(result["model"]).dtype == torch.bfloat16
+    assert result["started_from"]
+    assert (
+        Path(result["model"], "model.safetensors").stat().st_size
+        == (base / "model.safetensors").stat().st_size
+    )
+
+
+def test_an_adapter_saved_alone_learns_and_generates_as_a_merged_one_does(train, tmp_path):
+    base, results = write_base(tmp_path / "base"), {}
+    for night in range(2):
+        for merge in ("true", "false"):
+            overrides = [
+                *NIGHTLY,
+                f"train.lora.merge={merge}",
+                f"output=merge-{merge}",
+                "split.validation=0.3",
+            ]
+            results[merge] = train(*overrides, base=base, new_data=night and merge == "true")
+    assert [path.name for path in Path(results["false"]["model"]).rglob("*.safetensors")] == [
+        "adapter_model.safetensors"
+    ]
+    assert results["false"]["started_from"]
+    merged, alone = (result["evaluation"]["after"]["bits_per_byte"] for result in results.values())
+    assert alone == pytest.approx(merged, abs=1e-5)
+    assert len({Sampler(tmp_path / f"merge-{merge}", 8, 0).complete("Doc") for merge in results}) == 1
+
+
+@pytest.mark.parametrize("how", [(), ("train.lora.merge=false",)])
+def test_the_card_has_the_facts_keeps_names_as_text_and_its_code_loads_the_model(
+    train, tmp_path, monkeypatch, how
+):
+    source = ["sources.docs=null", "sources.<b>|x.path=data", "split.validation=0.3"]
+    result = train(*source, *how, base=write_base(tmp_path / "base"))
+    card = Path(result["model"], "README.md").read_text()
+    before, after = (result["evaluation"][when]["bits_per_byte"] for when in ("before", "after"))
+    assert re.search(rf"\| \\<b\\>\\\|x \| \d+ \| {before:.3f} \| {after:.3f} \|", card)
+    assert result["dataset"] in card and "lr: 0.02" in card and "/base" in card
+    monkeypatch.chdir(result["model"])
+    exec(re.search("```python(.*?)```", card, re.DOTALL)[1], names := {})
+    assert names["model"](**names["tokenizer"]("Doc", return_tensors="pt")).logits.shape[:2] == (1, 3)
 
 
 def test_a_full_disk_at_the_last_save_is_explained(train):

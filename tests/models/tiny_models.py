@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lmcore.base.hashing import digest
 from lmcore.recipe import load_recipe
+from lmcore.runs.events import StepEvent
 from lmcore.tokenizer.chars import char_tokenizer
-from lmcore.training.events import StepEvent
 
 from support import TINY_MODEL, prepare, sentences, train_recipe, write_jsonl, write_recipe
 

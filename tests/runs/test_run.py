@@ -3,12 +3,12 @@
 import subprocess
 import sys
 
-from lmcore.runs.run import Run
+from lmcore.runs.choosing import next_run
 from lmcore.storage.opening import open_store
 
 
 def test_pruning_keeps_the_last_and_the_best_checkpoints_but_no_later_one(tmp_path):
-    run = Run.of(open_store(tmp_path), "dataset", {})
+    run = next_run(open_store(tmp_path), "dataset", {})
     for step in range(1, 7):
         run.store.write(run.checkpoint_name(step), b"", scratch=run.scratch)
     run.prune_checkpoints(step=5, keep=2, best_step=2)

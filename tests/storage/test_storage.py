@@ -106,7 +106,7 @@ def test_a_damaged_history_costs_no_recent_version(tmp_path):
 
 
 def test_gc_is_refused_while_a_prepare_reuses_old_shards(bucket, tmp_path, monkeypatch):
-    recipe, publish = recipe_for(tmp_path, bucket), versions.publish
+    recipe, publish = recipe_for(tmp_path, bucket), versions.switch_to
     first, _ = night(recipe, 0), night(recipe, 1)
 
     def after_a_gc(*arguments):
@@ -114,7 +114,7 @@ def test_gc_is_refused_while_a_prepare_reuses_old_shards(bucket, tmp_path, monke
             collect(bucket, 1, False)
         return publish(*arguments)
 
-    monkeypatch.setattr(versions, "publish", after_a_gc)
+    monkeypatch.setattr(versions, "switch_to", after_a_gc)
     assert night(recipe, 0) == first
     assert find_problems(Dataset.open(bucket)) == []
 

@@ -173,7 +173,7 @@ def test_the_flow_is_a_graph_of_the_stages_that_lmcore_prepare_calls(lmcore, ser
             )
     assert without_prefect.prepare(recipe) == printed
     flow = (Path(__file__).parents[2] / "flows/pipeline.py").read_text()
-    assert called == re.findall(r"stages\.(\w+)\(\s*build", flow)
+    assert called == re.findall(r"stages\.(?!add_trial_version)(\w+)\(\s*build", flow)
 
     def edges():
         tasks = api(server, "task_runs/filter", {"flow_runs": {"name": {"any_": ["prepare graph"]}}})

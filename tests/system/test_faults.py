@@ -1,7 +1,7 @@
 """Each call to storage fails in turn, once. Nothing that is needed goes, and running again gives the clean result.
 
-A call is told apart by what it does and by the lines that lead to it. LMCORE_ALL_FAULTS=1 also fails each repeat of
-one, such as the reading of a second file.
+A call is told apart by what it does and by the last lines that lead to it. LMCORE_ALL_FAULTS=1 also fails each
+repeat of one, such as the reading of a second file.
 """
 
 import builtins
@@ -28,14 +28,15 @@ from lmcore.commands.gc import collect
 from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
 from lmcore.recipe import load_recipe
-from lmcore.runs.run import Run
+from lmcore.runs.run import all_runs
 from lmcore.storage.opening import open_store
-from lmcore.training import metrics
+from lmcore.training import launch, metrics
 
 from support import prepare, sentences, train_recipe, write_jsonl, write_recipe
 
 EVERY_REPEAT = bool(os.environ.get("LMCORE_ALL_FAULTS"))
 SYSTEM_CALLS = "open stat lstat scandir listdir readlink mkdir rmdir unlink rename replace link symlink fsync"
+CALLERS = 2
 SOURCE = str(Path(lmcore.__file__).parent)
 
 
@@ -70,11 +71,12 @@ class Faults:
 
 
 def caller():
-    """The lines of lmcore that are on the stack."""
-    frame, lines = sys._getframe(), []
-    while frame := frame.f_back:
-        if frame.f_code.co_filename.startswith(SOURCE):
-            lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
+    """The lines of lmcore that are on the stack: those in storage/, and the nearest few above them."""
+    frame, lines, above = sys._getframe(), [], 0
+    while (frame := frame.f_back) and above < CALLERS:
+        if (file := frame.f_code.co_filename).startswith(SOURCE):
+            lines.append(f"{os.path.basename(file)}:{frame.f_lineno}")
+            above += not file.startswith(f"{SOURCE}/storage/")
     return tuple(lines)
 
 
@@ -166,9 +168,10 @@ def state(place):
     """Every file's content, but for those that hold times, and the locks and drafts that a failure may leave."""
     timed = ("run.json", "metrics.jsonl", ".pt", "checked.json", "fingerprints.json")
     timed += (
+        "promotions.json",
         "report.html",
         "report-dataset.json",
-    )  # which also count the files that the last attempt processed
+    )  # reports count the last attempt's files
     return {
         name: None if name.endswith(timed) else content
         for name, content in place.files().items()
@@ -176,7 +179,7 @@ def state(place):
     }
 
 
-@pytest.mark.parametrize("command", ["prepare", "train", "gc"])
+@pytest.mark.parametrize("command", ["prepare", "train", "decide", "gc"])
 @pytest.mark.parametrize("kind", ["folder", "bucket"])
 def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, command):
     faults = Faults()
@@ -208,28 +211,33 @@ def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, com
             with pytest.raises(KeyboardInterrupt):
                 train_recipe(load_recipe(recipe), interrupt)
     place.put("data/a.jsonl", sentences(12, 4))
+    if command == "decide":  # on a run that has a model to be compared with, and an older one to free
+        train_recipe(load_recipe(recipe, overrides=["promote=always"]))
+        train_recipe(load_recipe(recipe, overrides=["promote=never", "train.seed=1"]))
+        launch.train_recipe(load_recipe(recipe, overrides=["optimizer.lr=0.01"]))
     place.remember()
+    (last,) = all_runs(open_store(output))[-1:]
 
     def train():
-        result = train_recipe(load_recipe(recipe))
-        assert result["dataset"] == made[1]
-        assert result["resumed_from"] in (2, 4) or result["already_finished"]
+        if not last.reloaded().finished:
+            run, start = launch.train_recipe(load_recipe(recipe))
+            assert run.record.dataset == made[1]
+            assert start.resumed_from in (2, 4)
 
-    def train_unless_done():
-        latest = Run.latest(open_store(output))
-        if latest is None or latest.record.awaits_link:
-            train()
+    def decide():
+        assert train_recipe(load_recipe(recipe, overrides=["optimizer.lr=0.01", "keep_runs=1"]))["promoted"]
 
     run = {
         "prepare": lambda: prepare(recipe, "keep_versions=1"),
-        "train": train_unless_done,
+        "train": train,
+        "decide": decide,
         "gc": lambda: collect(output, 1, False),
     }[command]
     place.restore()
     faults.run(run)
     choices, clean, current = faults.choices(), state(place), Dataset.open(output).id
     kept = versions.history(open_store(output))
-    assert {made[0], made[1], current} <= set(kept) and (made[2] in kept) == (command == "train")
+    assert {made[0], made[1], current} <= set(kept) and (made[2] in kept) == (command in ("train", "decide"))
     assert [find_problems(Dataset.open(output, version)) for version in kept] == [[]] * len(kept)
 
     struck = 0

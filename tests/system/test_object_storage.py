@@ -175,17 +175,17 @@ def test_a_kill_before_the_manifest_leaves_the_old_version(s3, bucket, server, t
 
 @pytest.mark.parametrize("first_ever", [True, False])
 def test_of_two_writers_the_slower_publishes_nothing(s3, bucket, tmp_path, monkeypatch, first_ever):
-    recipe, publish = tmp_path / "recipe.yaml", versions.publish
+    recipe, publish = tmp_path / "recipe.yaml", versions.switch_to
     if not first_ever:
         prepare(recipe)
 
     def overtaken(*arguments):
-        monkeypatch.setattr(versions, "publish", publish)
+        monkeypatch.setattr(versions, "switch_to", publish)
         s3.fs.rm_file(f"{bucket}/data/out/.locks/dataset")  # as if the lock had failed
         prepare(recipe, "split.validation=0.5")
         return publish(*arguments)
 
-    monkeypatch.setattr(versions, "publish", overtaken)
+    monkeypatch.setattr(versions, "switch_to", overtaken)
     with pytest.raises(BusyError, match="Another run published"):
         prepare(recipe, "split.validation=0.3")
     dataset = Dataset.open(f"{bucket}/data/out")

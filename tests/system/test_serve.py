@@ -296,3 +296,10 @@ def test_a_browser_finds_the_artifacts_and_shows_users_text_as_text(serving):
             assert page.title() != "owned"
     assert elsewhere == []
     assert not [message for message in serving.inbox.received if message.startswith("/seen")]
+
+
+def test_a_scheduled_model_that_is_not_promoted_has_its_own_state_and_notifies(serving):
+    state = serving.end_of(serving.ask_for("pipeline", overrides=["output=wrecked", "optimizer.lr=30"]))
+    assert (state["type"], state["name"]) == ("COMPLETED", "Not promoted")
+    (message,) = wait_for(lambda: [one for one in serving.inbox.received if "nightly: not promoted" in one])
+    assert "worse than its start" in message and "lmcore promote" in message

@@ -116,7 +116,9 @@ def test_verify_exits_1_naming_the_file_and_plan_says_why(lmcore, recipe, tmp_pa
     shard = next(tmp_path.glob("out/dataset/tokens/train/*"))
     flip_a_byte(shard)
     assert f"{shard.name}: its checksum is wrong" in lmcore("verify", "out", status=1).stderr
-    assert plan(load_recipe(recipe))["reasons"] == ["some of the cache is damaged or missing"]
+    assert plan(load_recipe(recipe))["reasons"] == [
+        "some of the cache is damaged or missing, or lmcore was upgraded"
+    ]
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(recipe, tmp_path):
@@ -174,8 +176,8 @@ def test_gc_keeps_all_that_is_needed_and_all_that_is_not_ours(lmcore, recipe, tm
     removed = collect(str(out), 1, False)
     assert planned == removed.model_dump() | {"dry_run": True}
     assert (sorted(removed.versions), removed.kept) == (
-        sorted([trained, old]),
-        {pinned: "pinned", current: "current"},
+        [old],
+        {pinned: "pinned", current: "current", trained: "the current model trained on it"},
     )
     assert removed.bytes > 0
     assert all(path.exists() for path in foreign)
@@ -268,6 +270,6 @@ def test_the_guard_covers_a_weighted_source_and_a_damaged_manifest(recipe, tmp_p
 
     whole, halved = manifest(6), manifest(3)
     check_loss(halved, whole, 0.1)
-    for before, expected in ((whole, "50% of the weighted source books"), (None, "manifest is damaged")):
+    for before, expected in ((whole, "books has lost 50% of its documents"), (None, "manifest is damaged")):
         with pytest.raises(HeldBackError, match=expected):
             check_loss(before, halved, 0.1)

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from lmcore.recipe import load_recipe
-from lmcore.runs.run import Run
+from lmcore.runs.choosing import next_run
+from lmcore.runs.events import StartEvent, StepEvent
 from lmcore.storage.opening import open_store
 from lmcore.training.checkpoints import Progress
-from lmcore.training.events import StartEvent, StepEvent
 from lmcore.training.loop import TrainingLoop
 from lmcore.training.process_group import ProcessGroup
 from lmcore.training.trainer import Trainer
@@ -137,7 +137,7 @@ def test_a_toy_objective_and_parallelism_train_resume_and_save(tmp_path, monkeyp
         model = nn.Linear(1, 1, bias=False)
         nn.init.zeros_(model.weight)
         parallelism = Recording(checkpoints)
-        run = Run.of(open_store(tmp_path / name), "no dataset", {})
+        run = next_run(open_store(tmp_path / name), "no dataset", {})
         trainer = Trainer(recipe, model, Sines(), Tripling(model), parallelism)
         TrainingLoop(trainer, run, listen).train(1, save_model)
         return run, parallelism

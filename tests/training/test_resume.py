@@ -19,10 +19,10 @@ from lmcore.base import stopping
 from lmcore.base.errors import DamagedError, InputError, LmcoreError
 from lmcore.commands.gc import collect
 from lmcore.recipe import load_recipe
+from lmcore.runs.events import StepEvent
 from lmcore.runs.run import all_runs
 from lmcore.storage.store import Store
 from lmcore.training.checkpoints import read_checkpoint
-from lmcore.training.events import StepEvent
 
 from support import LMCORE, TINY_MODEL, prepare, sentences, train_recipe, wait_for, write_jsonl, write_recipe
 
@@ -123,7 +123,7 @@ def test_a_record_that_cannot_be_read_now_is_not_absent(train, tmp_path, monkeyp
 
 
 def test_a_damaged_record_is_passed_over_only_if_its_run_has_nothing_to_resume(train, tmp_path):
-    finished = train()
+    finished = train("promote=never")
     Path(finished["path"], "run.json").write_text("{")
     (tmp_path / "out/runs/.DS_Store").touch()
     assert all_runs(Store(tmp_path / "out")) == []
@@ -196,8 +196,8 @@ def test_an_interrupted_run_is_finished_first_on_its_own_version(train, tmp_path
 
 def test_init_from_latest_carries_the_model_over_when_the_data_changes(train, tmp_path):
     first = train()
-    assert train("train.init_from=latest") == first | {"already_finished": True}
-    assert train("train.init_from=latest", "train.seed=1")["started_from"] is None
+    assert train("train.init_from=latest") == first | {"already_finished": True, "decided": False}
+    assert train("train.init_from=latest", "train.seed=1", "promote=never")["started_from"] is None
     assert train()["id"] == first["id"]
     write_jsonl(tmp_path / "data/b.jsonl", sentences(5, start=100))
     train("train.init_from=latest", killed_at=4)

@@ -12,7 +12,7 @@ from lmcore.base.errors import InputError
 from lmcore.chat.turns import IGNORED
 from lmcore.commands.trace import trace
 from lmcore.recipe import load_recipe
-from lmcore.runs.run import Run
+from lmcore.runs.choosing import next_run
 from lmcore.storage.opening import open_store
 from lmcore.training.data import TokenBatch
 from lmcore.training.loop import prefetched
@@ -45,7 +45,7 @@ def recipe(tmp_path):
 
 
 def trainer_for(recipe):
-    run = Run.of(open_store(recipe.output), Dataset.open(recipe.output).id, {})
+    run = next_run(open_store(recipe.output), Dataset.open(recipe.output).id, {})
     return build_trainer(recipe, run, ProcessGroup(torch.device("cpu")), print)[0]
 
 

@@ -59,7 +59,8 @@ def test_a_finished_run_is_not_repeated_and_another_does_not_overwrite_it(recipe
     assert other["path"] != first["path"]
     assert (tmp_path / "out/model").resolve() == Path(other["model"])
     again = train_recipe(recipe("train.eval_every=1", "train.device=auto"))
-    assert again == first | {"already_finished": True}
+    assert (again["id"], again["already_finished"], again["current"]) == (first["id"], True, other["id"])
+    assert again["evaluation"] == first["evaluation"]
 
 
 def test_validation_is_every_held_out_token_or_a_fixed_capped_sample(recipe, tmp_path):

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from lmcore.base.errors import InputError, LmcoreError
 from lmcore.recipe import load_recipe
+from lmcore.runs.events import StartEvent
 from lmcore.tokenizer.chars import char_tokenizer
-from lmcore.training.events import StartEvent
 from lmcore.training.launch import check_settings
 
 from support import TINY_MODEL, prepare, sentences, train_recipe, write_jsonl, write_recipe

@@ -9,5 +9,6 @@ def describe_garbage(garbage: Collected) -> str:
     amounts = f"{counted(len(garbage.versions), 'version')} and {counted(garbage.files, 'file')}"
     lines = [f"{verb} {amounts}, {size(garbage.bytes)}."]
     lines += [f"  {verb.lower()} {id}" for id in garbage.versions]
+    lines += [f"  {verb.lower()} the weights of run {id}" for id in garbage.runs]
     lines += [f"  kept {id}: {why}" for id, why in garbage.kept.items()]
     return "\n".join(lines)

@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 
 from flows.cli.views.common import counted, short_path
+from flows.cli.views.scores import before_and_after, promote_command
 from lmcore.base.errors import quoted_names
 from lmcore.base.terminal import one_line
 from lmcore.commands.results import Result
 from lmcore.dataset.manifest import Health, SourceEntry
 from lmcore.dataset.summary import DatasetSummary, DocumentCounts, VisionSummary
 from lmcore.preparation.publishing import Published
-from lmcore.runs.run import TrainingResult
+from lmcore.runs.results import TrainingResult
 from lmcore.storage import layout
 
 MAX_NAMES = 8
@@ -34,8 +35,10 @@ def describe_result(result: Result) -> str:
         state = " (already finished)" if training.already_finished else ""
         state += f" (resumed from step {training.resumed_from:,})" if training.resumed_from else ""
         lines += [
-            f"Run {training.id} in {short_path(training.path)}{state}",
+            f"Run {one_line(training.name or training.id)} in {short_path(training.path)}{state}",
             *_table(_training_rows(training)),
+            *(before_and_after(training.evaluation) if training.evaluation else ()),
+            *_decision(training),
         ]
     if isinstance(dataset, Published):
         lines.append(f"Report in {short_path(os.path.dirname(dataset.path))}/{layout.REPORT}")
@@ -75,6 +78,12 @@ def _table(rows: Iterator[Row]) -> list[str]:
 
 def _dataset_rows(dataset: Published) -> Iterator[Row]:
     vision = dataset.vision if isinstance(dataset.vision, VisionSummary) else None
+    if dataset.rejected:
+        undo = promote_command(os.path.dirname(dataset.path), dataset.rejected)
+        yield (
+            "held back",
+            f"the sources give {dataset.rejected}, which was rolled back. To publish it: {undo}",
+        )
     if dataset.sources:
         yield "documents", describe_documents(dataset.documents)
         yield "tokens", f"{dataset.tokens['train']:,} train, {dataset.tokens['validation']:,} validation"
@@ -106,12 +115,23 @@ def _dataset_rows(dataset: Published) -> Iterator[Row]:
 
 
 def _training_rows(training: TrainingResult) -> Iterator[Row]:
-    yield "model", f"{training.parameters:,} parameters in {short_path(training.model)}"
+    where = f" in {short_path(training.model)}" if training.model else "; its weights were removed"
+    yield "model", f"{training.parameters:,} parameters{where}"
     if training.started_from:
         yield "began with", f"the model of run {training.started_from}"
     yield "steps", f"{training.steps:,}, peak learning rate {training.peak_lr:.3g}"
     validation = "no" if training.validation_loss is None else f"{training.validation_loss:.4f}"
     yield "loss", f"{training.loss:.4f} train, {validation} validation"
     if training.best_step not in (None, training.steps):
-        best = f"{training.best_validation_loss:.4f} at step {training.best_step:,}"
-        yield "best", f"{best}, in {short_path(training.path)}/best"
+        yield "best", f"{training.best_validation_loss:.4f} at step {training.best_step:,}"
+
+
+def _decision(training: TrainingResult) -> Iterator[str]:
+    if training.promoted:
+        yield one_line(f"{'Promoted' if training.decided else 'It is the model'}. {training.reason}")
+        return
+    yield one_line(f"{'Not promoted' if training.decided else 'It is not the model'}. {training.reason}")
+    stays = f"The model is still run {training.current}." if training.current else "There is no model yet."
+    output = os.path.dirname(os.path.dirname(training.path))
+    anyway = f" To use this one anyway: {promote_command(output, training.id)}" if training.overrule else ""
+    yield f"  {stays}{anyway}"

@@ -2,7 +2,7 @@
 
 import io
 
-from lmcore.training.events import ErrorEvent, NoteEvent, SourceScore, StepEvent, json_line
+from lmcore.runs.events import ErrorEvent, NoteEvent, SourceScore, StepEvent, json_line
 from lmcore.training.processes import _read_events
 
 STEP = {"step": 1, "loss": 0.1, "lr": 1e-6, "grad_norm": 2.0, "tokens_per_second": 9}

@@ -1,4 +1,4 @@
-"""What training reports while it runs. Worker processes print these as lines of JSON."""
+"""What a run reports while it trains and is scored. Worker processes print these as lines of JSON."""
 
 import json
 from collections.abc import Callable
@@ -44,6 +44,13 @@ class PlotEvent(Stored):
     path: str  # of metrics.png, which has just been drawn
 
 
+class ScoringEvent(Stored):
+    event: Literal["scoring"] = "scoring"
+    model: str  # in words
+    done: int  # bytes
+    total: int
+
+
 class NoteEvent(Stored):
     event: Literal["note"] = "note"
     text: str
@@ -58,7 +65,7 @@ class ErrorEvent(Stored):
     errno: int | None = None
 
 
-Event = StartEvent | StepEvent | PlotEvent | NoteEvent
+Event = StartEvent | StepEvent | PlotEvent | ScoringEvent | NoteEvent
 Listener = Callable[[Event], None]
 
 

@@ -1,0 +1,162 @@
+"""Scores as tables: what `evaluate`, `runs` and `sweep` print, and the end of `train`."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from flows.cli.views.common import columns, counted, short_path
+from lmcore.base.terminal import one_line
+from lmcore.runs.records import Evaluation, SetScore
+
+if TYPE_CHECKING:
+    from lmcore.commands.evaluate import Evaluated
+    from lmcore.commands.runs import Runs
+    from lmcore.commands.sweep import Ranking
+    from lmcore.commands.switching import Switched
+
+
+def promote_command(output: str, id: str) -> str:
+    return shlex.join(["lmcore", "promote", short_path(output), id])
+
+
+def before_and_after(evaluation: Evaluation) -> Iterator[str]:
+    if not evaluation.after.sets:
+        return
+    yield f"Scores of step {evaluation.step:,}, in bits per byte (lower is better)"
+    rows = []
+    for name, after in evaluation.after.sets.items():
+        before = evaluation.before.sets.get(name) if evaluation.before else None
+        accuracies = [
+            f"{score.accuracy:.1%}" for score in (before, after) if score and score.accuracy is not None
+        ]
+        rows.append(
+            {
+                "set": name,
+                "items": f"{after.items:,}",
+                "before": f"{before.bits_per_byte:.3f}" if before else "",
+                "after": f"{after.bits_per_byte:.3f}",
+                "change": f"{after.bits_per_byte / before.bits_per_byte - 1:+.1%}"
+                if before and before.bits_per_byte
+                else "",
+                "accuracy": " to ".join(accuracies),
+            }
+        )
+    yield from columns(rows)
+    yield from _left_out(evaluation.after.left_out)
+
+
+def describe_evaluated(result: "Evaluated") -> str:
+    subject = f"run {result.run}" if result.run else one_line(result.model)
+    lines = [f"Scores of {subject}, with standard errors. Fewer bits per byte are better."]
+    lines += columns([{"set": name, **_with_errors(score)} for name, score in result.sets.items()])
+    return "\n".join([*lines, *_left_out(result.left_out)])
+
+
+def describe_runs(result: "Runs", are_named: bool) -> str:
+    if not result.runs:
+        return "There is no run yet. Train with `lmcore run RECIPE`."
+    labels = {run.held_out for run in result.runs if run.held_out}
+    rows, earlier = [], None
+    for run in result.runs:
+        # Over many nights, a setting is worth showing only on the night that changed it.
+        shown = {
+            key: value
+            for key, value in run.differences.items()
+            if are_named or earlier is None or earlier[key] != value
+        }
+        earlier = run.differences
+        rows.append(
+            {
+                "run": f"{'*' if run.current else ' '} {run.id}",
+                "name": run.name or "",
+                "started": f"{datetime.fromisoformat(run.created).astimezone():%Y-%m-%d %H:%M}"
+                if run.created
+                else "",
+                "state": run.state,
+                "parent": run.parent or "",
+                "data": run.dataset[:6],
+                "bits/byte": "" if run.bits_per_byte is None else f"{run.bits_per_byte:.3f}",
+                "text": (run.held_out or "") if len(labels) > 1 else "",
+                "settings" if are_named else "changed settings": " ".join(
+                    f"{key}={_value(value)}" for key, value in shown.items()
+                ),
+            }
+        )
+    lines = [*columns(rows), ""]
+    if result.shared_items:
+        lines.append(
+            f"Best first, on the {counted(result.shared_items, 'held-out item')} that all were scored on."
+        )
+    elif len(labels) > 1:
+        lines.append("Scores compare only where `text`, the held-out text, has the same letter.")
+        if not are_named:
+            lines.append("To rank some runs on the text that they share, name them after the output.")
+    explained = result.runs if are_named else result.runs[-1:]
+    lines += [f"{run.id}: {one_line(run.reason)}" for run in explained]
+    return "\n".join(lines)
+
+
+def describe_ranking(ranking: "Ranking") -> str:
+    rows = []
+    for run in ranking.runs:
+        behind = (
+            "best" if run is ranking.runs[0] else f"{run.change:+.1%}" if run.change is not None else "failed"
+        )
+        rows.append(
+            {
+                **run.settings,
+                "run": run.id or "",
+                "bits/byte": "" if run.bits_per_byte is None else f"{run.bits_per_byte:.3f}",
+                "behind": behind + (", within noise" if run.within_noise else ""),
+                **{
+                    f"on {name}": f"{score.bits_per_byte:.3f}"
+                    for name, score in run.sets.items()
+                    if len(run.sets) > 1
+                },
+            }
+        )
+    lines = [f"Best first, on {counted(ranking.items, 'held-out item')} that none trained on", *columns(rows)]
+    lines += [one_line(f"{run.name}: {run.error}") for run in ranking.runs if run.error]
+    lines.append(f"To make the best the model: {promote_command(ranking.output, ranking.runs[0].id or '')}")
+    return "\n".join(lines)
+
+
+def describe_switch(result: "Switched", output: str) -> str:
+    kind = "run" if result.what == "model" else "version"
+    if result.current == result.previous:
+        return f"The {result.what} is {kind} {result.current} already."
+    instead = f", in place of {result.previous}" if result.previous else ""
+    lines = [f"The {result.what} is now {kind} {result.current}{instead}."]
+    if result.action == "rollback":
+        if result.what == "dataset":
+            lines.append(f"While the sources give {result.previous}, it is not published again.")
+        if result.model_trained_on_previous:
+            command = shlex.join(["lmcore", "rollback", short_path(output)])
+            lines.append(f"The model trained on it. To return from that too: {command}")
+        lines.append(f"To undo this: {promote_command(output, result.previous or '')}")
+    return "\n".join(lines)
+
+
+def _with_errors(score: SetScore) -> dict[str, str]:
+    def cell(value: float | None, error: float | None, style: str) -> str:
+        return (
+            "" if value is None else format(value, style) + ("" if error is None else f" +/- {error:{style}}")
+        )
+
+    return {
+        "items": f"{score.items:,}",
+        "bits/byte": cell(score.bits_per_byte, score.standard_error, ".3f"),
+        "accuracy": cell(score.accuracy, score.accuracy_standard_error, ".1%"),
+        "by length": cell(score.accuracy_norm, score.accuracy_norm_standard_error, ".1%"),
+    }
+
+
+def _left_out(count: int) -> Iterator[str]:
+    if count:
+        yield f"  Left out: {counted(count, 'validation document')} that this run or an earlier one trained on."
+
+
+def _value(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)

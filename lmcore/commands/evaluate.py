@@ -1,0 +1,105 @@
+"""`lmcore evaluate`: score any model on an output's held-out text, or on files."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from lmcore.base.errors import InputError
+from lmcore.base.hub import hub_model
+from lmcore.base.redaction import public_url
+from lmcore.base.settings import HUB_NAME, parse
+from lmcore.base.urls import is_url
+from lmcore.dataset.dataset import Dataset
+from lmcore.documents.items import read_items
+from lmcore.evaluation.entries import Entry, all_entries, entry_for
+from lmcore.evaluation.held_out import HeldOut
+from lmcore.evaluation.statistics import score_sets
+from lmcore.evaluation.subjects import Subject, load_folder, model_of
+from lmcore.runs import promotions
+from lmcore.runs.events import Listener, ignore
+from lmcore.runs.finding import find_model
+from lmcore.runs.records import Scores
+from lmcore.runs.run import Run, all_runs, find_run
+from lmcore.runs.settings import TrainSettings
+from lmcore.sources.files import shown_location
+from lmcore.sources.listing import list_files
+from lmcore.sources.readers.archives import COMPRESSED_NAME
+from lmcore.sources.settings import EvaluationSet
+from lmcore.storage.opening import open_store
+
+
+class Evaluated(Scores):
+    model: str
+    run: str | None
+
+
+def evaluate(
+    model: str,
+    paths: Sequence[str] = (),
+    run_name: str | None = None,
+    text: Sequence[str] = (),
+    device: str = "auto",
+    on_event: Listener = ignore,
+) -> Evaluated:
+    """Score `model` on each path, which is a set's files or an output. With no path, on its own output's text."""
+    run, subject = _find_subject(model, run_name, device, on_event)
+    if not paths and not run:
+        raise InputError(f"Say what to score {model} on: a file or folder of text, or an output.")
+    validation: dict[str, Sequence[Entry]] = {}
+    fixed: dict[str, Sequence[Entry]] = {}
+    left_out = 0
+    for path in paths or [model]:
+        if _is_output(path):
+            is_own = run is not None and open_store(path).root == run.store.root
+            train = TrainSettings(**run.record.recipe.get("train", {})) if run else TrainSettings()
+            held_out = HeldOut(Dataset.open(path), [run] if run and is_own else [], train.eval_tokens)
+            more_validation, more_fixed = held_out.validation(), held_out.fixed()
+            left_out += held_out.count_left_out()
+        else:
+            more_validation, more_fixed = {}, _read_set(path, text)
+        if repeated := sorted({*more_validation, *more_fixed} & {*validation, *fixed}):
+            raise InputError(
+                f"Two sets have the name {repeated[0]!r}. Score them one at a time, or rename a file."
+            )
+        validation |= more_validation
+        fixed |= more_fixed
+    if not (entries := all_entries(validation, fixed)):
+        raise InputError(
+            "There is no held-out text to score. Name a file of it, or raise split.validation and prepare again."
+        )
+    scores = score_sets(validation, fixed, subject.score(entries), left_out)
+    return Evaluated(**dict(scores), model=shown_location(model), run=run.record.id if run else None)
+
+
+def _is_output(place: str) -> bool:
+    may_be = place.startswith("s3://") if is_url(place) else os.path.isdir(place)
+    return may_be and open_store(place).is_ours()
+
+
+def _find_subject(
+    model: str, run_name: str | None, device: str, on_event: Listener
+) -> tuple[Run | None, Subject]:
+    if _is_output(model):
+        store = open_store(model)
+        if run_name:
+            run = find_run(all_runs(store), run_name)
+            if not run.finished:
+                raise InputError(
+                    f"Run {run.label} has no model to score: it is unfinished, or its weights were removed."
+                )
+            folder = run.record.evaluation.folder if run.record.evaluation else run.best_folder
+            return run, model_of(run, folder, device, on_event)
+        if current := promotions.current(store):
+            return current.run, model_of(current.run, current.switch.folder, device, on_event)
+    elif run_name:
+        raise InputError(f"--run chooses among an output's runs, but {model} is not an output.")
+    is_hub_name = HUB_NAME.fullmatch(model) and not os.path.exists(model)
+    local = hub_model(model, None) if is_hub_name else find_model(model)
+    return None, Subject(shown_location(model), lambda: load_folder(Path(local)), device, on_event)
+
+
+def _read_set(path: str, text: Sequence[str]) -> dict[str, list[Entry]]:
+    settings = parse(EvaluationSet, {"path": path, "text": list(text)}, "A path is wrong")
+    name = PurePath(COMPRESSED_NAME.sub("", public_url(settings.path[0]).partition("?")[0])).stem
+    name = shown_location(name)
+    return {name: list(map(entry_for, read_items(name, list_files(settings.path).files, settings)))}

@@ -1,0 +1,1 @@
+"""Scoring models on held-out text, and deciding whether a run becomes the model."""

@@ -1,0 +1,45 @@
+"""What is scored, and what scoring it gives. Importing this does not load torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from lmcore.base.hashing import digest
+from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.samples import SampleReader
+from lmcore.documents.items import Item
+
+
+class VisionItem(NamedTuple):
+    """A vision sample, whose answers are scored. Its pixels are read only then."""
+
+    dataset: Dataset
+    reader: SampleReader
+    number: int
+
+
+class Entry(NamedTuple):
+    key: str  # the same for the same item, in any version and vocabulary
+    item: Item | VisionItem
+    bytes: int  # of what is predicted
+
+
+class Loss(NamedTuple):
+    """A model's loss on one entry."""
+
+    bytes: int
+    nats: list[float]  # a long text has several, for consecutive stretches of about equal length
+    correct: bool | None = None
+    correct_norm: bool | None = None
+
+
+Sets = Mapping[str, Sequence[Entry]]  # by name
+Losses = dict[str, Loss]  # by entry's key
+
+
+def entry_for(item: Item) -> Entry:
+    predicted = item if isinstance(item, str) else item.answers[item.gold]
+    return Entry(digest(item)[:16], item, len(predicted.encode()))
+
+
+def all_entries(*groups: Sets) -> list[Entry]:
+    return [entry for sets in groups for entries in sets.values() for entry in entries]

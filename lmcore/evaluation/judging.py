@@ -1,0 +1,176 @@
+"""Whether a finished run is fit to become the model, and why.
+
+It and the model are compared item by item, on text that neither has trained on. Each set is also compared with its
+anchor, the best that any model in the line has done there, so that small losses cannot add up night after night.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from lmcore.dataset.dataset import Dataset
+from lmcore.evaluation.entries import Entry, Losses, Sets, all_entries
+from lmcore.evaluation.held_out import HeldOut
+from lmcore.evaluation.statistics import compare, learnable
+from lmcore.evaluation.subjects import START, Subject, losses_file, model_of, start_of, with_saved_losses
+from lmcore.recipe import Recipe
+from lmcore.runs import promotions
+from lmcore.runs.events import Listener
+from lmcore.runs.promotions import Model
+from lmcore.runs.records import Comparison, Verdict
+from lmcore.runs.run import Run
+from lmcore.runs.settings import PromoteSettings
+from lmcore.storage import layout
+from lmcore.storage.store import Stored
+
+OVERALL = "overall"
+ANCHORS = "anchors"
+MAX_NOISE = 0.25  # however little text there is, a model that is this much worse overall is worse
+
+
+class Anchor(Stored):
+    run: str
+    losses: Losses
+
+
+class Anchors(Stored):
+    sets: dict[str, Anchor]
+
+
+class Finding(NamedTuple):
+    is_fit: bool
+    reason: str
+    comparisons: Sequence[Comparison] = ()
+
+
+def judge(recipe: Recipe, run: Run, folder: str, model: Model | None, on_event: Listener) -> Verdict:
+    """Decide on one of a run's models. `model` is the output's present one."""
+    finding = _without_scores(recipe.promote, run, model)
+    if not finding:
+        dataset = Dataset.open(recipe.output, run.record.dataset)
+        candidate = with_saved_losses(model_of(run, folder, recipe.train.device, on_event), run, folder)
+        if model:
+            finding = _against_model(recipe, run, candidate, dataset, model)
+        finding = finding or _against_start(recipe, run, candidate, dataset)
+    is_fit, reason, comparisons = finding
+    return Verdict(promoted=is_fit, reason=reason, settings=recipe.promote, comparisons=list(comparisons))
+
+
+def decide(overall: Comparison, sets: Sequence[Comparison], max_regression: float) -> Finding:
+    """Apply the rule: no worse overall, and no set worse by more than `max_regression`, beyond what noise explains."""
+    comparisons = [overall, *sets]
+    regressions = [
+        one for one in sets if one.noise is not None and one.change > max(one.noise, max_regression)
+    ]
+    if overall.change > min(MAX_NOISE, MAX_NOISE if overall.noise is None else overall.noise):
+        return Finding(False, f"It is {_describe(overall)} overall {_bits(overall)}.", comparisons)
+    if regressions:
+        worst = max(regressions, key=lambda one: one.change)
+        limit = f"promote.max_regression allows {100 * max_regression:g}%"
+        return Finding(
+            False, f"It is {_describe(worst)} on {worst.set!r} {_bits(worst)}, and {limit}.", comparisons
+        )
+    if overall.change < 0:
+        return Finding(True, f"It is {_describe(overall)} overall {_bits(overall)}.", comparisons)
+    return Finding(
+        True, f"It is as good as run {overall.against}, within noise {_bits(overall)}.", comparisons
+    )
+
+
+def _without_scores(settings: PromoteSettings, run: Run, model: Model | None) -> Finding | None:
+    record = run.record
+    if settings.when == "never":
+        return Finding(
+            False, "It is a trial of a sweep." if record.is_trial else "The recipe has `promote: never`."
+        )
+    if record.started_from and promotions.was_rolled_back(run.store, record.started_from):
+        return Finding(False, f"It builds on run {record.started_from}, which was rolled back.")
+    if model and model.run.created > run.created and model.run.record.dataset != record.dataset:
+        return Finding(
+            False, f"Run {model.run.record.id} began later, on other data, and is the model already."
+        )
+    if settings.when == "always":
+        return Finding(True, "The recipe has `promote: always`.")
+    if not run.has_dataset:
+        return Finding(False, f"It cannot be scored, since its version, {record.dataset}, is gone.")
+    return None
+
+
+def _against_model(
+    recipe: Recipe, run: Run, candidate: Subject, dataset: Dataset, model: Model
+) -> Finding | None:
+    """Return None if there is no text that both can be scored on."""
+    held_out = HeldOut(dataset, [run, model.run], recipe.train.eval_tokens)
+    (shared, new), fixed = held_out.shared_and_new(), held_out.fixed()
+    if run.start_folder == model.switch.model_folder:
+        current = start_of(run, recipe, candidate.on_event)  # which was scored before the first step
+    else:
+        current = model_of(model.run, model.switch.folder, recipe.train.device, candidate.on_event)
+    entries, id = all_entries(shared, new, fixed), model.run.record.id
+    ours, theirs = candidate.score(entries), current.score(entries)
+
+    choices = [
+        all_entries(shared) + learnable(all_entries(new), ours, theirs),
+        all_entries(new),
+        all_entries(fixed),
+    ]
+    overall = next(filter(None, (compare(OVERALL, id, choice, ours, theirs) for choice in choices)), None)
+    if not overall:
+        return None
+    named = {**shared, **{f"{name} (new)": entries for name, entries in new.items()}, **fixed}
+    comparisons = [compare(name, id, entries, ours, theirs) for name, entries in named.items()]
+
+    whole = {name: [*shared.get(name, ()), *new.get(name, ())] for name in {**shared, **new}} | dict(fixed)
+    anchors = dict(_anchors(model, whole, theirs))
+    for name, anchor in list(anchors.items()):
+        against_anchor = compare(name, anchor.run, whole[name], ours, anchor.losses)
+        if anchor.run != id:
+            comparisons.append(against_anchor)
+        if not against_anchor or against_anchor.change <= 0:
+            anchors[name] = Anchor(run=run.record.id, losses=_only(whole[name], ours))
+    run.store.save_record(losses_file(run, ANCHORS), Anchors(sets=anchors), scratch=layout.LOCKS)
+    return decide(overall, list(filter(None, comparisons)), recipe.promote.max_regression)
+
+
+def _anchors(model: Model, sets: Sets, losses: Losses) -> Iterator[tuple[str, Anchor]]:
+    """Yield each set's anchor. Whoever promotes a model by hand accepts its losses, so it is then its own."""
+    saved = model.run.store.load_record(losses_file(model.run, ANCHORS), Anchors)
+    earlier = saved.sets if saved and not model.switch.by_hand else {}
+    for name, entries in sets.items():
+        anchor = earlier.get(name)
+        if anchor and anchor.run != model.run.record.id:
+            yield name, Anchor(run=anchor.run, losses=_only(entries, losses | anchor.losses))
+        else:
+            yield name, Anchor(run=model.run.record.id, losses=_only(entries, losses))
+
+
+def _against_start(recipe: Recipe, run: Run, candidate: Subject, dataset: Dataset) -> Finding:
+    if not run.has_start:
+        return Finding(
+            False, "There is nothing to compare it with, since the model that it began with is gone."
+        )
+    held_out = HeldOut(dataset, [run], recipe.train.eval_tokens)
+    entries, where = all_entries(held_out.validation()) or all_entries(held_out.fixed()), "held-out text"
+    if not entries:
+        entries, where = all_entries(held_out.training()), "its training text, as nothing is held out"
+    start = start_of(run, recipe, candidate.on_event)
+    overall = compare(OVERALL, START, entries, candidate.score(entries), start.score(entries))
+    if not overall:
+        return Finding(False, "There is no text to score it on.")
+    return Finding(overall.change < 0, f"It is {_describe(overall)} on {where} {_bits(overall)}.", [overall])
+
+
+def _only(entries: Sequence[Entry], losses: Losses) -> Losses:
+    return {entry.key: losses[entry.key] for entry in entries if entry.key in losses}
+
+
+def _describe(comparison: Comparison) -> str:
+    other = "its start" if comparison.against == START else f"run {comparison.against}"
+    if not comparison.change:
+        return f"no better than {other}"
+    percent = 100 * abs(comparison.change)
+    amount = f"{percent:,.0f}" if percent >= 10 else f"{percent:.2g}" if percent >= 0.01 else "under 0.01"
+    return f"{amount}% {'worse' if comparison.change > 0 else 'better'} than {other}"
+
+
+def _bits(comparison: Comparison) -> str:
+    return f"({comparison.other:.3f} to {comparison.candidate:.3f} bits per byte)"

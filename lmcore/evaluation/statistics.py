@@ -1,0 +1,114 @@
+"""From losses to scores, and how far two models' scores could differ by chance."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from lmcore.base.hashing import digest
+from lmcore.evaluation.entries import Entry, Loss, Losses, Sets, all_entries
+from lmcore.runs.records import Comparison, Scores, SetScore
+
+ENOUGH_ITEMS = 20  # to treat each as one observation. With fewer, each stretch of a text is one
+# The 99th percentile of Student's t, by its degrees of freedom. Between two entries, the larger value serves.
+T_99 = {1: 31.82, 2: 6.96, 3: 4.54, 4: 3.75, 5: 3.36, 7: 3.0, 10: 2.76, 15: 2.6, 20: 2.53, 30: 2.46, 60: 2.39}
+LEARNABLE = 0.9  # of the nats that the frequencies of a text's characters alone would need
+
+
+def bits_per_byte(losses: Sequence[Loss]) -> float:
+    return sum(sum(loss.nats) for loss in losses) / math.log(2) / sum(loss.bytes for loss in losses)
+
+
+def score_sets(validation: Sets, fixed: Sets, losses: Losses, left_out: int = 0) -> Scores:
+    def known(entries: Sequence[Entry]) -> list[Entry]:
+        return [entry for entry in entries if entry.key in losses]
+
+    overall = known(all_entries(validation)) or known(all_entries(fixed))
+    return Scores(
+        bits_per_byte=bits_per_byte([losses[entry.key] for entry in overall]) if overall else None,
+        held_out=digest(sorted(entry.key for entry in overall))[:12],
+        sets={
+            name: _score_set([losses[entry.key] for entry in known(entries)])
+            for name, entries in {**validation, **fixed}.items()
+            if known(entries)
+        },
+        left_out=left_out,
+    )
+
+
+def compare(
+    name: str, against: str, entries: Sequence[Entry], candidate: Losses, other: Losses
+) -> Comparison | None:
+    """Compare two models item by item, on the entries that both were scored on. Return None if there are none."""
+    keys = [entry.key for entry in entries if entry.key in candidate and entry.key in other]
+    if not keys:
+        return None
+    ours, theirs = [candidate[key] for key in keys], [other[key] for key in keys]
+    base = np.maximum(_observations(theirs)[0], 1e-9)
+    change, error = _ratio(_observations(ours)[0] - base, base)
+    t = T_99[max(freedom for freedom in T_99 if freedom < len(base))] if error is not None else 0
+    return Comparison(
+        set=name,
+        against=against,
+        items=len(keys),
+        other=bits_per_byte(theirs),
+        candidate=bits_per_byte(ours),
+        change=change,
+        noise=None if error is None else t * error,
+    )
+
+
+def learnable(entries: Sequence[Entry], *models: Losses) -> list[Entry]:
+    """Leave out the texts that no model predicts much better than the frequencies of their characters do.
+
+    A model that has trained on random characters gains much on more of them, and is no better for it.
+    """
+    counts = Counter("".join(entry.item for entry in entries if isinstance(entry.item, str)))
+    nats_of = {character: math.log(counts.total() / count) for character, count in counts.items()}
+
+    def is_learnable(entry: Entry) -> bool:
+        if not isinstance(entry.item, str):
+            return True
+        least = min(sum(losses[entry.key].nats) for losses in models)
+        return least < LEARNABLE * sum(map(nats_of.__getitem__, entry.item))
+
+    return list(filter(is_learnable, entries))
+
+
+def _score_set(losses: Sequence[Loss]) -> SetScore:
+    nats, sizes = _observations(losses)
+    bits, error = _ratio(nats / math.log(2), sizes)
+    accuracy, accuracy_error = _mean([loss.correct for loss in losses])
+    accuracy_norm, norm_error = _mean([loss.correct_norm for loss in losses])
+    return SetScore(
+        items=len(losses),
+        bytes=sum(loss.bytes for loss in losses),
+        bits_per_byte=bits,
+        standard_error=error,
+        accuracy=accuracy,
+        accuracy_standard_error=accuracy_error,
+        accuracy_norm=accuracy_norm,
+        accuracy_norm_standard_error=norm_error,
+    )
+
+
+def _observations(losses: Sequence[Loss]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the nats and the bytes of each observation."""
+    if len(losses) >= ENOUGH_ITEMS:
+        return np.array([sum(loss.nats) for loss in losses]), np.array([loss.bytes for loss in losses])
+    sizes = [loss.bytes / len(loss.nats) for loss in losses for _ in loss.nats]
+    return np.concatenate([loss.nats for loss in losses]), np.array(sizes)
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> tuple[float, float | None]:
+    """Return the ratio of two sums over the same observations, and its standard error."""
+    ratio, count = float(above.sum() / below.sum()), len(above)
+    if count < 2:
+        return ratio, None
+    return ratio, math.sqrt(((above - ratio * below) ** 2).sum() * count / (count - 1)) / float(below.sum())
+
+
+def _mean(flags: Sequence[bool | None]) -> tuple[float | None, float | None]:
+    values = np.array([flag for flag in flags if flag is not None], float)
+    return _ratio(values, np.ones_like(values)) if len(values) else (None, None)

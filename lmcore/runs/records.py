@@ -1,0 +1,96 @@
+"""What run.json holds: a run's origin, its outcome, its scores, and the decision on it."""
+
+from typing import Any
+
+from pydantic import Field
+
+from lmcore.runs.settings import PromoteSettings
+from lmcore.storage.store import Stored
+
+RUN_FORMAT = 2  # from 2, embeddings may grow, and LoRA carries on with the parent's adapter
+LAST, BEST = "model", "best"  # a run's folders for the model of its last step, and of its best validated one
+RunSettings = dict[str, Any]  # JSON in the shape of a recipe
+
+
+class Outcome(Stored):
+    """The figures of a finished run."""
+
+    steps: int
+    parameters: int
+    peak_lr: float
+    epochs: dict[str, float]
+    loss: float | None
+    validation_loss: float | None
+    best_step: int | None
+    best_validation_loss: float | None
+
+
+class SetScore(Stored):
+    """A model's score on one set. A standard error is None where the set is too small to tell."""
+
+    items: int
+    bytes: int
+    bits_per_byte: float  # of the text, or of the right answers
+    standard_error: float | None
+    accuracy: float | None = None
+    accuracy_standard_error: float | None = None
+    accuracy_norm: float | None = None  # with each choice's log-likelihood divided by its length
+    accuracy_norm_standard_error: float | None = None
+
+
+class Scores(Stored):
+    """A model's scores on held-out text."""
+
+    bits_per_byte: float | None  # over the sources' validation text, or if there is none, over the fixed sets
+    held_out: str  # a hash of that text. Overall scores compare only if it is equal
+    sets: dict[str, SetScore]
+    left_out: int = 0  # held-out documents that the model or an ancestor trained on
+
+
+class Evaluation(Stored):
+    folder: str  # of the model that the run offers
+    step: int
+    before: Scores | None  # of the model that the run started from, unless that was random
+    after: Scores
+
+
+class Comparison(Stored):
+    """Two models on the same items."""
+
+    set: str
+    against: str  # a run's id, or "start"
+    items: int
+    other: float  # bits per byte
+    candidate: float
+    change: float  # as a share of `other`. Above 0 is worse
+    noise: float | None  # how large a change chance could explain; None if there is too little text to tell
+
+
+class Verdict(Stored):
+    promoted: bool
+    reason: str  # one sentence
+    settings: PromoteSettings
+    comparisons: list[Comparison] = Field(default_factory=list)
+
+
+class RunRecord(Stored):
+    id: str
+    dataset: str
+    settings: RunSettings  # those that shape the model and are not defaults, which the id is a hash of
+    recipe: RunSettings = Field(default_factory=dict)  # all of them, without the inputs' paths
+    name: str | None = None
+    is_trial: bool = False  # of a sweep, so no night resumes it or decides on it
+    created: str = ""  # when it was first started
+    started: str = ""  # when it was last started or resumed
+    started_from: str | None = None  # the run whose model it began with
+    start_folder: str = LAST  # which of that run's models
+    unseen_tail: float = 0  # the share at the end of each file that neither it nor an ancestor trained on
+    diverged: bool = False  # trying it again would end the same way, so newer data does not wait for it
+    given_up: str | None = None  # why it cannot be resumed
+    outcome: Outcome | None = None  # set once the model is saved
+    weights: dict[str, int] = Field(default_factory=dict)  # the bytes of each weights file in model/
+    freed: bool = False  # its weights were removed to save space
+    awaits_decision: bool = False  # from its start until it is promoted or not
+    evaluation: Evaluation | None = None
+    verdict: Verdict | None = None
+    format: int = 1
