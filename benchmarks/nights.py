@@ -10,12 +10,13 @@ import random
 import shutil
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from lmcore.commands.runs import list_runs
 from lmcore.runs.run import all_runs
@@ -75,8 +76,9 @@ class Served:
                 time.sleep(0.01)
                 if kill_when():
                     for child in self.process.children():
-                        if run in child.cmdline():
-                            child.kill()
+                        with suppress(psutil.NoSuchProcess):
+                            if run in child.cmdline():
+                                child.kill()
             state = self.api.get(f"flow_runs/{run}").json().get("state", {})
             if state.get("type") in ("COMPLETED", "FAILED", "CRASHED"):
                 return state
@@ -104,6 +106,7 @@ def disk_bytes(folder: Path) -> int:
 
 def main() -> None:
     bench, rng = Bench(__doc__), random.Random(SEED)
+    logging.disable_progress_bar()
     folder = bench.work / "nights"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
