@@ -122,8 +122,10 @@ def main() -> None:
     faults = dict(zip(rng.sample(range(2, NIGHTS + 1), len(FAULTS)), FAULTS, strict=True))
 
     served, kinds, best = Served(folder), {}, math.inf
-    promoted_worse = 0
-    header("Night", "Fault", "Ends as", "True bits per byte of the model", "Runs, MB", "Message")
+    promoted_worse = held_back = 0
+    header(
+        "Night", "Fault", "Ends as", "True bits per byte of the model", "Runs, MB", "Output, MB", "Message"
+    )
     try:
         for night in range(1, NIGHTS + 1):
             fault, known = faults.get(night, ""), {run.record.id for run in all_runs(Store(output))}
@@ -159,6 +161,7 @@ def main() -> None:
             )
             (folder / "plays/garbage.jsonl").unlink(missing_ok=True)
             write(folder / "wiki/a.jsonl", wiki)
+            held_back += state["name"] == "Failed" and fault != "gutted source"
             kinds |= {run.record.id: fault for run in all_runs(Store(output)) if run.record.id not in known}
             score = true_score(output / "model", test)
             promoted_worse += score > 1.02 * best
@@ -171,7 +174,7 @@ def main() -> None:
                 fault,
                 state["name"],
                 f"{score:.3f}",
-                f"{disk_bytes(output / 'runs') / 1e6:.1f}",
+                *(f"{disk_bytes(place) / 1e6:.1f}" for place in (output / "runs", output)),
                 message,
             )
     finally:
@@ -187,6 +190,7 @@ def main() -> None:
     )
     print(f"Nights that left a model over 2% worse than the best so far: {promoted_worse}")
     print(f"Good runs promoted: {sum(run.id in promoted for run in good)} of {len(good)}")
+    print(f"Nights that failed for no good reason: {held_back}")
     print(f"Runs that began afresh: {sum(run.parent is None for run in listed.runs)}")
     print(f"Runs with weights: {sum(run.has_weights for run in listed.runs)} of {len(listed.runs)}")
 

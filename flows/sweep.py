@@ -8,7 +8,7 @@ from pydantic import Field
 from flows.pipeline import prepare_dataset
 from flows.setup import Overrides, Profile, RecipePath, begin, literal_name, recipe_flow
 from lmcore.base import stopping
-from lmcore.base.errors import BusyError, InputError, LmcoreError, UnavailableError
+from lmcore.base.errors import BusyError, LmcoreError, UnavailableError
 from lmcore.commands.sweep import Ranking, Trial, check_has_held_out_text, combinations, sweeping
 from lmcore.recipe import load_recipe
 from lmcore.training.launch import check_settings
@@ -25,18 +25,21 @@ def sweep(recipe: RecipePath, profile: Profile = None, values: Values | None = N
     settings = begin(recipe, profile, planned[0].overrides)
     for combination in planned:
         check_settings(load_recipe(recipe, profile or None, combination.overrides))
-    trials = []
+    trials, errors = [], []
     with sweeping(settings):
         for number, combination in enumerate(planned, 1):
             say(f"Trial {number} of {len(planned)}: {combination.name}")
             named = trial.with_options(flow_run_name=literal_name(combination.name))
             try:
                 trials.append((combination, named(recipe, profile, combination.overrides, combination.name)))
-            except (InputError, BusyError, UnavailableError, stopping.Stopped):
+            except (BusyError, UnavailableError, stopping.Stopped):
                 raise
             except LmcoreError as error:  # such as a loss that is not finite, which is a result too
                 say(str(error))
+                errors.append(error)
                 trials.append((combination, Trial(error=str(error))))
+        if len(errors) == len(trials):
+            raise errors[0]
         return rank_trials(settings, trials)
 
 

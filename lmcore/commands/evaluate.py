@@ -87,8 +87,7 @@ def _find_subject(
                 raise InputError(
                     f"Run {run.label} has no model to score: it is unfinished, or its weights were removed."
                 )
-            folder = run.record.evaluation.folder if run.record.evaluation else run.best_folder
-            return run, model_of(run, folder, device, on_event)
+            return run, model_of(run, run.scored_folder, device, on_event)
         if current := promotions.current(store):
             return current.run, model_of(current.run, current.switch.folder, device, on_event)
     elif run_name:

@@ -30,7 +30,7 @@ def _collect(output: str, keep: int, dry_run: bool, keep_runs: int | None) -> Co
     ):
         old_runs = freeing.old_runs(store, keep_runs)
         spent = freeing.spent_checkpoints(all_runs(store))
-        garbage = find_garbage(store, keep, given_up=[run.record.id for run in old_runs])
+        garbage = find_garbage(store, keep, to_free=[run.record.id for run in old_runs])
         weights = {run.record.id: names for run in old_runs if (names := freeing.bulky_files(run))}
         files = {*garbage.files, *spent, *(name for names in weights.values() for name in names)}
         freed = store.freed_bytes(files)

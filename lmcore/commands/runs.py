@@ -8,7 +8,7 @@ from lmcore.evaluation.statistics import bits_per_byte
 from lmcore.evaluation.subjects import saved_losses
 from lmcore.runs import promotions
 from lmcore.runs.records import SetScore
-from lmcore.runs.results import standing_of
+from lmcore.runs.results import status_of
 from lmcore.runs.run import Run, all_runs, find_run
 from lmcore.storage.opening import open_output
 from lmcore.storage.store import Stored
@@ -46,7 +46,7 @@ def list_runs(output: str, wanted: Sequence[str] = ()) -> Runs:
     labels: dict[str, str] = {}
     listed = []
     for run, differences in zip(runs, differences_between(runs), strict=True):
-        record, (state, reason) = run.record, standing_of(run, history)
+        record, (state, reason) = run.record, status_of(run, history)
         scores = record.evaluation.after if record.evaluation else None
         is_scored = scores is not None and scores.bits_per_byte is not None
         listed.append(

@@ -8,15 +8,17 @@ from typing import NamedTuple
 
 from pydantic import Field
 
-from lmcore.base.errors import InputError, LmcoreError
+from lmcore.base.errors import InputError
 from lmcore.dataset.dataset import Dataset
 from lmcore.evaluation.entries import all_entries
 from lmcore.evaluation.held_out import HeldOut
+from lmcore.evaluation.near_copies import without_near_copies
 from lmcore.evaluation.scoring import offered_folder
 from lmcore.evaluation.statistics import compare, score_sets
 from lmcore.evaluation.subjects import model_of, with_saved_losses
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.runs.events import Listener
+from lmcore.runs.exposure import version_of
 from lmcore.runs.records import SetScore
 from lmcore.runs.run import Run
 from lmcore.storage import locks
@@ -105,26 +107,31 @@ def rank(recipe: Recipe, trials: Sequence[tuple[Combination, Trial]], on_event: 
     """Score the runs on the validation documents that all their versions hold out, and on the fixed sets."""
     store = open_store(recipe.output)
     runs = {trial.id: run for _, trial in trials if trial.id and (run := Run.load(store, trial.id))}
-    if not runs:
-        raise LmcoreError(f"Every combination failed. The first, {trials[0][0].name}: {trials[0][1].error}")
     first = next(iter(runs.values()))
     held_out = HeldOut(
         Dataset.open(recipe.output, first.record.dataset), list(runs.values()), recipe.train.eval_tokens
     )
     shared, new = held_out.shared_and_new()
-    validation, fixed = shared or new, held_out.fixed()  # cleaning that rewrites text may leave none shared
+    versions = [version_of(run) for run in runs.values()]
+    validation = without_near_copies(
+        shared or new, versions
+    )  # cleaning that rewrites text may leave none shared
+    fixed = held_out.fixed()
 
     losses = {}
     for id, run in runs.items():
         folder = offered_folder(recipe, run)
         subject = with_saved_losses(model_of(run, folder, recipe.train.device, on_event), run, folder)
         losses[id] = subject.score(all_entries(validation, fixed))
+    # Vision samples can be scored only in their own vocabulary.
     validation = {
         name: [entry for entry in entries if all(entry.key in known for known in losses.values())]
         for name, entries in validation.items()
-    }  # vision samples can be scored only in their own vocabulary
+    }
     if not (entries := all_entries(validation) or all_entries(fixed)):
-        raise InputError(f"Each held-out document is one that some run trained on. {NO_TEXT}")
+        raise InputError(
+            f"Each held-out document is one that some run trained on, or a near copy of one. {NO_TEXT}"
+        )
     scores = {id: score_sets(validation, fixed, known) for id, known in losses.items()}
     best = min(scores, key=lambda id: scores[id].bits_per_byte or 0)
 

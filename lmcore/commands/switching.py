@@ -5,7 +5,7 @@ from typing import Literal
 from lmcore.base.errors import InputError
 from lmcore.dataset import versions
 from lmcore.runs import promotions
-from lmcore.runs.results import standing_of
+from lmcore.runs.results import status_of
 from lmcore.runs.run import all_runs, find_run
 from lmcore.storage import layout, locks
 from lmcore.storage.opening import open_output
@@ -28,22 +28,19 @@ def promote(output: str, wanted: str) -> Switched:
     with promotions.switching(store, "promoting a run"):
         run, previous = find_run(all_runs(store), wanted), _current_run(store)
         if not run.finished:
-            why = standing_of(run, promotions.history(store))[1]
+            why = status_of(run, promotions.history(store))[1]
             if run.record.outcome:
                 why = "Its weights were removed."
             raise InputError(f"Run {run.label} has no model to promote. {why}")
-        offered = run.record.evaluation.folder if run.record.evaluation else None
         if previous != run.record.id:
-            promotions.promote(
-                run, offered if offered and run.has_model(offered) else run.best_folder, by_hand=True
-            )
+            promotions.promote(run, run.scored_folder, by_hand=True)
     return Switched(what="model", action="promote", current=run.record.id, previous=previous)
 
 
 def roll_back_model(output: str) -> Switched:
     store = open_output(output)
     with promotions.switching(store, "rolling the model back"):
-        previous = next((switch.run for switch in promotions.standing(store)), None)
+        previous = next((switch.run for switch in promotions.active(store)), None)
         model = promotions.roll_back(store)
     return Switched(what="model", action="rollback", current=model.run.record.id, previous=previous)
 

@@ -1,13 +1,16 @@
 """The hashes by which a document or a vision sample is known again in another version."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from lmcore.base.arrays import as_array
 from lmcore.base.retrying import retrying
 from lmcore.dataset.manifest import ShardFile
 from lmcore.dataset.windows import open_shard
+from lmcore.documents.parts import text_hashes
 from lmcore.documents.splits import CUT_HASH
 from lmcore.storage.store import Store
 
@@ -38,6 +41,16 @@ def read_columns(store: Store, file: ShardFile, columns: Sequence[str]) -> pa.Ta
 
 def row_hashes(store: Store, file: ShardFile) -> np.ndarray:
     return hashes_of(read_columns(store, file, COLUMNS))
+
+
+def all_hashes(store: Store, files: Iterable[ShardFile]) -> np.ndarray:
+    return np.concatenate([NO_HASHES, *(row_hashes(store, file).ravel() for file in files)])
+
+
+def origin_hashes(rows: pa.Table) -> np.ndarray:
+    """Return a hash of each row's source, path and line."""
+    columns = [rows[name].cast(pa.string()) for name in ("source", "path", "line")]
+    return text_hashes(as_array(pc.binary_join_element_wise(*columns, "\0").cast(pa.large_string())))
 
 
 def is_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:

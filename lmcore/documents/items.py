@@ -88,6 +88,8 @@ def _has(row: Mapping[str, Any], field: str) -> bool:
 
 
 def _text(row: Mapping[str, Any], field: str) -> str:
+    if lookup(row, field) is MISSING:
+        raise ValueError(f"a question needs `{field}`, but this has only {quoted_names(row)}")
     text = document_text(Record(0, row), [field])
     if isinstance(text, Broken):
         raise ValueError(text.reason)
@@ -103,6 +105,8 @@ def _choice_question(row: Mapping[str, Any]) -> Question:
         raise ValueError("one of the `choices` is empty")
     if isinstance(gold, str) and gold in texts:
         gold = texts.index(gold)
+    elif isinstance(gold, str) and gold.strip().isdecimal():
+        gold = int(gold)
     if isinstance(gold, bool) or gold not in range(len(texts)):
         found = "missing" if gold is MISSING else f"{gold!r:.60}"
         raise ValueError(

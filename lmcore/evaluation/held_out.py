@@ -1,6 +1,7 @@
 """The text that models are scored on: a version's validation documents and fixed sets, less what any trained on."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +13,15 @@ from lmcore.base.hashing import digest
 from lmcore.base.retrying import retrying
 from lmcore.dataset import hashes
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.hashes import NO_HASHES, hashes_of, is_among, read_columns, row_hashes
+from lmcore.dataset.hashes import NO_HASHES, all_hashes, hashes_of, is_among, read_columns, row_hashes
 from lmcore.dataset.manifest import ShardFile, TokenFile
 from lmcore.dataset.samples import SampleReader
 from lmcore.dataset.windows import open_shard
-from lmcore.documents.items import from_json_lines
+from lmcore.documents.items import Item, from_json_lines, whole_text
 from lmcore.documents.parts import split_hash
 from lmcore.documents.splits import CUT_HASH
 from lmcore.evaluation.entries import Entry, Sets, VisionItem, entry_for
-from lmcore.runs.exposure import tail_share, trained_outside, unseen_tail_of, version_of
+from lmcore.runs.exposure import tail_share, trained_outside, version_of
 from lmcore.runs.run import Run
 from lmcore.sources.settings import Split
 from lmcore.vision.settings import VISION
@@ -42,14 +43,17 @@ class _Excerpt(NamedTuple):
 
 
 class HeldOut:
-    """The samples take the documents of lowest hash, so they change little from one version to the next."""
+    """A version's text that none of some runs has trained on, as entries to score.
+
+    Where there is too much, it takes the documents of lowest hash, which change little from one version to the next.
+    """
 
     def __init__(self, dataset: Dataset, runs: Sequence[Run], eval_tokens: int) -> None:
         """`runs` are those whose models will be scored."""
         self.dataset, self.runs = dataset, runs
         self.seen = np.unique(np.concatenate([NO_HASHES, *(trained_outside(run, dataset) for run in runs)]))
-        self.tail = tail_share(dataset)
-        self.unseen_tail = min([self.tail, *map(unseen_tail_of, runs)])
+        self.tail = tail_share(dataset.manifest.settings) or 0
+        self.unseen_tail = min([self.tail, *filter(None, (run.record.unseen_tail for run in runs))])
         self.budget = eval_tokens * BYTES_PER_TOKEN / len(dataset.manifest.by_source())  # for each source
 
     def validation(self) -> Sets:
@@ -58,15 +62,20 @@ class HeldOut:
     def shared_and_new(self) -> tuple[Sets, Sets]:
         """Return the validation documents that every run's version holds out too, and the rest."""
         ours = self._shards("validation")
-        shared = np.unique(self._hashes(self.dataset, ours))
-        for version in filter(None, map(version_of, self.runs)):
-            unsampled = {file.checksum for file in self.dataset.manifest.shards("validation")}
-            unsampled -= {file.checksum for file in ours}
-            theirs = [
-                file for file in version.manifest.shards("validation") if file.checksum not in unsampled
-            ]
-            if version.id != self.dataset.id:
-                shared = np.intersect1d(shared, self._hashes(version, theirs))
+        shared = np.unique(all_hashes(self.dataset.store, ours))
+        unsampled = {file.checksum for file in self.dataset.manifest.shards("validation")}
+        unsampled -= {file.checksum for file in ours}
+        for run in {
+            run.record.dataset: run for run in self.runs if run.record.dataset != self.dataset.id
+        }.values():
+            try:
+                version = version_of(run)
+                theirs = [
+                    file for file in version.manifest.shards("validation") if file.checksum not in unsampled
+                ]
+                shared = np.intersect1d(shared, all_hashes(version.store, theirs))
+            except DamagedError:  # nothing is known to be shared, and new documents are trusted less
+                shared = NO_HASHES
         return (
             self._sample(
                 "validation", self.budget, lambda rows: self._is_unseen(rows) & is_among(rows, shared)
@@ -83,6 +92,25 @@ class HeldOut:
         return self._sample("train", self.budget * NEW_SHARE, lambda rows: np.ones(len(rows), bool))
 
     def fixed(self) -> Sets:
+        return {
+            name: [entry_for(item) for item, is_seen in items if not is_seen]
+            for name, items in self._items.items()
+        }
+
+    def count_left_out(self) -> int:
+        """Count the validation documents, and the fixed sets' texts, that one of the models has trained on."""
+        if not len(self.seen):
+            return 0
+        flags = [
+            is_among(row_hashes(self.dataset.store, file), self.seen) for file in self._shards("validation")
+        ]
+        return sum(int(seen.sum()) for seen in flags) + sum(
+            seen for items in self._items.values() for _, seen in items
+        )
+
+    @cached_property
+    def _items(self) -> dict[str, list[tuple[Item, bool]]]:
+        """Each fixed set's items, with whether a model from before the set was named has trained on each."""
         sets = {}
         for name, path in self.dataset.manifest.evaluate.items():
             try:
@@ -91,19 +119,9 @@ class HeldOut:
                 raise DamagedError(
                     f"{self.dataset.store.path(path)} is damaged or missing. {REBUILD_HINT}"
                 ) from None
-            # A model from before the set was named may have trained on its texts.
-            texts = np.array(
-                [[split_hash(item) if isinstance(item, str) else 0] for item in items], np.uint64
-            )
-            sets[name] = [
-                entry_for(item) for item, unseen in zip(items, self._is_unseen(texts), strict=True) if unseen
-            ]
+            texts = np.array([[split_hash(whole_text(item))] for item in items], np.uint64)
+            sets[name] = list(zip(items, is_among(texts, self.seen).tolist(), strict=True))
         return sets
-
-    def count_left_out(self) -> int:
-        """Count the validation documents that one of the models has trained on."""
-        shards = self._shards("validation") if len(self.seen) else []
-        return sum(int(is_among(row_hashes(self.dataset.store, file), self.seen).sum()) for file in shards)
 
     def _is_unseen(self, rows: np.ndarray) -> np.ndarray:
         return ~is_among(rows, self.seen)
@@ -116,10 +134,6 @@ class HeldOut:
     def _token_shards(self, split: Split, source: str) -> list[TokenFile]:
         files = self.dataset.manifest.token_files(split, source)
         return sorted(files, key=lambda file: file.checksum)[:MAX_SHARDS]
-
-    @staticmethod
-    def _hashes(dataset: Dataset, files: Sequence[ShardFile]) -> np.ndarray:
-        return np.concatenate([NO_HASHES, *(row_hashes(dataset.store, file).ravel() for file in files)])
 
     def _sample(self, split: Split, budget: float, wanted: Wanted) -> Sets:
         sets = {

@@ -7,14 +7,16 @@ anchor, the best that any model in the line has done there, so that small losses
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from lmcore.base.errors import DamagedError
 from lmcore.dataset.dataset import Dataset
 from lmcore.evaluation.entries import Entry, Losses, Sets, all_entries
 from lmcore.evaluation.held_out import HeldOut
 from lmcore.evaluation.statistics import compare, learnable
 from lmcore.evaluation.subjects import START, Subject, losses_file, model_of, start_of, with_saved_losses
 from lmcore.recipe import Recipe
-from lmcore.runs import promotions
+from lmcore.runs.choosing import why_overruled
 from lmcore.runs.events import Listener
+from lmcore.runs.exposure import version_of
 from lmcore.runs.promotions import Model
 from lmcore.runs.records import Comparison, Verdict
 from lmcore.runs.run import Run
@@ -61,7 +63,8 @@ def decide(overall: Comparison, sets: Sequence[Comparison], max_regression: floa
     regressions = [
         one for one in sets if one.noise is not None and one.change > max(one.noise, max_regression)
     ]
-    if overall.change > min(MAX_NOISE, MAX_NOISE if overall.noise is None else overall.noise):
+    allowed = MAX_NOISE if overall.noise is None else min(overall.noise, MAX_NOISE)
+    if overall.change > allowed:
         return Finding(False, f"It is {_describe(overall)} overall {_bits(overall)}.", comparisons)
     if regressions:
         worst = max(regressions, key=lambda one: one.change)
@@ -82,8 +85,8 @@ def _without_scores(settings: PromoteSettings, run: Run, model: Model | None) ->
         return Finding(
             False, "It is a trial of a sweep." if record.is_trial else "The recipe has `promote: never`."
         )
-    if record.started_from and promotions.was_rolled_back(run.store, record.started_from):
-        return Finding(False, f"It builds on run {record.started_from}, which was rolled back.")
+    if why := why_overruled(run):
+        return Finding(False, f"It is out of date: {why}.")
     if model and model.run.created > run.created and model.run.record.dataset != record.dataset:
         return Finding(
             False, f"Run {model.run.record.id} began later, on other data, and is the model already."
@@ -98,7 +101,7 @@ def _without_scores(settings: PromoteSettings, run: Run, model: Model | None) ->
 def _against_model(
     recipe: Recipe, run: Run, candidate: Subject, dataset: Dataset, model: Model
 ) -> Finding | None:
-    """Return None if there is no text that both can be scored on."""
+    """Compare the candidate with the model and with the anchors. Return None if there is no text to do that on."""
     held_out = HeldOut(dataset, [run, model.run], recipe.train.eval_tokens)
     (shared, new), fixed = held_out.shared_and_new(), held_out.fixed()
     if run.start_folder == model.switch.model_folder:
@@ -108,27 +111,43 @@ def _against_model(
     entries, id = all_entries(shared, new, fixed), model.run.record.id
     ours, theirs = candidate.score(entries), current.score(entries)
 
-    choices = [
-        all_entries(shared) + learnable(all_entries(new), ours, theirs),
-        all_entries(new),
-        all_entries(fixed),
-    ]
-    overall = next(filter(None, (compare(OVERALL, id, choice, ours, theirs) for choice in choices)), None)
-    if not overall:
+    trusted = all_entries(shared) + learnable(all_entries(new), ours, theirs)
+    if not trusted:  # as when garbage has replaced the data
+        trusted = _earlier_validation(recipe, run, model) or all_entries(fixed) or all_entries(new)
+        ours, theirs = candidate.score(trusted), current.score(trusted)
+    if not (overall := compare(OVERALL, id, trusted, ours, theirs)):
         return None
+
     named = {**shared, **{f"{name} (new)": entries for name, entries in new.items()}, **fixed}
     comparisons = [compare(name, id, entries, ours, theirs) for name, entries in named.items()]
-
     whole = {name: [*shared.get(name, ()), *new.get(name, ())] for name in {**shared, **new}} | dict(fixed)
-    anchors = dict(_anchors(model, whole, theirs))
-    for name, anchor in list(anchors.items()):
-        against_anchor = compare(name, anchor.run, whole[name], ours, anchor.losses)
-        if anchor.run != id:
-            comparisons.append(against_anchor)
-        if not against_anchor or against_anchor.change <= 0:
-            anchors[name] = Anchor(run=run.record.id, losses=_only(whole[name], ours))
-    run.store.save_record(losses_file(run, ANCHORS), Anchors(sets=anchors), scratch=layout.LOCKS)
+    comparisons += _against_anchors(run, model, whole, ours, theirs)
     return decide(overall, list(filter(None, comparisons)), recipe.promote.max_regression)
+
+
+def _earlier_validation(recipe: Recipe, run: Run, model: Model) -> list[Entry]:
+    """Return what the model's own version holds out, if that is still there."""
+    try:
+        return all_entries(
+            HeldOut(version_of(model.run), [run, model.run], recipe.train.eval_tokens).validation()
+        )
+    except DamagedError:
+        return []
+
+
+def _against_anchors(run: Run, model: Model, sets: Sets, ours: Losses, theirs: Losses) -> list[Comparison]:
+    """Compare the run with each anchor that is not the model itself, and save the anchors that it would hand on."""
+    comparisons, handed_on = [], {}
+    for name, anchor in _anchors(model, sets, theirs):
+        comparison = compare(name, anchor.run, sets[name], ours, anchor.losses)
+        if comparison and anchor.run != model.run.record.id:
+            comparisons.append(comparison)
+        if comparison and comparison.change > 0:
+            handed_on[name] = anchor
+        else:
+            handed_on[name] = Anchor(run=run.record.id, losses=_only(sets[name], ours))
+    run.store.save_record(losses_file(run, ANCHORS), Anchors(sets=handed_on), scratch=layout.LOCKS)
+    return comparisons
 
 
 def _anchors(model: Model, sets: Sets, losses: Losses) -> Iterator[tuple[str, Anchor]]:
@@ -151,7 +170,7 @@ def _against_start(recipe: Recipe, run: Run, candidate: Subject, dataset: Datase
     held_out = HeldOut(dataset, [run], recipe.train.eval_tokens)
     entries, where = all_entries(held_out.validation()) or all_entries(held_out.fixed()), "held-out text"
     if not entries:
-        entries, where = all_entries(held_out.training()), "its training text, as nothing is held out"
+        entries, where = all_entries(held_out.training()), "its training text, for lack of held-out text"
     start = start_of(run, recipe, candidate.on_event)
     overall = compare(OVERALL, START, entries, candidate.score(entries), start.score(entries))
     if not overall:

@@ -6,7 +6,7 @@ from lmcore.evaluation.scoring import evaluate_run, offered_folder
 from lmcore.recipe import Recipe
 from lmcore.runs import freeing, promotions
 from lmcore.runs.events import Listener, NoteEvent, ignore
-from lmcore.runs.results import standing_of
+from lmcore.runs.results import status_of
 from lmcore.runs.run import Run, all_runs
 from lmcore.storage.store import Store
 
@@ -14,24 +14,31 @@ from lmcore.storage.store import Store
 def promote_run(recipe: Recipe, run: Run, on_event: Listener = ignore) -> bool:
     """Decide on a finished run and act on it, unless that is done. Return whether this call decided."""
     store = run.store
-    while True:
+    while _is_undecided(recipe, run):
         model, folder = promotions.current(store), offered_folder(recipe, run)
-        # Scoring may take long, so it holds no lock. If the model changes meanwhile, it starts again.
-        verdict = judge(recipe, run, folder, model, on_event) if _is_undecided(recipe, run) else None
+        verdict = judge(recipe, run, folder, model, on_event)  # which may take long, so it holds no lock
         with promotions.switching(store, f"deciding on run {run.record.id}"):
             run.record = run.reloaded().record
             latest = promotions.current(store)
-            if not _is_undecided(recipe, run):
-                verdict = None
-            elif not verdict or (latest and latest.switch) != (model and model.switch):
-                continue
-            if verdict:
-                run.save(verdict=verdict, awaits_decision=True)
+            is_same_model = (latest and latest.switch) == (model and model.switch)
+            if is_same_model and _is_undecided(recipe, run):
+                run.save(
+                    verdict=verdict, awaits_decision=True
+                )  # so that after a kill, the next night acts on it
                 if verdict.promoted:
                     promotions.promote(run, folder, by_hand=False)
-            if run.record.awaits_decision:
                 run.save(awaits_decision=False)
-            return verdict is not None
+                return True
+    _close(run)
+    return False
+
+
+def _close(run: Run) -> None:
+    """Note that a run awaits nothing. With the lock taken, this also mends a link that a kill left behind."""
+    with promotions.switching(run.store, f"deciding on run {run.record.id}"):
+        run.record = run.reloaded().record
+        if run.record.awaits_decision and run.record.outcome:
+            run.save(awaits_decision=False)
 
 
 def decide_pending(recipe: Recipe, store: Store, but: Run, on_event: Listener) -> None:
@@ -53,9 +60,9 @@ def _decide(recipe: Recipe, run: Run, on_event: Listener) -> str:
         evaluate_run(its_recipe, run, on_event)
         promote_run(its_recipe, run, on_event)
     except (InputError, DamagedError) as error:  # which would otherwise stop every later night
-        run.save(awaits_decision=False)
+        _close(run)
         return f"It cannot be scored, so it is not promoted: {error}"
-    state, reason = standing_of(run, promotions.history(run.store))
+    state, reason = status_of(run, promotions.history(run.store))
     return f"It is {'now the model' if state == 'model' else 'not promoted'}. {reason}"
 
 

@@ -70,8 +70,13 @@ def learnable(entries: Sequence[Entry], *models: Losses) -> list[Entry]:
     def is_learnable(entry: Entry) -> bool:
         if not isinstance(entry.item, str):
             return True
-        least = min(sum(losses[entry.key].nats) for losses in models)
-        return least < LEARNABLE * sum(map(nats_of.__getitem__, entry.item))
+        own, length = Counter(entry.item), len(entry.item)
+        by_all = sum(nats_of[character] * count for character, count in own.items())
+        # A text may have an alphabet of its own. Each character's first use is then what tells it.
+        by_own = sum(
+            nats_of[character] + (count - 1) * math.log(length / count) for character, count in own.items()
+        )
+        return min(sum(losses[entry.key].nats) for losses in models) < LEARNABLE * min(by_all, by_own)
 
     return list(filter(is_learnable, entries))
 

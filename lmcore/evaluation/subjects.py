@@ -102,7 +102,7 @@ def start_of(run: Run, recipe: Recipe, on_event: Listener) -> Subject:
         return build_start(start, recipe.train, run, dataset), dataset.tokenizer
 
     if run.record.started_from and (parent := Run.load(run.store, run.record.started_from)):
-        subject = model_of(parent, run.record.start_folder, recipe.train.device, on_event)
+        subject = model_of(parent, run.record.parent_folder, recipe.train.device, on_event)
     else:
         subject = Subject("the starting model", load, recipe.train.device, on_event)
     return with_saved_losses(subject, run, START)

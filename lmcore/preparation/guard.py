@@ -2,6 +2,12 @@
 
 from lmcore.base.errors import LmcoreError
 from lmcore.dataset.manifest import Manifest
+from lmcore.dataset.versions import intact_manifest
+from lmcore.preparation.build import Build
+from lmcore.runs import promotions
+from lmcore.runs.run import all_runs
+from lmcore.storage import layout
+from lmcore.storage.store import Store
 
 MAX_LISTED = 6
 WAY_OUT = (
@@ -12,6 +18,25 @@ WAY_OUT = (
 
 class HeldBackError(LmcoreError):
     """The work is cached, but nothing was published."""
+
+
+def guard(build: Build, now: Manifest, max_loss: float) -> None:
+    """Raise HeldBackError if a source has lost too much. Taking out again what made a bad night is no loss."""
+    try:
+        check_loss(build.previous, now, max_loss)
+    except HeldBackError:
+        if not (build.previous and (good := _last_good_version(build.store, build.previous.id))):
+            raise
+        check_loss(good, now, max_loss)
+
+
+def _last_good_version(store: Store, current: str) -> Manifest | None:
+    """Return the model's version, if a run on the current one was compared with that model and refused."""
+    model = promotions.current(store)
+    verdicts = [run.record.verdict for run in all_runs(store) if run.record.dataset == current]
+    if model and any(verdict and verdict.comparisons and not verdict.promoted for verdict in verdicts):
+        return intact_manifest(store, layout.version(model.run.record.dataset))
+    return None
 
 
 def check_loss(before: Manifest | None, now: Manifest, max_loss: float) -> None:

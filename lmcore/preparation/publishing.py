@@ -16,7 +16,7 @@ from lmcore.preparation.assembly import assemble
 from lmcore.preparation.build import Build
 from lmcore.preparation.changes import Change, FileCounts, Inputs, differences, inputs_of, processed_files
 from lmcore.preparation.documents import Documents
-from lmcore.preparation.guard import check_loss
+from lmcore.preparation.guard import guard
 from lmcore.preparation.ownership import take_ownership
 from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded, ShardJob
@@ -59,7 +59,7 @@ def publish_dataset(
     manifest, cached = assemble(build, kept, vocabulary, shards, samples)
     is_rejected = versions.is_rejected(store, manifest.id)
     if max_loss is not None and not is_rejected and versions.current_id(store) not in (None, manifest.id):
-        check_loss(build.previous, manifest, max_loss)
+        guard(build, manifest, max_loss)
     inputs = inputs_of(recipe, kept)
     changes = differences(store.load_record(layout.LAST_INPUTS, Inputs), inputs)
     retention.note_used_keys(build, manifest.id)

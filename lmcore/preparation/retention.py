@@ -30,13 +30,13 @@ class Garbage:
     files: list[str]
 
 
-def find_garbage(store: Store, keep: int, given_up: Collection[str] = ()) -> Garbage:
+def find_garbage(store: Store, keep: int, to_free: Collection[str] = ()) -> Garbage:
     """List what can be removed if the `keep` newest versions stay. The caller must hold the dataset's lock.
 
-    `given_up` has the ids of runs that are about to be freed. Raises DamagedError if a record that says what is
+    `to_free` has the ids of runs that are about to be freed. Raises DamagedError if a record that says what is
     needed cannot be read.
     """
-    kept = _versions_to_keep(store, keep, given_up)
+    kept = _versions_to_keep(store, keep, to_free)
     old_versions, files = [], []
     for id in filter(layout.VERSION_ID.fullmatch, store.names(layout.VERSIONS)):
         folder = layout.version(id)
@@ -59,7 +59,7 @@ def find_garbage(store: Store, keep: int, given_up: Collection[str] = ()) -> Gar
     return Garbage(old_versions, kept, files + [f"{layout.SCRATCH}/{name}" for name in unfinished])
 
 
-def _versions_to_keep(store: Store, keep: int, given_up: Collection[str]) -> dict[str, str]:
+def _versions_to_keep(store: Store, keep: int, to_free: Collection[str]) -> dict[str, str]:
     current = current_id(store)
     if current is None and store.exists(layout.manifest()):
         raise DamagedError(f"{store.path(layout.manifest())} is damaged. `lmcore prepare` writes it again.")
@@ -67,9 +67,9 @@ def _versions_to_keep(store: Store, keep: int, given_up: Collection[str]) -> dic
     kept = dict.fromkeys(recent[:keep], "recent")
     if locks.is_held(store, locks.SWEEP_LOCK):
         kept |= dict.fromkeys([*store.names(layout.TRIALS), *recent], "a sweep is running")
-    runs = [run for run in all_runs(store) if run.record.id not in given_up]
+    runs = [run for run in all_runs(store) if run.record.id not in to_free]
     kept |= {run.record.dataset: f"run {run.record.id} needs it" for run in runs if run.needs_its_dataset}
-    models = [promotion.run for promotion in promotions.standing(store)[:2]]
+    models = [promotion.run for promotion in promotions.active(store)[:2]]
     kept |= {
         run.record.dataset: f"the {'previous' if models.index(run.record.id) else 'current'} model trained on it"
         for run in runs

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from lmcore.base.errors import InputError
 from lmcore.base.hashing import digest
 from lmcore.base.hub import cached_revision
+from lmcore.dataset import versions
 from lmcore.runs import promotions
 from lmcore.runs.records import LAST, RUN_FORMAT, RunRecord, RunSettings
 from lmcore.runs.run import Run, all_runs
@@ -44,11 +45,21 @@ def interrupted(runs: list[Run], settings: RunSettings) -> Iterator[Run]:
 def why_not_resumable(run: Run) -> str | None:
     if not run.has_dataset:
         return f"its version, {run.record.dataset}, is gone"
-    if parent_id := run.record.started_from:
-        if not run.has_start:
-            return f"the model that it began with, of run {parent_id}, is gone"
-        if promotions.was_rolled_back(run.store, parent_id):
-            return f"the model that it began with, of run {parent_id}, was rolled back"
+    if not run.has_start:
+        return f"the model that it began with, of run {run.record.started_from}, is gone"
+    return why_overruled(run)
+
+
+def why_overruled(run: Run) -> str | None:
+    """Say how a person has turned away from a run's data or from its start, if they have."""
+    record = run.record
+    if versions.is_rejected(run.store, record.dataset):
+        return f"its version, {record.dataset}, was rolled back"
+    chosen = [
+        switch.run for switch in promotions.history(run.store) if switch.by_hand and switch.time > run.created
+    ]
+    if record.started_from and chosen and chosen[-1] not in (record.started_from, record.id):
+        return f"it builds on run {record.started_from}, and run {chosen[-1]} was then chosen by hand"
     return None
 
 
@@ -59,9 +70,9 @@ def _on_version(store: Store, runs: list[Run], dataset: str, settings: RunSettin
         if record.dataset == dataset and not is_trial:
             if _without_init_from(record.settings) == _without_init_from(settings):
                 return model.run
-            parent = _parent_of(
-                model.run, otherwise=parent
-            )  # or each change of settings would build on the last
+            # Other settings on the same data start where the model did. Otherwise each attempt would build on
+            # the last, and seem better for the extra steps alone.
+            parent = _parent_of(model.run, otherwise=parent)
     if parent:
         if parent.run.record.settings.get("model") != settings.get("model"):
             raise InputError(
@@ -76,7 +87,7 @@ def _on_version(store: Store, runs: list[Run], dataset: str, settings: RunSettin
         record = run.record
         # Release 0.1.0 recorded no revision, and left the parent out of the id.
         wanted = settings if run.revision else _without_revision(settings)
-        found = record.dataset, record.settings, record.started_from, record.start_folder
+        found = record.dataset, record.settings, record.started_from, record.parent_folder
         if found == (dataset, wanted, parent_id, folder) and run.has_begun:
             return run
     id = digest(dataset, settings, *([parent_id, folder] if parent else []))[:12]
@@ -87,7 +98,7 @@ def _on_version(store: Store, runs: list[Run], dataset: str, settings: RunSettin
         dataset=dataset,
         settings=settings,
         started_from=parent_id,
-        start_folder=folder,
+        parent_folder=folder,
         format=RUN_FORMAT,
     )
     return Run(store, record)
@@ -98,7 +109,7 @@ def _parent_of(run: Run, otherwise: Parent) -> Parent | None:
     if not run.record.started_from:
         return None
     if run.has_start and (parent := Run.load(run.store, run.record.started_from)):
-        return Parent(parent, run.record.start_folder)
+        return Parent(parent, run.record.parent_folder)
     return otherwise
 
 

@@ -5,20 +5,28 @@ own version does not. Versions share most of their shards, so only the shards th
 """
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
+from lmcore.base.errors import DamagedError
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.hashes import NO_HASHES, row_hashes
-from lmcore.dataset.manifest import ShardFile
+from lmcore.dataset.hashes import COLUMNS, NO_HASHES, all_hashes, hashes_of, origin_hashes, read_columns
+from lmcore.dataset.manifest import ShardFile, TokenFile
+from lmcore.documents.splits import CUT_HASH, held_out
 from lmcore.runs.run import Run
 
 SEEN_FILE = "seen.npy"
+ORIGIN = ("source", "path", "line")
 
 
-def version_of(run: Run) -> Dataset | None:
-    return Dataset.open(run.store.root, run.record.dataset) if run.has_dataset else None
+def version_of(run: Run) -> Dataset:
+    """Return the version that a run trained on. Raise DamagedError if it is damaged or gone."""
+    if not run.has_dataset:
+        raise DamagedError(f"Version {run.record.dataset} has been removed.")
+    return Dataset.open(run.store.root, run.record.dataset)
 
 
 def trained_outside(run: Run, dataset: Dataset) -> np.ndarray:
@@ -27,36 +35,36 @@ def trained_outside(run: Run, dataset: Dataset) -> np.ndarray:
         inherited = np.load(io.BytesIO(run.store.read(f"{run.folder}/{SEEN_FILE}")))
     except FileNotFoundError:
         inherited = NO_HASHES
-    if run.record.dataset == dataset.id or not (own := version_of(run)):
+    if run.record.dataset == dataset.id:
         return inherited
-    return np.union1d(inherited, _hashes(own, _training_files_only_in(own, dataset)))
+    try:
+        own = version_of(run)
+        files = _training_files_only_in(own, dataset)
+        seen = [all_hashes(own.store, files), _same_records(own, files, dataset)]
+    except DamagedError:
+        seen = [_outside_its_split(run, dataset)]
+    return np.unique(np.concatenate([inherited, *seen]))
 
 
-def note_inherited(run: Run, dataset: Dataset) -> float:
+def note_inherited(run: Run, dataset: Dataset) -> float | None:
     """Record what a new run's ancestors trained on, while their version is there. Return its `unseen_tail`."""
-    unseen_tail = tail_share(dataset)
-    if not (run.record.started_from and (parent := Run.load(run.store, run.record.started_from))):
-        return unseen_tail
-    seen = trained_outside(parent, dataset)
-    if len(seen) and (earlier := version_of(parent)):
-        seen = np.setdiff1d(seen, _hashes(dataset, _training_files_only_in(dataset, earlier)))
-    if len(seen):
-        np.save(content := io.BytesIO(), seen)
-        run.write(SEEN_FILE, content.getvalue())
-    return min(unseen_tail, unseen_tail_of(parent))
+    tails = [tail_share(dataset.manifest.settings)]
+    if run.record.started_from and (parent := Run.load(run.store, run.record.started_from)):
+        tails.append(parent.record.unseen_tail)
+        seen = trained_outside(parent, dataset)
+        if len(seen):
+            with suppress(DamagedError):  # this only keeps the file small
+                added = _training_files_only_in(dataset, version_of(parent))
+                seen = np.setdiff1d(seen, all_hashes(dataset.store, added))
+            np.save(content := io.BytesIO(), seen)
+            run.write(SEEN_FILE, content.getvalue())
+    return min(filter(None, tails), default=None)
 
 
-def unseen_tail_of(run: Run) -> float:
-    """Return the share at the end of each file that the run's model has not trained on, if a tail split cut it."""
-    if not run.record.created and (dataset := version_of(run)):  # release 0.1.0 did not record it
-        return tail_share(dataset)
-    return run.record.unseen_tail
-
-
-def tail_share(dataset: Dataset) -> float:
-    """Return the share that a version holds out at the end of each file, or 0 if it splits by document."""
-    split = dataset.manifest.settings["split"]
-    return split["validation"] if split["by"] == "tail" else 0
+def tail_share(settings: Mapping[str, Any]) -> float | None:
+    """Return the share that a version's settings hold out at the end of each file, or None if they cut no file."""
+    split = settings["split"]
+    return split["validation"] if split["by"] == "tail" and split["validation"] else None
 
 
 def _training_files_only_in(dataset: Dataset, other: Dataset) -> list[ShardFile]:
@@ -64,5 +72,40 @@ def _training_files_only_in(dataset: Dataset, other: Dataset) -> list[ShardFile]
     return [file for file in dataset.manifest.shards("train") if file.checksum not in shared]
 
 
-def _hashes(dataset: Dataset, files: Iterable[ShardFile]) -> np.ndarray:
-    return np.concatenate([NO_HASHES, *(row_hashes(dataset.store, file).ravel() for file in files)])
+def _same_records(earlier: Dataset, trained: Iterable[ShardFile], dataset: Dataset) -> np.ndarray:
+    """Return the hashes of validation documents that are trained records in another form, going by file and line.
+
+    A record's text, and so its hash, changes with the filters, the source's fields and the cuts of a tail split.
+    """
+    before, now = earlier.manifest.settings, dataset.manifest.settings
+    if _shaping(before, dataset.manifest.sources) == _shaping(now, earlier.manifest.sources):
+        return NO_HASHES
+    tables = (read_columns(earlier.store, file, ORIGIN) for file in trained if isinstance(file, TokenFile))
+    origins = np.concatenate([NO_HASHES, *map(origin_hashes, tables)])
+    found = [NO_HASHES]
+    for file in dataset.manifest.token_files("validation"):
+        rows = read_columns(dataset.store, file, [*COLUMNS, *ORIGIN])
+        is_trained = np.isin(origin_hashes(rows), origins)
+        if (
+            tail_share(before) and "split_hash" in rows.column_names
+        ):  # a cut document's end was held out then too
+            is_trained &= rows["split_hash"].to_numpy() != CUT_HASH
+        found.append(hashes_of(rows)[is_trained].ravel())
+    return np.concatenate(found)
+
+
+def _shaping(settings: Mapping[str, Any], sources: Iterable[str]) -> object:
+    """Return those of a version's settings that decide the text of these sources' records."""
+    fields = {name: source["text"] for name, source in settings.get("sources", {}).items() if name in sources}
+    return fields, settings.get("clean", {}).get("filters"), tail_share(settings) is None
+
+
+def _outside_its_split(run: Run, dataset: Dataset) -> np.ndarray:
+    """Return the hashes of the validation rows that a run whose version is lost would not have held out."""
+    split = run.record.recipe.get("split")
+    if not split or split == dataset.manifest.settings["split"]:
+        return NO_HASHES
+    hashes = all_hashes(dataset.store, dataset.manifest.shards("validation")).reshape(-1, 2)
+    if split["by"] == "document":
+        hashes = hashes[~held_out(hashes[:, 1], split["validation"])]
+    return hashes.ravel()

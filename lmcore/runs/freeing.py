@@ -38,7 +38,7 @@ def old_runs(store: Store, keep: int | None) -> list[Run]:
         kept += [run for run in runs if run.record.is_trial]
     needed = {run.record.id for run in kept}
     needed |= {run.record.started_from or "" for run in kept if run.needs_its_dataset}
-    needed |= {switch.run for switch in promotions.standing(store)[:2]}
+    needed |= {switch.run for switch in promotions.active(store)[:2]}
     return [run for run in runs if run.record.id not in needed and (run.record.freed or run in with_weights)]
 
 

@@ -50,12 +50,12 @@ def history(store: Store) -> list[Switch]:
         ) from None
 
 
-def standing(store: Store) -> list[Switch]:
+def active(store: Store) -> list[Switch]:
     """Return the promotions that no rollback has undone, newest first. The first is the model."""
-    return still_standing(history(store))
+    return still_active(history(store))
 
 
-def still_standing(switches: list[Switch]) -> list[Switch]:
+def still_active(switches: list[Switch]) -> list[Switch]:
     stack: list[Switch] = []
     for switch in switches:
         if switch.action == "promote":
@@ -67,8 +67,8 @@ def still_standing(switches: list[Switch]) -> list[Switch]:
 
 
 def usable_models(store: Store) -> Iterator[Model]:
-    """Yield the standing models whose files are still there, newest first."""
-    for switch in standing(store):
+    """Yield the promoted models whose files are still there, newest first."""
+    for switch in active(store):
         if (run := Run.load(store, switch.run)) and run.has_model(switch.folder):
             yield Model(run, switch)
 
@@ -76,11 +76,6 @@ def usable_models(store: Store) -> Iterator[Model]:
 def current(store: Store) -> Model | None:
     """Return the model. If its files are gone, the one before stands in."""
     return next(usable_models(store), None)
-
-
-def was_rolled_back(store: Store, run_id: str) -> bool:
-    was_promoted = any(switch.run == run_id for switch in history(store))
-    return was_promoted and not any(switch.run == run_id for switch in standing(store))
 
 
 @contextmanager
@@ -105,7 +100,7 @@ def promote(run: Run, folder: str, by_hand: bool) -> None:
 
 def roll_back(store: Store) -> Model:
     """Return to the model before. Call it within `switching`."""
-    if not (promoted := standing(store)):
+    if not (promoted := active(store)):
         raise InputError(f"There is no model in {store.root}, so there is nothing to roll back.")
     earlier = next((model for model in usable_models(store) if model.switch.run != promoted[0].run), None)
     if not earlier:

@@ -83,8 +83,8 @@ class RunRecord(Stored):
     created: str = ""  # when it was first started
     started: str = ""  # when it was last started or resumed
     started_from: str | None = None  # the run whose model it began with
-    start_folder: str = LAST  # which of that run's models
-    unseen_tail: float = 0  # the share at the end of each file that neither it nor an ancestor trained on
+    parent_folder: str = LAST  # which of that run's models
+    unseen_tail: float | None = None  # the least share that a tail split held out for it or an ancestor
     diverged: bool = False  # trying it again would end the same way, so newer data does not wait for it
     given_up: str | None = None  # why it cannot be resumed
     outcome: Outcome | None = None  # set once the model is saved

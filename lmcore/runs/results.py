@@ -4,7 +4,7 @@ import shlex
 
 from lmcore.runs import promotions
 from lmcore.runs.events import StartEvent
-from lmcore.runs.records import LAST, Comparison, Evaluation, Outcome
+from lmcore.runs.records import Comparison, Evaluation, Outcome
 from lmcore.runs.run import Run
 
 
@@ -31,7 +31,7 @@ def result_of(run: Run, start: StartEvent | None, decided: bool) -> TrainingResu
     record, model = run.record, promotions.current(run.store)
     assert record.outcome
     is_current = model is not None and model.run.record.id == record.id
-    folder = record.evaluation.folder if record.evaluation else LAST
+    folder = model.switch.folder if model and is_current else run.scored_folder
     overrule = shlex.join(["lmcore", "promote", run.store.root, record.id])
     return TrainingResult(
         **dict(record.outcome),
@@ -39,30 +39,30 @@ def result_of(run: Run, start: StartEvent | None, decided: bool) -> TrainingResu
         name=record.name,
         dataset=record.dataset,
         path=run.store.path(run.folder),
-        model=None if record.freed else run.path(model.switch.folder if model and is_current else folder),
+        model=None if record.freed else run.path(folder),
         already_finished=start is None,
         resumed_from=start.resumed_from if start else None,
         started_from=record.started_from,
         evaluation=record.evaluation,
         promoted=is_current,
         decided=decided,
-        reason=standing_of(run, promotions.history(run.store))[1],
+        reason=status_of(run, promotions.history(run.store))[1],
         comparisons=record.verdict.comparisons if record.verdict else [],
         current=model.run.record.id if model else None,
         overrule=None if is_current or record.freed else overrule,
     )
 
 
-def standing_of(run: Run, history: list[promotions.Switch]) -> tuple[str, str]:
+def status_of(run: Run, history: list[promotions.Switch]) -> tuple[str, str]:
     """Return where a run stands, in a word or two, and a sentence that says why."""
-    record, standing = run.record, promotions.still_standing(history)
+    record, active = run.record, promotions.still_active(history)
     verdict = record.verdict.reason if record.verdict else ""
-    if standing and standing[0].run == record.id:
+    if active and active[0].run == record.id:
         if history[-1].action == "rollback":
             return "model", "A rollback returned to it."
-        return "model", "It was promoted by hand." if standing[0].by_hand else verdict or "It finished last."
-    if any(switch.run == record.id for switch in standing):
-        return "replaced", f"It was the model, and run {standing[0].run} is now."
+        return "model", "It was promoted by hand." if active[0].by_hand else verdict or "It finished last."
+    if any(switch.run == record.id for switch in active):
+        return "replaced", f"It was the model, and run {active[0].run} is now."
     if any(switch.run == record.id for switch in history):
         return "rolled back", "It was the model, and was rolled back."
     if record.diverged:

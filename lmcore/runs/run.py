@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from lmcore.base.errors import DamagedError, InputError, quoted_names, unknown_name
+from lmcore.dataset.versions import has_version
 from lmcore.runs.records import BEST, LAST, RunRecord
 from lmcore.storage import layout, locks
 from lmcore.storage.store import Store
@@ -74,7 +75,7 @@ class Run:
     def start_folder(self) -> str | None:
         """The folder of the earlier run's model that it begins with, if there is one."""
         if parent := self.record.started_from:
-            return model_folder(parent, self.record.start_folder)
+            return model_folder(parent, self.record.parent_folder)
         return None
 
     @property
@@ -83,12 +84,18 @@ class Run:
         if not self.record.started_from:
             return True
         parent = Run.load(self.store, self.record.started_from)
-        return parent is not None and parent.has_model(self.record.start_folder)
+        return parent is not None and parent.has_model(self.record.parent_folder)
 
     @property
     def best_folder(self) -> str:
         """Which of its folders has the model of its best validated step."""
         return BEST if self.has_model(BEST) else LAST
+
+    @property
+    def scored_folder(self) -> str:
+        """Which of its folders was scored, or else would be by default."""
+        evaluation = self.record.evaluation
+        return evaluation.folder if evaluation and self.has_model(evaluation.folder) else self.best_folder
 
     def has_model(self, folder: str = LAST) -> bool:
         """Return whether one of its folders holds all that it takes to load a model."""
@@ -103,7 +110,7 @@ class Run:
     @property
     def has_dataset(self) -> bool:
         """Whether the version that it trains on is still stored."""
-        return self.store.exists(layout.manifest(layout.version(self.record.dataset)))
+        return has_version(self.store, self.record.dataset)
 
     @property
     def has_begun(self) -> bool:

@@ -104,8 +104,8 @@ def holding_run(
             run.record = run.record.model_copy(update={"freed": False})
         if has_work(run):
             _begin(recipe, run, name, is_trial)
-        elif (name and name != run.record.name) or (run.record.is_trial and not is_trial):
-            run.save(name=name or run.record.name, is_trial=run.record.is_trial and is_trial)
+        else:
+            _relabel(recipe, run, name, is_trial)
         try:
             yield
         except DamagedError as error:
@@ -119,7 +119,7 @@ def has_work(run: Run) -> bool:
     """Return whether a run has steps left, or a model to save again. One that `keep_runs` freed has neither."""
     if run.record.freed and run.record.outcome:
         return False
-    promoted = [switch.folder for switch in promotions.standing(run.store)[:1] if switch.run == run.record.id]
+    promoted = [switch.folder for switch in promotions.active(run.store)[:1] if switch.run == run.record.id]
     return not (run.finished and all(map(run.has_model, promoted)))
 
 
@@ -129,10 +129,12 @@ def _begin(recipe: Recipe, run: Run, name: str | None, is_trial: bool) -> None:
     run.store.remove(run.scratch)
     _check_same_vocabulary(run, dataset)
     is_resumed = bool(record.created and run.checkpoints())
+    # A sweep may come upon a night's interrupted run of the same settings, which stays that night's.
+    is_a_nights = is_trial and bool(record.started) and not record.is_trial
     run.save(
-        recipe=whole_settings(recipe, dataset.manifest),
+        recipe=record.recipe if is_a_nights and record.recipe else whole_settings(recipe, dataset.manifest),
         name=name or record.name,
-        is_trial=is_trial and (record.is_trial or not record.started),
+        is_trial=is_trial and not is_a_nights,
         created=run.created or now(),
         started=now(),
         unseen_tail=record.unseen_tail if is_resumed else note_inherited(run, dataset),
@@ -147,6 +149,16 @@ def _begin(recipe: Recipe, run: Run, name: str | None, is_trial: bool) -> None:
     )
 
 
+def _relabel(recipe: Recipe, run: Run, name: str | None, is_trial: bool) -> None:
+    """Give a finished run its new name, adopt it from a sweep, and complete a record of release 0.1.0."""
+    record = run.record
+    changes: dict[str, object] = {"name": name or record.name, "is_trial": record.is_trial and is_trial}
+    if not record.recipe and run.has_dataset:
+        changes["recipe"] = whole_settings(recipe, Dataset.open(recipe.output, record.dataset).manifest)
+    if record.model_copy(update=changes) != record:
+        run.save(**changes)
+
+
 def _give_up(run: Run, why: str, on_event: Listener) -> None:
     run.save(given_up=why, awaits_decision=False)
     run.store.remove_files(run.checkpoint_files())
@@ -154,7 +166,7 @@ def _give_up(run: Run, why: str, on_event: Listener) -> None:
 
 
 def _notes(recipe: Recipe, run: Run, manifest: Manifest) -> Iterator[str]:
-    model, promoted = promotions.current(run.store), promotions.standing(run.store)
+    model, promoted = promotions.current(run.store), promotions.active(run.store)
     if promoted and promoted[0].run not in (run.record.id, model and model.switch.run):
         instead = f"Run {model.run.label} stands in for it" if model else "This run starts afresh"
         yield f"The files of the model, run {promoted[0].run}, are missing or cut short. {instead}."

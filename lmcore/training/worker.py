@@ -18,7 +18,7 @@ from lmcore.evaluation.scoring import evaluate_run
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.runs import promotions
 from lmcore.runs.events import ErrorEvent, Event, NoteEvent, ignore, json_line
-from lmcore.runs.results import standing_of
+from lmcore.runs.results import status_of
 from lmcore.runs.run import Run
 from lmcore.storage.opening import open_store
 from lmcore.training.launch import choose_run, has_work, holding_run
@@ -84,7 +84,7 @@ def main(arguments: argparse.Namespace) -> int:
             evaluate_run(recipe, run, _print_event)
             promote_run(recipe, run, _print_event)
             free_old_runs(recipe, run)
-            state, reason = standing_of(run, promotions.history(run.store))
+            state, reason = status_of(run, promotions.history(run.store))
             _print_event(NoteEvent(text=f"Run {run.label}: {state}. {reason}"))
     except LmcoreError as error:
         _print_event(ErrorEvent(text=str(error), status=error.exit_status))

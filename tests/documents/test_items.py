@@ -42,7 +42,8 @@ def test_a_continuation_with_its_own_space_gets_no_second_and_text_names_a_field
         tmp_path / "a.jsonl", [{"context": "It goes by", "continuation": " barge"}, QUIZ | {"gold": "rice"}]
     )
     assert [(item.answers[item.gold]) for item in read(tmp_path)] == [" barge", " rice"]
-    write_rows(tmp_path / "a.jsonl", [QUIZ])
+    write_rows(tmp_path / "a.jsonl", [QUIZ | {"gold": "1"}])
+    assert read(tmp_path)[0].gold == 1
     assert read(tmp_path, text="query") == [QUIZ["query"]]
 
 
@@ -53,7 +54,7 @@ def test_a_continuation_with_its_own_space_gets_no_second_and_text_names_a_field
         (QUIZ | {"gold": True}, "but is True"),
         (QUIZ | {"choices": ["barley"]}, "two or more"),
         (QUIZ | {"choices": ["barley", ""]}, "is empty"),
-        ({"question": "Why?", "choices": ["a", "b"], "gold": 0}, "query"),
+        ({"question": "Why?", "choices": ["a", "b"], "gold": 0}, "a question needs `query`"),
         ({"body": "A river."}, "but this has 'body'"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,18 @@ import pytest
 from lmcore import Dataset
 from lmcore.commands import switching
 from lmcore.commands.evaluate import evaluate
+from lmcore.commands.prepare import make_shards
 from lmcore.evaluation import promoting
 from lmcore.evaluation.held_out import HeldOut
+from lmcore.preparation.build import start_build
+from lmcore.preparation.publishing import publish_dataset
+from lmcore.recipe import load_recipe
 from lmcore.runs.run import Run
+from lmcore.storage.jobs import ThreadExecutor
 from lmcore.storage.store import Store
 
 from nights import Killed, nights_fixture  # noqa: F401
-from support import write_jsonl
+from support import prepare, write_jsonl
 
 
 def bits(result, when="after"):
@@ -55,26 +61,49 @@ def test_a_first_run_must_beat_its_start_even_with_nothing_held_out(nights):
     assert nights.run("optimizer.lr=30", "split.validation=0", "promote=always", new=0)["promoted"]
 
 
-def test_garbage_that_lowers_the_reported_loss_is_not_promoted(nights):
+@pytest.mark.parametrize(
+    "how", ["added", "in place of the data", "beside real text", "with the model's version gone"]
+)
+def test_garbage_that_lowers_the_reported_loss_is_not_promoted(nights, how):
     first = nights.run("train.steps=150")
-    rng = random.Random(0)
-    nights.add(
-        texts=["".join(rng.choices("abcdefghijklmnopqrstuvwxyz0123456789 ", k=200)) for _ in range(750)]
+    if how == "in place of the data":
+        shutil.rmtree(nights.folder / "data")
+    rng, alphabet = (
+        random.Random(0),
+        "0123456789" if how == "beside real text" else "abcdefghijklmnopqrstuvwxyz0123456789 ",
     )
-    garbage = nights.run("train.steps=40", "promote.max_regression=0.5", new=0)
+    garbage_file = nights.add(texts=["".join(rng.choices(alphabet, k=200)) for _ in range(750)])
+    if how == "with the model's version gone":
+        prepare(nights.recipe)
+        shutil.rmtree(nights.output / "versions" / first["dataset"])
+    garbage = nights.run(
+        "train.steps=40", "promote.max_regression=0.5", new=200 if how == "beside real text" else 0
+    )
     assert bits(garbage) < bits(garbage, "before")
     assert (garbage["promoted"], nights.model) == (False, first["id"])
 
+    if how == "added":  # taking it out again is no loss that should hold the next night back
+        garbage_file.unlink()
+        with start_build(load_recipe(nights.recipe), nullcontext(ThreadExecutor(1))) as build:
+            assert publish_dataset(build, *make_shards(build), 0.1).id == first["dataset"]
+
 
 def test_small_losses_on_a_set_do_not_add_up(nights):
-    """Each night learns digits, and forgets a little Shakespeare."""
+    """Each night learns more of a list, and forgets a little Shakespeare."""
+
+    def night(*settings):
+        nights.add(
+            texts=[
+                f"Go to {n}, then go on. " * 6 for n in range(100 * nights.files, 100 * nights.files + 100)
+            ]
+        )
+        return nights.run("evaluate.plays=plays.jsonl", *settings, new=0)
+
     write_jsonl(nights.folder / "plays.jsonl", [nights.speeches.pop() for _ in range(60)])
-    settings = ["evaluate.plays=plays.jsonl"]
-    nights.run(*settings, "train.steps=100")
-    shutil.rmtree(nights.folder / "data")
-    for _ in range(8):
-        nights.add(texts=[f"{n} {n * n} " * 8 for n in range(1000 * nights.files, 1000 * nights.files + 100)])
-        result = nights.run(*settings, "train.steps=2", "optimizer.lr=3e-3", new=0)
+    night("train.steps=100")
+    (nights.folder / "data/01.jsonl").unlink()
+    for _ in range(10):
+        result = night("train.steps=2", "optimizer.lr=2e-3")
         changes = {one["against"]: one["change"] for one in result["comparisons"] if one["set"] == "plays"}
         if not result["promoted"]:
             break
@@ -83,8 +112,7 @@ def test_small_losses_on_a_set_do_not_add_up(nights):
     assert f"worse than run {anchor} on 'plays'" in result["reason"]
 
     switching.promote(str(nights.output), result["id"])  # which accepts the loss so far
-    nights.add(texts=[f"{n} {n * n} " * 8 for n in range(100)])
-    assert nights.run(*settings, "train.steps=1", "optimizer.lr=1e-3", new=0)["promoted"]
+    assert night("train.steps=1", "optimizer.lr=1e-3")["promoted"]
 
 
 def test_the_best_step_is_offered_and_always_gives_the_last(nights):
@@ -121,9 +149,40 @@ def test_what_any_ancestor_trained_on_is_left_out_of_the_scores(nights):
 
 
 def test_validation_while_training_leaves_them_out_too(nights):
-    nights.add(texts=[f"{n} " + "z" * 100 for n in range(300)])
+    learned = nights.add(texts=[f"{n} " + "z" * 100 for n in range(600)])
     nights.run("split.validation=0", new=0)
-    assert nights.run("split.validation=0.3", new=0)["validation_loss"] is None
+    settings = ["split.validation=0.3", "train.steps=1", "optimizer.lr=1e-9", "promote=never"]
+    assert nights.run(*settings, new=0)["validation_loss"] is None
+    beside_them = nights.run(*settings, new=100)["validation_loss"]
+    learned.unlink()
+    (nights.folder / "data/01.jsonl").unlink()
+    assert beside_them == pytest.approx(nights.run(*settings, new=0)["validation_loss"], rel=0.02)
+
+
+@pytest.mark.parametrize("change", ["a filter rewrites", "the version is gone", "a shard is lost"])
+def test_trained_records_are_known_again(nights, change):
+    first, settings = nights.run(), ["split.validation=0.3"]
+    trained = {text.upper() for text in Dataset.open(nights.output).documents("train")}
+    if change == "a filter rewrites":
+        (nights.folder / "mine.py").write_text("def loud(text):\n    return text.upper()\n")
+        settings = ["clean.filters=mine:loud"]
+    else:
+        prepare(nights.recipe, *settings)
+        version = nights.output / "versions" / first["dataset"]
+        for path in version.glob("manifest.json" if change == "the version is gone" else "tokens/*/*"):
+            path.unlink()
+    texts = held_out_texts(nights, nights.run(*settings))
+    assert texts and not {text.upper() for text in texts} & trained
+
+
+def test_after_a_change_to_a_tail_split_only_new_files_are_scored(nights):
+    shutil.rmtree(nights.folder / "data")
+    books = ["\n".join(f"Line {n} of book {book}." for n in range(300)) for book in range(2)]
+    nights.add(texts=books[:1])
+    nights.run("split.validation=0", new=0)
+    nights.add(texts=books[1:])
+    (text,) = held_out_texts(nights, nights.run("split.by=tail", new=0))
+    assert books[1].endswith(text)
 
 
 def test_a_longer_tail_is_scored_only_where_the_parent_did_not_train(nights):

@@ -33,7 +33,7 @@ def test_the_next_night_respects_a_rollback_and_a_promotion(nights):
     with pytest.raises(InputError, match="no model before it"):
         switching.roll_back_model(output)
     third = nights.run(new=0)
-    assert f"of run {second['id']}, was rolled back" in nights.notes[0]
+    assert f"run {first['id']} was then chosen by hand" in nights.notes[0]
     assert (third["started_from"], third["promoted"]) == (first["id"], True)
     switching.roll_back_model(output)
     assert nights.run("promote=always", new=0)["reason"] == "It was the model, and was rolled back."
@@ -64,6 +64,19 @@ def test_a_version_that_was_rolled_back_is_not_published_again_until_asked(night
     switching.roll_back_dataset(output)
     nights.add()
     assert prepare(nights.recipe)["id"] not in (good, bad)
+
+
+@pytest.mark.parametrize("by_hand", ["promote", "rollback --dataset"])
+def test_an_interrupted_run_does_not_undo_what_a_person_chose(nights, by_hand):
+    first, second = nights.run(), nights.run()
+    nights.run(killed_at=7)
+    if by_hand == "promote":
+        switching.promote(str(nights.output), first["id"])
+        assert nights.run(new=0)["started_from"] == first["id"]
+    else:
+        switching.roll_back_dataset(str(nights.output))
+        assert nights.run(new=0)["id"] == nights.model == second["id"]
+    assert "is given up" in nights.notes[0]
 
 
 def test_older_data_or_settings_put_back_do_not_bring_back_an_old_model(nights):

@@ -8,6 +8,7 @@ from lmcore import Dataset
 from lmcore.base.errors import InputError
 from lmcore.commands.sweep import combinations
 from lmcore.dataset import versions
+from lmcore.runs.run import all_runs
 from lmcore.storage.store import Store
 
 from nights import nights_fixture  # noqa: F401
@@ -49,6 +50,16 @@ def test_a_sweep_ranks_on_one_set_and_moves_nothing(lmcore, server, nights):
     assert f"now run {runs[0]['id']}" in lmcore("promote", "out", runs[0]["name"]).stdout
     assert [run["id"] for run in lmcore("runs", "out", "--json")["runs"] if run["current"]] == [runs[0]["id"]]
     assert f"now run {first['id']}" in lmcore("rollback", nights.recipe).stdout
+
+
+def test_a_sweep_over_dedup_is_not_ranked_on_near_copies(lmcore, nights):
+    copied = [f"{nights.speeches.pop()}\n{nights.speeches.pop()}" for _ in range(100)]
+    nights.add(texts=[f"{text} Copy{copy}" for text in copied for copy in range(4)])
+    result = lmcore("sweep", nights.recipe, "clean.dedup=none,near", "train.steps=2", "--json")
+    assert not (nights.output / "dataset").exists()
+    (near,) = (run for run in all_runs(Store(nights.output)) if "near" in run.record.name)
+    validation = list(Dataset.open(nights.output, near.record.dataset).documents("validation"))
+    assert len(validation) > result["items"] == sum("Copy" not in text for text in validation)
 
 
 def test_a_bad_night_exits_0_and_says_why_and_how_to_overrule_it(lmcore, nights):

@@ -12,7 +12,9 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.base.errors import BusyError, InputError
+from lmcore.commands import switching
 from lmcore.commands.gc import collect
+from lmcore.commands.runs import list_runs
 from lmcore.commands.trace import trace
 from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
@@ -217,6 +219,22 @@ def test_training_straight_from_the_bucket_resumes_there(s3, bucket, lmcore, ser
     assert Sampler(output, 5, 0).complete("Doc") == Sampler(tmp_path / "local", 5, 0).complete("Doc")
     assert trace(output, 1) == trace(str(tmp_path / "local"), 1)
     assert os.environ["AWS_SECRET_ACCESS_KEY"].encode() not in s3.fs.cat_file(f"{output}/report.html")
+
+
+def test_a_bucket_keeps_promotions_and_rollbacks(s3, bucket, tmp_path):
+    recipe, output, runs = tmp_path / "recipe.yaml", f"{bucket}/data/out", []
+    for night in range(2):
+        s3.fs.put_file(
+            str(write_jsonl(tmp_path / "b.jsonl", sentences(20, 200 + night))), f"{bucket}/data/b.jsonl"
+        )
+        prepare(recipe)
+        runs.append(train_recipe(load_recipe(recipe, overrides=["train.init_from=latest"])))
+    assert (runs[1]["started_from"], runs[1]["promoted"]) == (runs[0]["id"], True)
+    switching.roll_back_model(output)
+    switching.roll_back_dataset(output)
+    assert s3.fs.cat_file(f"{output}/model.txt").decode() == f"runs/{runs[0]['id']}/model\n"
+    assert prepare(recipe)["id"] == runs[0]["dataset"]
+    assert [run.state for run in list_runs(output).runs] == ["model", "rolled back"]
 
 
 def test_pictures_from_a_bucket(s3, bucket, tmp_path):

@@ -90,6 +90,8 @@ def describe_runs(result: "Runs", are_named: bool) -> str:
             f"Best first, on the {counted(result.shared_items, 'held-out item')} that all were scored on."
         )
     elif len(labels) > 1:
+        if are_named:
+            lines.append("They are not ranked: they share no held-out text, or one is unscored or was freed.")
         lines.append("Scores compare only where `text`, the held-out text, has the same letter.")
         if not are_named:
             lines.append("To rank some runs on the text that they share, name them after the output.")
@@ -155,7 +157,7 @@ def _with_errors(score: SetScore) -> dict[str, str]:
 
 def _left_out(count: int) -> Iterator[str]:
     if count:
-        yield f"  Left out: {counted(count, 'validation document')} that this run or an earlier one trained on."
+        yield f"  Left out: {counted(count, 'held-out document')} that this run or an earlier one trained on."
 
 
 def _value(value: object) -> str:
