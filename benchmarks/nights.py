@@ -70,7 +70,10 @@ class Served:
     def night(self, overrides: list[str], kill_when=lambda: False) -> dict:
         """Run the deployment, and return the state that it ends in."""
         body = {"parameters": {"overrides": overrides}}
-        run = self.api.post(f"deployments/{self.deployment}/create_flow_run", json=body).json()["id"]
+        route = f"deployments/{self.deployment}/create_flow_run"
+        while (answer := self.api.post(route, json=body)).status_code == 503:  # SQLite is busy
+            time.sleep(0.5)
+        run = answer.raise_for_status().json()["id"]
         while True:
             for _ in range(50):
                 time.sleep(0.01)

@@ -1,5 +1,6 @@
 """`lmcore evaluate`: score any model on an output's held-out text, or on files."""
 
+import glob
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -25,6 +26,7 @@ from lmcore.sources.files import shown_location
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers.archives import COMPRESSED_NAME
 from lmcore.sources.settings import EvaluationSet
+from lmcore.storage import layout
 from lmcore.storage.opening import open_store
 
 
@@ -45,12 +47,14 @@ def evaluate(
     run, subject = _find_subject(model, run_name, device, on_event)
     if not paths and not run:
         raise InputError(f"Say what to score {model} on: a file or folder of text, or an output.")
+    if text and not paths:
+        raise InputError("--text names a field of the files to score, but no PATH is given.")
     validation: dict[str, Sequence[Entry]] = {}
     fixed: dict[str, Sequence[Entry]] = {}
     left_out = 0
-    for path in paths or [model]:
+    for path in paths or [run.store.root if run else model]:
         if _is_output(path):
-            is_own = run is not None and open_store(path).root == run.store.root
+            is_own = run is not None and _real(path) == _real(run.store.root)
             train = TrainSettings(**run.record.recipe.get("train", {})) if run else TrainSettings()
             held_out = HeldOut(Dataset.open(path), [run] if run and is_own else [], train.eval_tokens)
             more_validation, more_fixed = held_out.validation(), held_out.fixed()
@@ -69,6 +73,10 @@ def evaluate(
         )
     scores = score_sets(validation, fixed, subject.score(entries), left_out)
     return Evaluated(**dict(scores), model=shown_location(model), run=run.record.id if run else None)
+
+
+def _real(place: str) -> str:
+    return place.rstrip("/") if is_url(place) else os.path.realpath(place)
 
 
 def _is_output(place: str) -> bool:
@@ -92,6 +100,12 @@ def _find_subject(
             return current.run, model_of(current.run, current.switch.folder, device, on_event)
     elif run_name:
         raise InputError(f"--run chooses among an output's runs, but {model} is not an output.")
+    folder = Path(model).resolve()
+    if folder.parent.parent.name == layout.RUNS and _is_output(output := str(folder.parents[2])):
+        # A run's own folder is scored as that run, so that what it trained on is left out.
+        owner = Run.load(open_store(output), folder.parent.name)
+        if owner and owner.has_model(folder.name):
+            return owner, model_of(owner, folder.name, device, on_event)
     is_hub_name = HUB_NAME.fullmatch(model) and not os.path.exists(model)
     local = hub_model(model, None) if is_hub_name else find_model(model)
     return None, Subject(shown_location(model), lambda: load_folder(Path(local)), device, on_event)
@@ -99,6 +113,8 @@ def _find_subject(
 
 def _read_set(path: str, text: Sequence[str]) -> dict[str, list[Entry]]:
     settings = parse(EvaluationSet, {"path": path, "text": list(text)}, "A path is wrong")
+    if not (is_url(path) or glob.has_magic(path) or os.path.lexists(settings.path[0])):
+        raise InputError(f"There is no file or folder at {path}.")
     name = PurePath(COMPRESSED_NAME.sub("", public_url(settings.path[0]).partition("?")[0])).stem
     name = shown_location(name)
     return {name: list(map(entry_for, read_items(name, list_files(settings.path).files, settings)))}

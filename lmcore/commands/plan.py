@@ -11,6 +11,7 @@ from lmcore.cleaning.settings import CleanSettings
 from lmcore.commands.prepare import Unpublished, make_shards
 from lmcore.dataset.manifest import Manifest
 from lmcore.documents.loading import LoadJob
+from lmcore.evaluation.promoting import is_undecided
 from lmcore.export.writing import is_current
 from lmcore.preparation.build import Build, dry_build
 from lmcore.preparation.changes import (
@@ -182,7 +183,9 @@ def _first_damaged_file(store: Store, manifest: Manifest) -> str | None:
 def _training(build: Build) -> str:
     assert build.previous
     run = next_run(build.store, build.previous.id, shaping_settings(build.recipe))
-    if run.record.outcome and (run.finished or run.record.freed):
+    if run.finished and is_undecided(build.recipe, run):
+        return f"none; run {run.record.id} is finished, and has yet to be decided on"
+    if run.record.outcome and (run.finished or (run.record.freed and not is_undecided(build.recipe, run))):
         return f"none; run {run.record.id} is finished"
     if steps := run.checkpoints():
         return f"run {run.record.id} resumes from step {steps[-1]:,}"

@@ -48,13 +48,16 @@ def list_runs(output: str, wanted: Sequence[str] = ()) -> Runs:
     for run, differences in zip(runs, differences_between(runs), strict=True):
         record, (state, reason) = run.record, status_of(run, history)
         scores = record.evaluation.after if record.evaluation else None
+        is_current = model is not None and model.run.record.id == record.id
+        if is_current and state != "model":
+            state, reason = "model", "It stands in for the model, whose files are missing or cut short."
         is_scored = scores is not None and scores.bits_per_byte is not None
         listed.append(
             ListedRun(
                 id=record.id,
                 name=record.name,
                 created=run.created,
-                current=model is not None and model.run.record.id == record.id,
+                current=is_current,
                 state=state,
                 reason=reason,
                 parent=record.started_from,
@@ -97,8 +100,12 @@ def differences_between(runs: Sequence[Run]) -> list[dict[str, object]]:
     }
     keys = [key for key in keys if not key.startswith(tuple(f"{prefix}." for prefix in partial.values()))]
     return [
-        {key: recipe.get(key) for key in keys}
-        | {key: source in run.record.recipe.get("sources", ()) for source, key in partial.items()}
+        {key: recipe.get(key) for key in keys if run.record.recipe or key in recipe}
+        | {
+            key: source in run.record.recipe["sources"]
+            for source, key in partial.items()
+            if run.record.recipe
+        }
         for run, recipe in zip(runs, recipes, strict=True)
     ]
 

@@ -6,7 +6,7 @@ from lmcore.base.errors import InputError
 from lmcore.dataset import versions
 from lmcore.runs import promotions
 from lmcore.runs.results import status_of
-from lmcore.runs.run import all_runs, find_run
+from lmcore.runs.run import all_runs, find_run, starts
 from lmcore.storage import layout, locks
 from lmcore.storage.opening import open_output
 from lmcore.storage.store import Store, Stored
@@ -23,8 +23,9 @@ class Switched(Stored):
 def promote(output: str, wanted: str) -> Switched:
     """Make a run the model. Given a version's id, make that the dataset, which also undoes its rollback."""
     store = open_output(output)
-    if wanted in store.names(layout.VERSIONS) + store.names(layout.REJECTED):
-        return _promote_version(store, wanted)
+    ids = {id for id in store.names(layout.VERSIONS) + store.names(layout.REJECTED) if starts(id, wanted)}
+    if len(ids) == 1:
+        return _promote_version(store, ids.pop())
     with promotions.switching(store, "promoting a run"):
         run, previous = find_run(all_runs(store), wanted), _current_run(store)
         if not run.finished:

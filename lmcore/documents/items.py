@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from lmcore.base.errors import InputError, quoted_names
@@ -98,9 +99,14 @@ def _text(row: Mapping[str, Any], field: str) -> str:
 
 def _choice_question(row: Mapping[str, Any]) -> Question:
     choices, gold = lookup(row, "choices"), lookup(row, "gold")
+    if isinstance(choices, str):  # as a cell of a CSV file holds a list
+        with suppress(ValueError):
+            choices = json.loads(choices)
     if not isinstance(choices, list) or len(choices) < 2:
         raise ValueError(f"`choices` should be a list of two or more texts, but is {choices!r:.60}")
-    texts = [_text({"choices": choice}, "choices") for choice in choices]
+    texts = [
+        str(one) if isinstance(one, int | float) else _text({"choices": one}, "choices") for one in choices
+    ]
     if not all(texts):
         raise ValueError("one of the `choices` is empty")
     if isinstance(gold, str) and gold in texts:

@@ -60,14 +60,10 @@ def judge(recipe: Recipe, run: Run, folder: str, model: Model | None, on_event: 
 def decide(overall: Comparison, sets: Sequence[Comparison], max_regression: float) -> Finding:
     """Apply the rule: no worse overall, and no set worse by more than `max_regression`, beyond what noise explains."""
     comparisons = [overall, *sets]
-    regressions = [
-        one for one in sets if one.noise is not None and one.change > max(one.noise, max_regression)
-    ]
     allowed = MAX_NOISE if overall.noise is None else min(overall.noise, MAX_NOISE)
     if overall.change > allowed:
         return Finding(False, f"It is {_describe(overall)} overall {_bits(overall)}.", comparisons)
-    if regressions:
-        worst = max(regressions, key=lambda one: one.change)
+    if worst := _worst_regression(sets, max_regression):
         limit = f"promote.max_regression allows {100 * max_regression:g}%"
         return Finding(
             False, f"It is {_describe(worst)} on {worst.set!r} {_bits(worst)}, and {limit}.", comparisons
@@ -112,9 +108,13 @@ def _against_model(
     ours, theirs = candidate.score(entries), current.score(entries)
 
     trusted = all_entries(shared) + learnable(all_entries(new), ours, theirs)
-    if not trusted:  # as when garbage has replaced the data
-        trusted = _earlier_validation(recipe, run, model) or all_entries(fixed) or all_entries(new)
+    if new and not trusted:  # as when garbage has replaced the data
+        if not (trusted := _earlier_text(recipe, run, model, fixed)):
+            return Finding(
+                False, "Its held-out text looks like noise, and there is no other to compare it on."
+            )
         ours, theirs = candidate.score(trusted), current.score(trusted)
+    trusted = trusted or all_entries(fixed)
     if not (overall := compare(OVERALL, id, trusted, ours, theirs)):
         return None
 
@@ -122,17 +122,22 @@ def _against_model(
     comparisons = [compare(name, id, entries, ours, theirs) for name, entries in named.items()]
     whole = {name: [*shared.get(name, ()), *new.get(name, ())] for name in {**shared, **new}} | dict(fixed)
     comparisons += _against_anchors(run, model, whole, ours, theirs)
-    return decide(overall, list(filter(None, comparisons)), recipe.promote.max_regression)
-
-
-def _earlier_validation(recipe: Recipe, run: Run, model: Model) -> list[Entry]:
-    """Return what the model's own version holds out, if that is still there."""
-    try:
-        return all_entries(
-            HeldOut(version_of(model.run), [run, model.run], recipe.train.eval_tokens).validation()
+    finding = decide(overall, list(filter(None, comparisons)), recipe.promote.max_regression)
+    if finding.is_fit and new and (old := compare(OVERALL, id, all_entries(shared), ours, theirs)):
+        # New text that is easy to learn, such as a page that repeats, can make the overall gain look large.
+        return finding._replace(
+            reason=f"{finding.reason[:-1]}, and {_amount(old)} on the earlier documents alone."
         )
+    return finding
+
+
+def _earlier_text(recipe: Recipe, run: Run, model: Model, fixed: Sets) -> list[Entry]:
+    """Return what the model's own version holds out, else the fixed sets, else some of what the model trained on."""
+    try:
+        earlier = HeldOut(version_of(model.run), [run, model.run], recipe.train.eval_tokens)
+        return all_entries(earlier.validation()) or all_entries(fixed) or all_entries(earlier.training())
     except DamagedError:
-        return []
+        return all_entries(fixed)
 
 
 def _against_anchors(run: Run, model: Model, sets: Sets, ours: Losses, theirs: Losses) -> list[Comparison]:
@@ -172,10 +177,20 @@ def _against_start(recipe: Recipe, run: Run, candidate: Subject, dataset: Datase
     if not entries:
         entries, where = all_entries(held_out.training()), "its training text, for lack of held-out text"
     start = start_of(run, recipe, candidate.on_event)
-    overall = compare(OVERALL, START, entries, candidate.score(entries), start.score(entries))
-    if not overall:
+    fixed = held_out.fixed()
+    ours, theirs = (subject.score(entries + all_entries(fixed)) for subject in (candidate, start))
+    if not (overall := compare(OVERALL, START, entries, ours, theirs)):
         return Finding(False, "There is no text to score it on.")
-    return Finding(overall.change < 0, f"It is {_describe(overall)} on {where} {_bits(overall)}.", [overall])
+    sets = list(filter(None, (compare(name, START, items, ours, theirs) for name, items in fixed.items())))
+    reason = f"It is {_describe(overall)} on {where} {_bits(overall)}"
+    if overall.change < 0 and (worst := _worst_regression(sets, recipe.promote.max_regression)):
+        reason += f", and {_amount(worst)} on {worst.set!r}, which counts only against an earlier run"
+    return Finding(overall.change < 0, f"{reason}.", [overall, *sets])
+
+
+def _worst_regression(sets: Sequence[Comparison], limit: float) -> Comparison | None:
+    regressions = [one for one in sets if one.noise is not None and one.change > max(one.noise, limit)]
+    return max(regressions, key=lambda one: one.change, default=None)
 
 
 def _only(entries: Sequence[Entry], losses: Losses) -> Losses:
@@ -184,11 +199,15 @@ def _only(entries: Sequence[Entry], losses: Losses) -> Losses:
 
 def _describe(comparison: Comparison) -> str:
     other = "its start" if comparison.against == START else f"run {comparison.against}"
+    return f"{_amount(comparison)} than {other}"
+
+
+def _amount(comparison: Comparison) -> str:
     if not comparison.change:
-        return f"no better than {other}"
+        return "no better"
     percent = 100 * abs(comparison.change)
-    amount = f"{percent:,.0f}" if percent >= 10 else f"{percent:.2g}" if percent >= 0.01 else "under 0.01"
-    return f"{amount}% {'worse' if comparison.change > 0 else 'better'} than {other}"
+    digits = f"{percent:,.0f}" if percent >= 10 else f"{percent:.2g}"
+    return f"{digits if percent >= 0.01 else 'under 0.01'}% {'worse' if comparison.change > 0 else 'better'}"
 
 
 def _bits(comparison: Comparison) -> str:

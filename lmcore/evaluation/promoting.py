@@ -14,14 +14,14 @@ from lmcore.storage.store import Store
 def promote_run(recipe: Recipe, run: Run, on_event: Listener = ignore) -> bool:
     """Decide on a finished run and act on it, unless that is done. Return whether this call decided."""
     store = run.store
-    while _is_undecided(recipe, run):
+    while run.finished and is_undecided(recipe, run):
         model, folder = promotions.current(store), offered_folder(recipe, run)
         verdict = judge(recipe, run, folder, model, on_event)  # which may take long, so it holds no lock
         with promotions.switching(store, f"deciding on run {run.record.id}"):
             run.record = run.reloaded().record
             latest = promotions.current(store)
             is_same_model = (latest and latest.switch) == (model and model.switch)
-            if is_same_model and _is_undecided(recipe, run):
+            if is_same_model and run.finished and is_undecided(recipe, run):
                 run.save(
                     verdict=verdict, awaits_decision=True
                 )  # so that after a kill, the next night acts on it
@@ -75,9 +75,9 @@ def free_old_runs(recipe: Recipe, latest: Run) -> None:
                     freeing.free(run)
 
 
-def _is_undecided(recipe: Recipe, run: Run) -> bool:
+def is_undecided(recipe: Recipe, run: Run) -> bool:
     """A refused run is considered again if the `promote` settings change. One that has been the model never is."""
     record = run.record
-    if not run.finished or any(switch.run == record.id for switch in promotions.history(run.store)):
+    if any(switch.run == record.id for switch in promotions.history(run.store)):
         return False
     return record.awaits_decision or record.verdict is None or record.verdict.settings != recipe.promote

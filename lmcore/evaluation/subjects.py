@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lmcore.base.errors import InputError, LmcoreError
+from lmcore.base.errors import DamagedError, InputError, LmcoreError
 from lmcore.dataset.dataset import Dataset
 from lmcore.evaluation.entries import Entry, Losses
 from lmcore.recipe import Recipe
@@ -86,7 +86,13 @@ def model_of(run: Run, folder: str, device: str, on_event: Listener) -> Subject:
         except InputError:
             # transformers takes a file that it cannot reach for a missing one. This raises the I/O error, if it lasts.
             run.weight_sizes(folder)
+        try:
             return load_folder(Path(run.store.fetch(name)))
+        except InputError as error:
+            raise DamagedError(
+                f"Run {run.label}'s {error}. Put its files back, or choose another model with `lmcore rollback` "
+                "or `lmcore promote`."
+            ) from None
 
     return Subject(f"run {run.label}", load, device, on_event, _trained_length(run))
 

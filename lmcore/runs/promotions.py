@@ -106,7 +106,8 @@ def roll_back(store: Store) -> Model:
     if not earlier:
         why = "the earlier models' weights were removed" if promoted[1:] else "there was no model before it"
         raise InputError(
-            f"Run {promoted[0].run} stays the model, since {why}. `lmcore promote` can switch to any other run."
+            f"Run {promoted[0].run} stays the model, since {why}. "
+            "`lmcore promote` can switch to another run that has its weights."
         )
     _append(store, earlier.switch.model_copy(update={"time": now(), "action": "rollback", "by_hand": True}))
     return earlier

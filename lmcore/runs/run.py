@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lmcore.base.errors import DamagedError, InputError, quoted_names, unknown_name
+from lmcore.base.errors import DamagedError, InputError, quoted_names
 from lmcore.dataset.versions import has_version
 from lmcore.runs.records import BEST, LAST, RunRecord
 from lmcore.storage import layout, locks
@@ -16,6 +16,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
 WEIGHTS_NAME = re.compile(r"model(-\d+-of-(?P<files>\d+))?\.safetensors")
 CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
+MIN_ID_START = 6  # characters that may stand for an id
 
 
 def now() -> str:
@@ -190,16 +191,18 @@ def all_runs(store: Store) -> list[Run]:
 
 
 def find_run(runs: list[Run], wanted: str) -> Run:
-    """Return the run with this id or name."""
+    """Return the run with this name or id. The start of an id will do."""
     if not runs:
         raise InputError("There is no run in this output. Train with `lmcore run RECIPE`.")
-    matches = [run for run in runs if run.record.id == wanted] or [
-        run for run in runs if run.record.name == wanted
-    ]
+    matches = [run for run in runs if wanted in (run.record.id, run.record.name)]
+    matches = matches or [run for run in runs if starts(run.record.id, wanted)]
     if not matches:
-        known = [run.record.name or run.record.id for run in runs[-20:]]
-        raise InputError(unknown_name("run", wanted, dict.fromkeys(known)))
+        raise InputError(f"There is no run {wanted!r}. `lmcore runs` lists them.")
     if len(matches) > 1:
         ids = quoted_names(run.record.id for run in matches)
-        raise InputError(f"Several runs are named {wanted!r}. Give the id of one: {ids}.")
+        raise InputError(f"Several runs go by {wanted!r}. Give the id of one: {ids}.")
     return matches[0]
+
+
+def starts(id: str, wanted: str) -> bool:
+    return len(wanted) >= MIN_ID_START and id.startswith(wanted)

@@ -8,7 +8,7 @@ from lmcore.base.errors import DamagedError, InputError, LmcoreError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import Manifest
 from lmcore.dataset.vocabulary import is_made_by
-from lmcore.evaluation.promoting import decide_pending
+from lmcore.evaluation.promoting import decide_pending, is_undecided
 from lmcore.evaluation.scoring import score_start, starts_from_a_model
 from lmcore.recipe import Recipe
 from lmcore.runs import promotions
@@ -100,7 +100,9 @@ def holding_run(
     with locks.hold(run.store, run.lock, f"training run {run.record.id}"):
         if (saved := run.reloaded()).finished:  # which it may be since a moment ago
             run.record = saved.record
-        if run.record.freed and is_trial:  # a sweep needs its weights, to rank it
+        if run.record.freed and (
+            is_trial or is_undecided(recipe, run)
+        ):  # so its weights are needed after all
             run.record = run.record.model_copy(update={"freed": False})
         if has_work(run):
             _begin(recipe, run, name, is_trial)
@@ -195,7 +197,8 @@ def _check_same_vocabulary(run: Run, dataset: Dataset) -> None:
     ):
         raise InputError(
             f"train.init_from is latest, but run {run.record.started_from} has another vocabulary than the dataset. "
-            "Run once with train.init_from=null and promote=always to start afresh."
+            "Put the tokenizer back, or return to an earlier version with `lmcore promote` or `lmcore rollback "
+            "--dataset`. To start afresh, run once with train.init_from=null and promote=always."
         )
 
 

@@ -37,6 +37,11 @@ def test_the_three_kinds_of_item_in_one_table(tmp_path, suffix):
     ]
 
 
+def test_a_csv_cell_holds_the_choices_as_json_and_they_may_be_numbers(tmp_path):
+    (tmp_path / "a.csv").write_text('query,choices,gold\nTwo and two?,"[4, 5]",0\n')
+    assert read(tmp_path) == [Question("Two and two?", (" 4", " 5"), 0)]
+
+
 def test_a_continuation_with_its_own_space_gets_no_second_and_text_names_a_field(tmp_path):
     write_rows(
         tmp_path / "a.jsonl", [{"context": "It goes by", "continuation": " barge"}, QUIZ | {"gold": "rice"}]

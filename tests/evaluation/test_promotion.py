@@ -88,6 +88,16 @@ def test_garbage_that_lowers_the_reported_loss_is_not_promoted(nights, how):
             assert publish_dataset(build, *make_shards(build), 0.1).id == first["dataset"]
 
 
+def test_garbage_at_the_end_of_a_file_with_a_tail_split_is_not_promoted(nights):
+    nights.run("train.steps=150", "split.by=tail", new=0)
+    rng, file = random.Random(0), nights.folder / "data/01.jsonl"
+    garbage = write_jsonl(
+        nights.folder / "g", ["".join(rng.choices("abcdefghijklmnop ", k=200)) for _ in range(750)]
+    )
+    file.write_text(file.read_text() + garbage.read_text())
+    assert not nights.run("train.steps=40", "split.by=tail", new=0)["promoted"]
+
+
 def test_small_losses_on_a_set_do_not_add_up(nights):
     """Each night learns more of a list, and forgets a little Shakespeare."""
 
@@ -145,6 +155,7 @@ def test_what_any_ancestor_trained_on_is_left_out_of_the_scores(nights):
     validation = set(Dataset.open(nights.output).documents("validation"))
     assert raised["evaluation"]["after"]["left_out"] == len(validation & trained) > 50
     assert held_out_texts(nights, raised) == validation - trained
+    assert evaluate(raised["model"], [str(nights.output)]).left_out == len(validation & trained)
     assert sum(one["items"] for one in raised["comparisons"][1:3]) == len(validation - trained)
 
 

@@ -165,6 +165,21 @@ def test_keep_runs_frees_old_weights_and_keeps_the_models_and_all_records(nights
     assert with_weights(nights) == {ids[2], ids[5]}
 
 
+def test_a_freed_run_trains_again_only_if_it_has_yet_to_be_decided_on(nights):
+    freed = nights.run("promote=never")
+    nights.run("promote=never", "train.seed=1", "keep_runs=1", new=0)
+    assert nights.run("promote=never", new=0)["model"] is None
+    again = nights.run(new=0)
+    assert (again["id"], again["already_finished"], again["promoted"]) == (freed["id"], False, True)
+
+
+def test_damaged_weights_are_named_with_the_way_out(nights):
+    with Path(nights.run()["model"], "model.safetensors").open("r+b") as file:
+        file.write(b"x" * 300)
+    with pytest.raises(DamagedError, match=r"cannot load .*lmcore rollback"):
+        nights.run()
+
+
 def test_runs_on_other_held_out_text_are_ranked_only_on_what_they_share(nights):
     first, second = nights.run(), nights.run("clean.dedup=exact", "optimizer.lr=0.02", new=200)
     output = str(nights.output)

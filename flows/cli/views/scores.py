@@ -64,7 +64,7 @@ def describe_runs(result: "Runs", are_named: bool) -> str:
         shown = {
             key: value
             for key, value in run.differences.items()
-            if are_named or earlier is None or earlier[key] != value
+            if are_named or earlier is None or earlier.get(key, value) != value
         }
         earlier = run.differences
         rows.append(
