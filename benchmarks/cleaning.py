@@ -107,9 +107,8 @@ def merge(bench: Bench) -> None:
         signatures = random.integers(256, size=(MERGE_ROWS, HASHES), dtype=np.uint8)
         hashes = random.integers(2**63, size=MERGE_ROWS).astype(np.uint64)
         near, tenth = slice(MERGE_ROWS * 7 // 10, None), MERGE_ROWS // 10
-        signatures[near, 4:] = signatures[
-            : 3 * tenth, 4:
-        ]  # so alike that no text, which these lack, is needed
+        # They are so alike that no text, which these lack, is needed.
+        signatures[near, 4:] = signatures[: 3 * tenth, 4:]
         hashes[-tenth:] = hashes[:tenth]
         store.write(f"{number}.pack", signatures.tobytes())
         pq.write_table(pa.table({"text_hash": hashes}), table := io.BytesIO())

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from lmcore import load_tokenizer
 from lmcore.base.hub import hub_model
 from lmcore.documents.items import read_items
 from lmcore.evaluation.scorer import Scorer
@@ -71,6 +72,10 @@ def write_tasks(bench: Bench) -> Path:
 def against_lm_eval(bench: Bench, name: str) -> None:
     model, results = hub_model(name, None), bench.work / "lm-eval-results"
     files = [bench.shared / f"data/eval/{name}.jsonl" for name in SETS]
+    # AutoTokenizer would replace the rule by which SmolLM2 splits digits. These files make it keep tokenizer.json's.
+    (tokenizer := bench.work / "lm-eval-tokenizer").mkdir(exist_ok=True)
+    for file, content in load_tokenizer(model).files().items():
+        (tokenizer / file).write_bytes(content)
     peer = [
         peer_python(bench),
         "-m",
@@ -78,7 +83,7 @@ def against_lm_eval(bench: Bench, name: str) -> None:
         "--model",
         "hf",
         "--model_args",
-        f"pretrained={model},dtype=float32",
+        f"pretrained={model},tokenizer={tokenizer},dtype=float32",
     ]
     peer += [
         "--device",

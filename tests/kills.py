@@ -102,9 +102,8 @@ def run_rounds(folder, rounds, seed, env):
         outcomes.update(
             ["kills", "absent" if left is None else "new version" if left == finished else "old version"]
         )
-        working_seconds *= (
-            0.95 if left == finished else 1.03
-        )  # so that some kills land after publishing, not most
+        # Some kills should land after publishing, but not most.
+        working_seconds *= 0.95 if left == finished else 1.03
     return outcomes
 
 

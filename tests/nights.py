@@ -69,9 +69,8 @@ class Nights:
 
 @pytest.fixture(name="nights")
 def nights_fixture(tmp_path, shared, monkeypatch):
-    monkeypatch.setattr(
-        "lmcore.training.metrics.plot", lambda rows: b""
-    )  # which takes longer than these runs
+    # Plotting takes longer than these runs.
+    monkeypatch.setattr("lmcore.training.metrics.plot", lambda rows: b"")
     speeches = (shared / "data/shakespeare/input.txt").read_text().split("\n\n")
     speeches = sorted({speech for speech in speeches if 80 < len(speech) < 300})
     random.Random(0).shuffle(speeches)

@@ -74,9 +74,8 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
     inputs, before = inputs_of(recipe, unpublished.kept), build.store.load_record(layout.LAST_INPUTS, Inputs)
     tables = build.cache.jobs_run_of(TableJob)
     unfiltered = any(job.part.has_samples for job in build.cache.jobs_run_of(FilterJob))
-    if before and (
-        unfiltered or any(job.unit.files for job in tables)
-    ):  # so the media that they name are unknown
+    # Until tables are loaded and filtered, the media that they name are unknown.
+    if before and (unfiltered or any(job.unit.files for job in tables)):
         inputs.files["media"] = before.files.get("media", {}) | inputs.files.get("media", {})
     changes = differences(before, inputs)
     if recipe.vision:

@@ -113,9 +113,8 @@ def rank(recipe: Recipe, trials: Sequence[tuple[Combination, Trial]], on_event: 
     )
     shared, new = held_out.shared_and_new()
     versions = [version_of(run) for run in runs.values()]
-    validation = without_near_copies(
-        shared or new, versions
-    )  # cleaning that rewrites text may leave none shared
+    # Cleaning that rewrites text may leave no document shared.
+    validation = without_near_copies(shared or new, versions)
     fixed = held_out.fixed()
 
     losses = {}

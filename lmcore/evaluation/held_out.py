@@ -154,9 +154,8 @@ class HeldOut:
         sizes = rows["text_bytes"].to_numpy() - starts
         row_hash = hashes_of(rows)
         candidates = np.flatnonzero(wanted(row_hash) & (sizes > 0))
-        candidates = candidates[
-            np.unique(row_hash[candidates, 0], return_index=True)[1]
-        ]  # by hash, each once
+        # In order of hash, and each text once.
+        candidates = candidates[np.unique(row_hash[candidates, 0], return_index=True)[1]]
         if sizes[candidates].sum() > budget:
             sizes = np.minimum(sizes, max(4, int(budget / min(MIN_DOCUMENTS, len(candidates)))))
             candidates = candidates[offsets_of(sizes[candidates])[:-1] < budget]

@@ -22,9 +22,8 @@ def promote_run(recipe: Recipe, run: Run, on_event: Listener = ignore) -> bool:
             latest = promotions.current(store)
             is_same_model = (latest and latest.switch) == (model and model.switch)
             if is_same_model and run.finished and is_undecided(recipe, run):
-                run.save(
-                    verdict=verdict, awaits_decision=True
-                )  # so that after a kill, the next night acts on it
+                # It awaits the decision until the history has it, so that after a kill the next night acts.
+                run.save(verdict=verdict, awaits_decision=True)
                 if verdict.promoted:
                     promotions.promote(run, folder, by_hand=False)
                 run.save(awaits_decision=False)

@@ -15,10 +15,11 @@ from lmcore.vision.encoder import pad_ids
 from lmcore.vision.tensors import Sample, collate
 
 MAX_TEXT_WINDOW = 2048  # tokens; also the context of a model that states none
+# A text's loss is kept in stretches, to tell the noise of a set of few texts.
 STRETCH_BYTES, MAX_STRETCHES = (
     128,
     32,
-)  # a text's loss is kept in stretches, to tell the noise of a set of few texts
+)
 BYTES_AT_ONCE = 1 << 20
 
 OnProgress = Callable[[float], None]  # is told how many more bytes are scored

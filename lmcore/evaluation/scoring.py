@@ -37,9 +37,8 @@ def evaluate_run(recipe: Recipe, run: Run, on_event: Listener = ignore) -> None:
     step = outcome.steps if folder == LAST else outcome.best_step or outcome.steps
     evaluation = Evaluation(folder=folder, step=step, before=before, after=after)
     write_cards(run, held_out.dataset.manifest, evaluation)
-    with promotions.switching(
-        run.store, f"scoring run {run.record.id}"
-    ):  # another command may be deciding on it
+    # Another command may be deciding on it.
+    with promotions.switching(run.store, f"scoring run {run.record.id}"):
         run.record = run.reloaded().record
         run.save(evaluation=evaluation)
 

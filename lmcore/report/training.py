@@ -25,9 +25,8 @@ def training_sections(recipe: Recipe, training: TrainingResult) -> list[Section]
     assert run
     store = run.store
     samples_file = f"{run.folder}/samples.json"
-    if training.model and not store.exists(
-        samples_file
-    ):  # kept, so that a night with nothing to do loads no model
+    # The samples are kept, so that a night with nothing to do loads no model.
+    if training.model and not store.exists(samples_file):
         samples = _generate_samples(recipe, run, training.model)
         store.write(samples_file, json.dumps(samples).encode(), scratch=layout.LOCKS)
     facts = {

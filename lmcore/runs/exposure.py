@@ -86,9 +86,8 @@ def _same_records(earlier: Dataset, trained: Iterable[ShardFile], dataset: Datas
     for file in dataset.manifest.token_files("validation"):
         rows = read_columns(dataset.store, file, [*COLUMNS, *ORIGIN])
         is_trained = np.isin(origin_hashes(rows), origins)
-        if (
-            tail_share(before) and "split_hash" in rows.column_names
-        ):  # a cut document's end was held out then too
+        # With a tail split, a cut document's end was held out then too.
+        if tail_share(before) and "split_hash" in rows.column_names:
             is_trained &= rows["split_hash"].to_numpy() != CUT_HASH
         found.append(hashes_of(rows)[is_trained].ravel())
     return np.concatenate(found)

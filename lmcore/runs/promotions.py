@@ -84,9 +84,8 @@ def switching(store: Store, doing: str) -> Iterator[None]:
     with locks.wait_and_hold(store, locks.MODEL_LOCK, doing):
         yield
         if (model := current(store)) and store.target(layout.MODEL) != model.switch.model_folder:
-            if not store.exists(
-                layout.PROMOTIONS
-            ):  # so that the link is never the only record of what it loses
+            # Until promotions.json is written, the link is the only record of the model.
+            if not store.exists(layout.PROMOTIONS):
                 _save(store, history(store))
             store.point(layout.MODEL, model.switch.model_folder, layout.LOCKS)
 

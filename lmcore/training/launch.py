@@ -55,7 +55,7 @@ def train_recipe(
             start = event
         on_event(event)
 
-    run = choose_run(recipe, watch, trial_version)
+    run, to_train = choose_run(recipe, watch, trial_version), False
     try:
         with holding_run(recipe, run, watch, name, is_trial=bool(trial_version)):
             to_train = has_work(run)
@@ -70,9 +70,9 @@ def train_recipe(
         if to_train and recipe.train.processes > 1:
             train_in_processes(recipe, run.record.id, watch)
     except LmcoreError:
-        if not run.reloaded().record.given_up:
+        if not (to_train and run.reloaded().record.given_up):
             raise
-        return train_recipe(recipe, on_event, name, trial_version)
+        return train_recipe(recipe, on_event, name, trial_version)  # which now takes the current version
     return Trained(run.reloaded(), start)
 
 
@@ -100,9 +100,8 @@ def holding_run(
     with locks.hold(run.store, run.lock, f"training run {run.record.id}"):
         if (saved := run.reloaded()).finished:  # which it may be since a moment ago
             run.record = saved.record
-        if run.record.freed and (
-            is_trial or is_undecided(recipe, run)
-        ):  # so its weights are needed after all
+        # A sweep or a new decision needs a freed run's weights after all.
+        if run.record.freed and (is_trial or is_undecided(recipe, run)):
             run.record = run.record.model_copy(update={"freed": False})
         if has_work(run):
             _begin(recipe, run, name, is_trial)

@@ -167,11 +167,12 @@ def interrupt(event):
 def state(place):
     """Every file's content, but for those that hold times, and the locks and drafts that a failure may leave."""
     timed = ("run.json", "metrics.jsonl", ".pt", "checked.json", "fingerprints.json")
+    # Reports count the last attempt's files.
     timed += (
         "promotions.json",
         "report.html",
         "report-dataset.json",
-    )  # reports count the last attempt's files
+    )
     return {
         name: None if name.endswith(timed) else content
         for name, content in place.files().items()

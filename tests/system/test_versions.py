@@ -72,9 +72,8 @@ def test_damage_to_any_file_is_mended_by_the_next_run(recipe, tmp_path, harm):
         harm(path)
         assert prepare(recipe, *overrides)["id"] == id, path
         assert (find_problems(Dataset.open(out)), rows_of(out)) == ([], rows), path
-        assert (
-            prepare(recipe, *overrides, "split.validation=0.3")["id"] != id
-        )  # which reads the cached documents
+        # This reads the cached documents.
+        assert prepare(recipe, *overrides, "split.validation=0.3")["id"] != id
         prepare(recipe, *overrides)
 
 

@@ -117,9 +117,8 @@ class Recording:
 
 
 def test_a_toy_objective_and_parallelism_train_resume_and_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "lmcore.training.metrics.plot", lambda rows: b""
-    )  # which takes longer than these runs
+    # Plotting takes longer than these runs.
+    monkeypatch.setattr("lmcore.training.metrics.plot", lambda rows: b"")
     settings = {"batch_size": 4, "checkpoint_every": 5}
     recipe = load_recipe(write_recipe(tmp_path, train=settings, optimizer={"lr": 0.3}))
     checkpoints, events = {}, []
