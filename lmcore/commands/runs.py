@@ -91,6 +91,7 @@ def differences_between(runs: Sequence[Run]) -> list[dict[str, object]]:
         return {json.dumps(recipe.get(key), sort_keys=True) for recipe in known}
 
     keys = [key for key in sorted({key for recipe in recipes for key in recipe}) if len(values(key)) > 1]
+    keys = [key for key in keys if not key.startswith("promote.")]  # which the state already shows
     # A source that only some runs have would differ in each of its keys.
     partial = {
         source: f"sources.{source}"

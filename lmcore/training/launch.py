@@ -100,6 +100,8 @@ def holding_run(
     with locks.hold(run.store, run.lock, f"training run {run.record.id}"):
         if (saved := run.reloaded()).finished:  # which it may be since a moment ago
             run.record = saved.record
+        if is_trial and run.record.name:  # a sweep renames no run
+            name = None
         # A sweep or a new decision needs a freed run's weights after all.
         if run.record.freed and (is_trial or is_undecided(recipe, run)):
             run.record = run.record.model_copy(update={"freed": False})

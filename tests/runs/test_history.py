@@ -12,7 +12,10 @@ from lmcore.commands import switching
 from lmcore.commands.gc import collect
 from lmcore.commands.runs import list_runs
 from lmcore.commands.trace import trace
+from lmcore.commands.train import train_and_decide
+from lmcore.recipe import load_recipe
 from lmcore.storage.store import Store
+from lmcore.training import launch
 
 from nights import nights_fixture  # noqa: F401
 from support import prepare
@@ -171,6 +174,16 @@ def test_a_freed_run_trains_again_only_if_it_has_yet_to_be_decided_on(nights):
     assert nights.run("promote=never", new=0)["model"] is None
     again = nights.run(new=0)
     assert (again["id"], again["already_finished"], again["promoted"]) == (freed["id"], False, True)
+
+
+def test_a_sweep_that_comes_upon_the_models_run_leaves_it_as_it_is(nights):
+    version, recipe = (
+        prepare(nights.recipe)["id"],
+        load_recipe(nights.recipe, overrides=["train.init_from=null"]),
+    )
+    named = train_and_decide(recipe, name="mine")
+    run, start = launch.train_recipe(recipe, name="optimizer.lr=0.01", trial_version=version)
+    assert (run.record.id, start, run.record.name, run.record.is_trial) == (named.id, None, "mine", False)
 
 
 def test_damaged_weights_are_named_with_the_way_out(nights):
