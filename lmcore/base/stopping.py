@@ -7,7 +7,23 @@ from contextlib import contextmanager
 
 from lmcore.base.errors import LmcoreError
 
-requested = threading.Event()
+
+class _Flag:
+    """Unlike threading.Event it takes no lock, on which a signal handler that interrupts another would deadlock."""
+
+    _value = False
+
+    def set(self) -> None:
+        self._value = True
+
+    def clear(self) -> None:
+        self._value = False
+
+    def is_set(self) -> bool:
+        return self._value
+
+
+requested = _Flag()
 
 
 class Stopped(LmcoreError):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -72,7 +73,8 @@ def _find_merges(sample: Iterable[bytes], size: int) -> list[tuple[bytes, bytes]
         command = [sys.executable, "-P", "-c", TRAINER_SCRIPT, str(text), END_OF_TEXT, str(size), str(result)]
         with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as trainer:
             while trainer.poll() is None:
-                if stopping.requested.wait(0.02):
+                time.sleep(0.02)
+            if stopping.requested.is_set():
                     trainer.kill()
         stopping.check()
         if trainer.returncode:
