@@ -74,7 +74,7 @@ def _find_merges(sample: Iterable[bytes], size: int) -> list[tuple[bytes, bytes]
         with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output) as trainer:
             while trainer.poll() is None:
                 time.sleep(0.02)
-            if stopping.requested.is_set():
+                if stopping.requested.is_set():
                     trainer.kill()
         stopping.check()
         if trainer.returncode:
