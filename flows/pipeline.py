@@ -4,18 +4,8 @@ from typing import Literal
 
 from prefect import State
 
-from flows.setup import (
-    AcceptLoss,
-    Name,
-    Overrides,
-    Profile,
-    RebuildVocab,
-    RecipePath,
-    begin,
-    end,
-    max_loss,
-    recipe_flow,
-)
+from flows.outcome import run_recipe
+from flows.setup import AcceptLoss, Name, Overrides, Profile, RebuildVocab, RecipePath, max_loss, recipe_flow
 from lmcore.commands.results import Result, training_result, vocabulary_result
 from lmcore.dataset.summary import DatasetSummary
 from lmcore.preparation.build import retrying_build
@@ -23,7 +13,8 @@ from lmcore.recipe import Recipe
 from lmcore.runs.results import TrainingResult
 from lmcore.training.launch import check_settings
 from tasks import stages
-from tasks.training import evaluate_model, promote_model, report_training, train_model
+from tasks.runtime.reporting import reporter
+from tasks.training import evaluate_model, promote_model, sample_model, train_model
 
 
 @retrying_build
@@ -51,7 +42,8 @@ def prepare_dataset(
         dataset = stages.publish_dataset(
             build, kept, vocabulary, shards, samples, max_loss(recipe, accept_loss)
         )
-        stages.report_dataset(build, kept, dataset)
+        reporter().recorder.published(dataset)
+        stages.preview_dataset(build, dataset)
         return Result(dataset=dataset, export=stages.export_dataset(build, dataset))
 
 
@@ -59,7 +51,8 @@ def make_model(recipe: Recipe, name: str | None, dataset: DatasetSummary | None 
     trained = train_model(recipe, dataset, name)
     scored = evaluate_model(recipe, trained)
     training = promote_model(recipe, scored)
-    report_training(recipe, training)
+    reporter().recorder.decided(training)
+    sample_model(recipe, training)
     return training
 
 
@@ -71,12 +64,15 @@ def pipeline(
     rebuild_vocab: RebuildVocab = False,
     accept_loss: AcceptLoss = False,
     name: Name = None,
-) -> Result | State:
+) -> State:
     """Prepare the dataset, train on it, and promote the model if it is no worse."""
-    settings = begin(recipe, profile, overrides)
-    check_settings(settings)
-    prepared = prepare_dataset(settings, rebuild_vocab, accept_loss)
-    return end(settings, prepared.with_training(make_model(settings, name, prepared.dataset)))
+
+    def work(settings: Recipe) -> Result:
+        check_settings(settings)
+        prepared = prepare_dataset(settings, rebuild_vocab, accept_loss)
+        return prepared.with_training(make_model(settings, name, prepared.dataset))
+
+    return run_recipe(work, recipe, profile, overrides, name)
 
 
 @recipe_flow
@@ -87,15 +83,22 @@ def prepare(
     rebuild_vocab: RebuildVocab = False,
     accept_loss: AcceptLoss = False,
     until: Literal["vocab"] | None = None,
-) -> Result:
+) -> State:
     """Turn the recipe's files into a published dataset, redoing only what changed."""
-    return prepare_dataset(begin(recipe, profile, overrides), rebuild_vocab, accept_loss, until)
+
+    def work(settings: Recipe) -> Result:
+        return prepare_dataset(settings, rebuild_vocab, accept_loss, until)
+
+    return run_recipe(work, recipe, profile, overrides)
 
 
 @recipe_flow
 def train(
     recipe: RecipePath, profile: Profile = None, overrides: Overrides = None, name: Name = None
-) -> Result | State:
+) -> State:
     """Train on the published dataset or resume, and promote the model if it is no worse."""
-    settings = begin(recipe, profile, overrides)
-    return end(settings, training_result(settings.output, make_model(settings, name)))
+
+    def work(settings: Recipe) -> Result:
+        return training_result(settings.output, make_model(settings, name))
+
+    return run_recipe(work, recipe, profile, overrides, name)

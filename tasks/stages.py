@@ -17,8 +17,7 @@ from lmcore.preparation import (
     vocabulary,
 )
 from lmcore.recipe import Recipe
-from lmcore.report import dataset as report
-from tasks.runtime.artifacts import Artifact
+from lmcore.report import preview
 from tasks.runtime.executor import executor_for
 from tasks.runtime.progress import progress_bar
 from tasks.runtime.stage import Handle, stage_task
@@ -26,15 +25,8 @@ from tasks.runtime.stage import Handle, stage_task
 
 @contextmanager
 def start_build(recipe: Recipe, rebuild_vocab: bool) -> Iterator[Handle]:
-    progress = Artifact("prepare-progress")
-    with builds.start_build(recipe, executor_for(recipe, progress), rebuild_vocab) as build:
+    with builds.start_build(recipe, executor_for(recipe), rebuild_vocab) as build:
         yield Handle(build)
-    progress.show_progress(1, "Prepared")
-
-
-def _report(build: builds.Build, kept: selecting.Kept, dataset: publishing.Published) -> None:
-    for section in report.report_dataset(build, kept, dataset):
-        Artifact(section.key).show(section)
 
 
 def _export(build: builds.Build, dataset: publishing.Published) -> publishing.ExportResult | None:
@@ -55,5 +47,5 @@ tokenize_shards = stage_task("tokenize", tokens.tokenize_shards, requires_key="s
 make_vision_inputs = stage_task("make vision inputs", samples.make_vision_inputs, requires_key="vision")
 publish_dataset = stage_task("publish", publishing.publish_dataset, retry=True)
 add_trial_version = stage_task("add version", publishing.add_trial_version, retry=True)
-report_dataset = stage_task("report", _report)
+preview_dataset = stage_task("preview", preview.preview_dataset)
 export_dataset = stage_task("export", _export, requires_key="export", retry=True)

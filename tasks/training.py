@@ -7,46 +7,42 @@ from lmcore.dataset.summary import DatasetSummary
 from lmcore.evaluation.promoting import promote_run
 from lmcore.evaluation.scoring import evaluate_run
 from lmcore.recipe import Recipe
-from lmcore.report.sections import table
+from lmcore.report import samples
 from lmcore.runs.results import TrainingResult
 from lmcore.training.launch import train_recipe
-from tasks.runtime.artifacts import Artifact
-from tasks.runtime.stage import Handle, make_task
+from tasks.runtime.stage import Handle, stage
 from tasks.runtime.watching import Watcher
 
 
-@make_task("train")
+@stage("train")
 def train_model(
     recipe: Recipe, dataset: DatasetSummary | None = None, name: str | None = None, is_trial: bool = False
 ) -> Handle:
     """Train on the published dataset, or a sweep's trial on `dataset`. Prefect draws an edge from that either way."""
     with Watcher() as watcher:
         trained = train_recipe(recipe, watcher, name, dataset.id if dataset and is_trial else None)
-    watcher.show_finished(trained.run)
     return Handle(trained)
 
 
-@make_task("evaluate")
+@stage("evaluate")
 def evaluate_model(recipe: Recipe, trained: Handle) -> Handle:
     with Watcher() as watcher:
         evaluate_run(recipe, trained.value.run, watcher)
     return Handle(trained.value)
 
 
-@make_task("promote")
+@stage("promote")
 def promote_model(recipe: Recipe, scored: Handle) -> TrainingResult:
     with Watcher() as watcher:
         return train.decide(recipe, scored.value, watcher)
 
 
-@make_task("report training")
-def report_training(recipe: Recipe, training: TrainingResult) -> None:
-    for section in train.report_training(recipe, training):
-        if section.key != "curves":  # which the task that trains has shown
-            Artifact(section.key).show(section)
+@stage("sample")
+def sample_model(recipe: Recipe, training: TrainingResult) -> None:
+    samples.sample_model(recipe, training)
 
 
-@make_task("close trial")
+@stage("close trial")
 def close_trial(recipe: Recipe, scored: Handle) -> sweep.Trial:
     run = scored.value.run
     if run.record.is_trial:  # and not a night's run that happens to have these settings
@@ -54,10 +50,7 @@ def close_trial(recipe: Recipe, scored: Handle) -> sweep.Trial:
     return sweep.Trial(id=run.record.id)
 
 
-@make_task("rank")
+@stage("rank")
 def rank_trials(recipe: Recipe, trials: Sequence[tuple[sweep.Combination, sweep.Trial]]) -> sweep.Ranking:
     with Watcher() as watcher:
-        ranking = sweep.rank(recipe, trials, watcher)
-    rows = [{"settings": run.name, "run": run.id, "bits per byte": run.bits_per_byte} for run in ranking.runs]
-    Artifact("sweep").show(table("sweep", "The sweep's runs, best first", rows))
-    return ranking
+        return sweep.rank(recipe, trials, watcher)

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from flows.cli.views.common import counted
 from lmcore.base.errors import REBUILD_HINT, DamagedError, InputError, LmcoreError, is_storage_client_error
 from lmcore.base.redaction import redact
 from lmcore.base.terminal import printable
 from lmcore.base.urls import is_url
+from lmcore.report.words import counted
 from lmcore.storage import layout
 
 app = typer.Typer(
@@ -142,7 +142,7 @@ def sweep(
     with connected():
         from flows.sweep import sweep as sweep_flow
 
-        ranking = sweep_flow(str(settings.file), profile, values)
+        ranking: Any = sweep_flow(str(settings.file), profile, values)
     show(ranking, describe_ranking(ranking), as_json)
 
 
@@ -249,7 +249,7 @@ def serve(
     profile: Profile = None,
     port: Annotated[int, typer.Option(min=0, max=65535, help="On loopback; 0 takes any free one.")] = 4200,
 ) -> None:
-    """Start the dashboard, and run each recipe on its schedule."""
+    """Start the monitor, and run each recipe on its schedule."""
     from flows.serve import serving
 
     overrides = [word for word in recipes or [] if "=" in word and not Path(word).exists()]

@@ -4,12 +4,13 @@ import gc
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from flows.serve.server import prefect_api
 from lmcore.base.errors import LmcoreError
 from tasks.runtime import live, prefect_internals
+from tasks.runtime.home import OWN_SERVER_VARIABLE
 
 
 @contextmanager
@@ -46,8 +47,21 @@ def connected() -> Iterator[Any]:
                 "Check PREFECT_API_URL and PREFECT_API_AUTH_STRING, or unset them, and run the command again."
             ) from None
         finally:
+            _forget_old_runs()
             prefect_internals.flush_logs_and_events(timeout_seconds=2)  # while the server is still there
             gc.freeze()  # or the interpreter would search it all for garbage as it exits
+
+
+def _forget_old_runs() -> None:
+    import httpx
+    from prefect import get_client
+
+    from flows.serve.housekeeping import forget_old_runs
+
+    # A server of the user's own keeps what they have set it to keep.
+    if os.environ.get(OWN_SERVER_VARIABLE):
+        with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+            forget_old_runs(client)
 
 
 def _mark_cancelled() -> None:

@@ -1,23 +1,30 @@
 """A served recipe's deployments: one for each flow, of which one may have the schedule."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from uuid import UUID
-from zoneinfo import ZoneInfo
 
+from prefect import Flow
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.actions import DeploymentScheduleCreate
-from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
+from prefect.exceptions import ObjectNotFound
 
 from flows import pipeline
+from flows.schedules import schedules_of
 from lmcore.base.errors import InputError
-from lmcore.recipe import load_recipe
-from lmcore.runs.schedule import ScheduleSettings
-from tasks.runtime.prefect_internals import parameter_schema
+from lmcore.recipe import Recipe, load_recipe
+from lmcore.report.journal import Entry
+from lmcore.report.words import duration
+from tasks.runtime.prefect_internals import parameter_schema, schedule_runs_now
 
 TAG = "lmcore-serve"
+UNSERVED_TAG = "lmcore-unserved"  # on a deployment that we paused, and the user did not
+SLUG_PREFIX = "from-recipe-"  # of our schedules. Any other was added in the dashboard
+VERSION = "2"  # of a deployment whose own schedules have that slug
+VERBS = {"pipeline": "prepares and trains", "prepare": "prepares", "train": "trains"}
 FLOWS = (pipeline.pipeline, pipeline.prepare, pipeline.train)
 
 
@@ -27,64 +34,89 @@ class ServedRecipe:
     name: str
     profile: str | None
     overrides: list[str]
-    schedule: ScheduleSettings | None = None
-    deployments: list[UUID] = field(default_factory=list)
+    settings: Recipe  # as they were when last right
+    deployments: dict[str, UUID] = field(default_factory=dict)  # by flow
+    problem: str | None = None  # what is wrong with the recipe now
+    due: list[UUID] = field(default_factory=list)  # runs that wait for their turn
+    next_run: datetime | None = None
+    failure: Entry | None = None  # its last run, if that failed before it reached the output
 
     def refresh(self, client: SyncPrefectClient) -> bool:
         """Deploy if the schedule is new or has changed, and return whether it was. May raise InputError."""
-        schedule = load_recipe(self.file, self.profile, self.overrides).schedule
-        if self.deployments and schedule == self.schedule:
-            return False
-        self.deployments = [
-            client.create_deployment(
-                flow_id=client.create_flow(flow),
-                name=self.name,
-                description=flow.description,
-                schedules=_schedules(schedule) if schedule and schedule.flow == flow.name else [],
-                parameters={"recipe": str(self.file), "profile": self.profile, "overrides": self.overrides},
-                parameter_openapi_schema=parameter_schema(flow),
-                enforce_parameter_schema=True,
-                entrypoint=f"flows.pipeline.{flow.name}",
-                tags=[TAG],
-                paused=False,
-            )
-            for flow in FLOWS
-        ]
-        self.schedule = schedule
-        return True
+        settings = load_recipe(self.file, self.profile, self.overrides)
+        is_changed = not self.deployments or settings.schedule != self.settings.schedule
+        if is_changed:
+            self.deployments = {flow.name: self._deploy(client, flow, settings) for flow in FLOWS}
+        self.settings = settings
+        return is_changed
+
+    @property
+    def flow(self) -> str:
+        """The one that its schedule runs."""
+        return self.settings.schedule.flow if self.settings.schedule else "pipeline"
 
     def describe(self) -> str:
-        schedule = self.schedule
-        if schedule and schedule.cron:
-            return f"{self.name}: {schedule.flow} at {schedule.cron} ({schedule.timezone})"
-        if schedule and schedule.interval:
-            return f"{self.name}: {schedule.flow} every {timedelta(seconds=schedule.interval)}"
-        return f"{self.name}: no schedule; start it from the dashboard"
+        schedule = self.settings.schedule
+        if not (schedule and (schedule.cron or schedule.interval)):
+            return "no schedule in the recipe"
+        if schedule.interval:
+            when = f"every {duration(schedule.interval)}"
+        elif daily := re.fullmatch(r"(\d+) (\d+) \* \* \*", schedule.cron or ""):
+            when = f"every day at {int(daily[2]):02}:{int(daily[1]):02} ({schedule.timezone})"
+        else:
+            when = f"at {schedule.cron} ({schedule.timezone})"
+        return f"{VERBS[self.flow]} {when}"
 
-
-def _schedules(schedule: ScheduleSettings) -> list[DeploymentScheduleCreate]:
-    if schedule.cron:
-        cron = CronSchedule(cron=schedule.cron, timezone=schedule.timezone)
-        return [DeploymentScheduleCreate(schedule=cron)]
-    if schedule.interval:
-        # From a fixed midnight, so that restarting does not shift the times.
-        midnight = datetime(2026, 1, 1, tzinfo=ZoneInfo(schedule.timezone))
-        interval = IntervalSchedule(
-            interval=timedelta(seconds=schedule.interval), anchor_date=midnight, timezone=schedule.timezone
+    def _deploy(self, client: SyncPrefectClient, flow: Flow, settings: Recipe) -> UUID:
+        """Create or replace a deployment. What was done to it in the dashboard stays."""
+        is_scheduled = settings.schedule and settings.schedule.flow == flow.name
+        schedules = [
+            DeploymentScheduleCreate(schedule=schedule, slug=f"{SLUG_PREFIX}{number}")
+            for number, schedule in enumerate(schedules_of(settings), 1)
+            if is_scheduled
+        ]
+        paused = False
+        with suppress(ObjectNotFound):
+            old = client.read_deployment_by_name(f"{flow.name}/{self.name}")
+            if old.version == VERSION:
+                paused = old.paused and UNSERVED_TAG not in old.tags
+                schedules += [
+                    DeploymentScheduleCreate(
+                        schedule=added.schedule,
+                        active=added.active,
+                        parameters=added.parameters,
+                        slug=added.slug,
+                    )
+                    for added in old.schedules
+                    if not (added.slug or "").startswith(SLUG_PREFIX)
+                ]
+        id = client.create_deployment(
+            flow_id=client.create_flow(flow),
+            name=self.name,
+            version=VERSION,
+            description=flow.description,
+            schedules=schedules,
+            parameters={"recipe": str(self.file), "profile": self.profile, "overrides": self.overrides},
+            parameter_openapi_schema=parameter_schema(flow),
+            enforce_parameter_schema=True,
+            entrypoint=f"flows.pipeline.{flow.name}",
+            tags=[TAG],
+            paused=paused,
         )
-        return [DeploymentScheduleCreate(schedule=interval)]
-    return []
+        if schedules and not paused:
+            schedule_runs_now(client, id)
+        return id
 
 
-def name_recipes(files: list[Path], profile: str | None, overrides: list[str]) -> list[ServedRecipe]:
+def name_recipes(settings: list[Recipe], profile: str | None, overrides: list[str]) -> list[ServedRecipe]:
     """Name each recipe after its file and profile, and after its folder if another file has the same name."""
-    stems = [file.stem for file in files]
+    stems = [recipe.file.stem for recipe in settings]
     recipes = []
-    for file in files:
-        folder = file.parent.name if stems.count(file.stem) > 1 else None
-        name = "-".join(filter(None, [folder, file.stem, profile]))
+    for recipe in settings:
+        folder = recipe.file.parent.name if stems.count(recipe.file.stem) > 1 else None
+        name = "-".join(filter(None, [folder, recipe.file.stem, profile]))
         name = re.sub(r"[/%&><]", "_", name)  # which Prefect refuses in a name
-        recipes.append(ServedRecipe(file, name, profile, overrides))
+        recipes.append(ServedRecipe(recipe.file, name, profile, overrides, recipe))
     if len({recipe.name for recipe in recipes}) < len(recipes):
         raise InputError("Two of these recipes have the same name in folders of the same name. Rename one.")
     return recipes
@@ -92,7 +124,8 @@ def name_recipes(files: list[Path], profile: str | None, overrides: list[str]) -
 
 def pause_unserved(client: SyncPrefectClient, recipes: list[ServedRecipe]) -> None:
     """Pause the deployments of recipes that are no longer served, whose runs nobody would start."""
-    served = {id for recipe in recipes for id in recipe.deployments}
+    served = {id for recipe in recipes for id in recipe.deployments.values()}
     for deployment in client.read_deployments():
         if TAG in deployment.tags and deployment.id not in served and not deployment.paused:
+            client.update_deployment(deployment.id, DeploymentUpdate(tags=[TAG, UNSERVED_TAG]))
             client.pause_deployment(deployment.id)

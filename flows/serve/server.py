@@ -8,14 +8,18 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from lmcore.base.errors import LmcoreError
+from lmcore.base.redaction import without_user
 from tasks.runtime import live
 from tasks.runtime.home import LOOPBACK, NO_TELEMETRY, client_environment, home, server_environment
 
 START_TIMEOUT_SECONDS = 300  # the first start sets up the database, and a machine may be busy
 STOP_TIMEOUT_SECONDS = 3
 SERVING_FILE = "serving.json"  # holds the port of `lmcore serve`, and is locked while that runs
+# Prefect's API alone; that with its pages and the monitor; or the monitor alone, beside the user's own Prefect.
+Role = Literal["api", "dashboard", "monitor"]
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -38,9 +42,8 @@ def on_parent_exit(callback: Callable[[], None]) -> None:
 class Server:
     """A server process that stops when its standard input closes, and so also when we are killed."""
 
-    def __init__(self, port: int = 0, with_dashboard: bool = False) -> None:
+    def __init__(self, port: int = 0, role: Role = "api") -> None:
         self.log = home() / "server.log"
-        role = "dashboard" if with_dashboard else "api"
         # Binding here settles the port at once, so the client can start up while the server does.
         with socket.create_server((LOOPBACK, port), backlog=512) as listener, self.log.open("ab") as log:
             self.port: int = listener.getsockname()[1]
@@ -52,7 +55,7 @@ class Server:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=home(),
-                env=os.environ | server_environment(self.port),
+                env=os.environ if role == "monitor" else os.environ | server_environment(self.port),
                 start_new_session=True,  # Ctrl-C is for us; the server must outlive it to record the run's end
             )
         self.ready = False
@@ -64,7 +67,7 @@ class Server:
         readable, _, _ = select.select([self.process.stdout], [], [], START_TIMEOUT_SECONDS)
         if not (readable and self.process.stdout.readline()):
             log = self.log.read_bytes()[self._log_start :].decode(errors="replace").strip().splitlines()
-            raise LmcoreError(f"The Prefect server did not start: {' '.join(log[-2:])[:400]} See {self.log}.")
+            raise LmcoreError(f"The server did not start: {' '.join(log[-2:])[:400]} See {self.log}.")
         self.ready = True
 
     def stop(self) -> None:
@@ -84,6 +87,13 @@ def use_external_server() -> bool:
         return False
     os.environ.update(NO_TELEMETRY | os.environ)
     return True
+
+
+def external_dashboard() -> str:
+    """Return the address of the pages of the user's own server."""
+    return without_user(
+        os.environ.get("PREFECT_UI_URL") or os.environ["PREFECT_API_URL"].rstrip("/").removesuffix("/api")
+    )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The Prefect server's own process. It prints a line when it is ready, and stops when its input closes."""
+"""The process of Prefect's server and the monitor. It prints a line when ready, and stops when its input closes."""
 
 import asyncio
 import gc
@@ -6,15 +6,15 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
 from typing import Any
 
 import filelock
 
-from flows.serve.server import on_parent_exit
-from tasks.runtime.home import home
-from tasks.runtime.prefect_internals import create_server_app
+from flows.serve.server import external_dashboard, on_parent_exit
+from tasks.runtime.home import credentials, home
+from tasks.runtime.prefect_internals import UI_PREFIX, create_server_app
 
 
 @contextmanager
@@ -42,7 +42,17 @@ def setting_up_database() -> Iterator[None]:
         creating.unlink(missing_ok=True)
 
 
-async def serve(listener: socket.socket, with_dashboard: bool) -> None:
+def create_app(role: str) -> Any:
+    if role == "api":
+        return create_server_app(with_dashboard=False)
+    from flows.monitor.app import beside, create_monitor
+
+    if role == "monitor":
+        return create_monitor(credentials(), external_dashboard())
+    return beside(create_server_app(with_dashboard=True), create_monitor(credentials(), UI_PREFIX))
+
+
+async def serve(listener: socket.socket, role: str) -> None:
     to_parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever else is printed goes to the log
     server: Any = None
@@ -54,10 +64,10 @@ async def serve(listener: socket.socket, with_dashboard: bool) -> None:
 
     on_parent_exit(stop)
     gc.disable()  # importing makes many objects and no garbage
-    with setting_up_database():
+    with nullcontext() if role == "monitor" else setting_up_database():
         import uvicorn
 
-        app = create_server_app(with_dashboard)
+        app = create_app(role)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
         serving = asyncio.create_task(server.serve([listener]))
         while not server.started:
@@ -73,4 +83,4 @@ async def serve(listener: socket.socket, with_dashboard: bool) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(serve(socket.socket(fileno=int(sys.argv[1])), "dashboard" in sys.argv))
+    asyncio.run(serve(socket.socket(fileno=int(sys.argv[1])), sys.argv[2]))

@@ -1,4 +1,4 @@
-"""`lmcore serve`: the dashboard, and each recipe on its schedule."""
+"""`lmcore serve`: the monitor, Prefect's pages, and each recipe on its schedule."""
 
 import os
 import signal
@@ -8,11 +8,10 @@ from pathlib import Path
 
 import filelock
 
-from flows.serve.server import SERVING_FILE, Server, use_external_server
+from flows.serve.server import SERVING_FILE, Server, external_dashboard, use_external_server
 from lmcore.base.errors import InputError, LmcoreError
-from lmcore.base.redaction import redact
 from lmcore.base.terminal import printable
-from lmcore.recipe import load_recipe, without_secrets
+from lmcore.recipe import Recipe, load_recipe, without_secrets
 from tasks.runtime import live
 from tasks.runtime.home import LOOPBACK, client_environment, home
 
@@ -24,9 +23,9 @@ def serve(files: list[Path], profile: str | None, overrides: list[str], port: in
     recipes = [load_recipe(file, profile, overrides) for file in files]
     for recipe in recipes:
         recipe.check_prefect_can_name_it()
-    files = list(dict.fromkeys(recipe.file for recipe in recipes))
-    if files:
-        overrides = without_secrets(files[0], profile, overrides)
+    recipes = list({recipe.file: recipe for recipe in recipes}.values())
+    if recipes:
+        overrides = without_secrets(recipes[0].file, profile, overrides)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # Runs start in another folder, so the paths that they inherit must be absolute.
@@ -40,60 +39,74 @@ def serve(files: list[Path], profile: str | None, overrides: list[str], port: in
             raise LmcoreError(
                 f"`lmcore serve` is already running for {home()}. Give that one all the recipes."
             ) from None
-        server = None if use_external_server() else _start_server(port, stack)
-        _supervise(files, profile, overrides, server)
+        is_external = use_external_server()
+        server = _start_server(port, is_external, stack)
+        _supervise(recipes, profile, overrides, server, is_external)
 
 
-def _start_server(port: int, stack: ExitStack) -> Server:
+def _start_server(port: int, is_external: bool, stack: ExitStack) -> Server:
     try:
-        server = Server(port, with_dashboard=True)
+        server = Server(port, "monitor" if is_external else "dashboard")
     except OSError as error:
         raise InputError(
             f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another with --port."
         ) from None
     stack.callback(server.stop)
-    os.environ.update(client_environment(server.port))
-    stack.callback(os.close, live.write_and_lock(home() / SERVING_FILE, {"port": server.port}))
+    if not is_external:
+        os.environ.update(client_environment(server.port))
+        stack.callback(os.close, live.write_and_lock(home() / SERVING_FILE, {"port": server.port}))
     return server
 
 
-def _supervise(files: list[Path], profile: str | None, overrides: list[str], server: Server | None) -> None:
-    """Deploy the recipes, then poll for ever. `server` is None if the user has their own."""
+def _supervise(
+    settings: list[Recipe], profile: str | None, overrides: list[str], server: Server, is_external: bool
+) -> None:
+    """Deploy the recipes, then poll for ever."""
     import httpx
     from prefect import get_client
     from prefect.exceptions import ObjectNotFound
 
+    from flows.monitor import places
     from flows.serve.deployments import name_recipes, pause_unserved
+    from flows.serve.housekeeping import forget_samples
+    from flows.serve.notifying import check_notifier
     from flows.serve.supervisor import Supervisor
     from tasks.runtime.progress import say
 
-    if server:
-        server.wait_until_ready()
-        dashboard = f"http://{LOOPBACK}:{server.port}"
-    else:
-        dashboard = redact(os.environ["PREFECT_API_URL"].rstrip("/").removesuffix("/api"))
-    recipes = name_recipes(files, profile, overrides)
+    places.publish([])  # in place of what was served last time
+    server.wait_until_ready()
+    address = f"http://{LOOPBACK}:{server.port}"
+    monitor, dashboard = f"{address}{places.PREFIX}", external_dashboard() if is_external else address
+    if is_external:
+        os.environ[places.URL_VARIABLE] = monitor
+    recipes = name_recipes(settings, profile, overrides)
     with get_client(sync_client=True) as client:
         if client.api_healthcheck():  # returns the error, if there is one
             raise LmcoreError(f"Cannot reach the Prefect server at {dashboard}.")
         for recipe in recipes:
             recipe.refresh(client)
-        lines = [f"Dashboard: {dashboard}"]
-        if server:
+        if not is_external:
             pause_unserved(client, recipes)
-            lines.append(f"Log in with the line in {home() / 'auth'}")
-        lines += [recipe.describe() for recipe in recipes]
+            forget_samples(client)
+        supervisor = Supervisor(client, recipes, monitor)
+        supervisor.publish()
+        lines = [
+            f"Monitor: {monitor}",
+            f"Sign in with the line in {home() / 'auth'}",
+            f"Prefect: {dashboard}",
+        ]
+        lines += [f"{recipe.name}: {recipe.describe()}" for recipe in recipes]
         print(printable("\n".join(lines)), flush=True)
-        supervisor = Supervisor(client, recipes, dashboard)
-        supervisor.check_notifiers()
+        for recipe in recipes:
+            check_notifier(recipe, dashboard)
         try:
-            while not server or server.process.poll() is None:
+            while server.process.poll() is None:
                 try:
                     supervisor.poll()
                 except (httpx.HTTPError, ObjectNotFound) as error:
                     say(f"The server did not answer as expected ({type(error).__name__}); trying again.")
                 time.sleep(POLL_SECONDS)
-            raise LmcoreError(f"The Prefect server stopped. See {server.log}.")
+            raise LmcoreError(f"The server stopped. See {server.log}.")
         finally:
             with suppress(httpx.HTTPError):
                 supervisor.stop_all()

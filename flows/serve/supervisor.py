@@ -5,91 +5,105 @@ checkpoint outlasts, and it prevents overlap with leases, which a killed run kee
 """
 
 import os
-import re
 import signal
 import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
 from uuid import UUID
 
-from prefect.blocks.abstract import NotificationBlock
-from prefect.blocks.core import Block
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.responses import FlowRunResponse
 from prefect.exceptions import ObjectNotFound
-from prefect.states import Pending
+from prefect.states import Cancelling, Pending
 
+from flows.monitor import places
 from flows.serve.deployments import ServedRecipe
+from flows.serve.notifying import announce, log_line
 from flows.serve.server import python_command
-from flows.setup import NOT_PROMOTED
-from lmcore.base.errors import InputError
-from lmcore.base.redaction import redact
-from lmcore.base.terminal import one_line
+from lmcore.base.errors import InputError, LmcoreError
+from lmcore.report.page import write_report
 from tasks.runtime import live
 from tasks.runtime.home import home
-from tasks.runtime.prefect_internals import FAILURE_PREFIX
-from tasks.runtime.progress import say
 
-ERROR_PREFIX = re.compile(rf"^{FAILURE_PREFIX}((Input|HeldBack|Lmcore|Busy|Damaged)Error: )?")
+RUNS_LISTED = 20  # of a recipe's next ones
 
 
 class Supervisor:
-    def __init__(self, client: SyncPrefectClient, recipes: list[ServedRecipe], dashboard: str) -> None:
-        self.client, self.recipes, self.dashboard = client, recipes, dashboard
+    def __init__(self, client: SyncPrefectClient, recipes: list[ServedRecipe], monitor: str) -> None:
+        self.client, self.recipes, self.monitor = client, recipes, monitor
         self.children: dict[UUID, tuple[ServedRecipe, subprocess.Popen]] = {}
-        self.terminated: set[UUID] = set()
+        self.terminated: set[tuple[UUID, int]] = set()  # with its process, since a run may be tried again
+        self.published: list[places.Served] | None = None
 
     def poll(self) -> None:
-        """Close the runs that have ended, stop the cancelled ones, and start those that are due."""
+        """Close the runs that have ended, stop those that are asked to, and start those that are due."""
         for run_id, (recipe, child) in list(self.children.items()):
             if child.poll() is not None:
-                live.close_run(self.client, run_id, cancelled=run_id in self.terminated)
+                live.close_run(self.client, run_id)
                 del self.children[run_id]
                 self._report(recipe, run_id)
         busy = {os.path.realpath(recipe.file) for recipe, _ in self.children.values()}
-        for run in live.tracked_runs():
+        tracked = list(live.tracked_runs())
+        self.terminated &= {(run.id, run.pid) for run in tracked}
+        for run in tracked:
             if run.alive:
                 busy.add(run.recipe)
-                self._stop_if_cancelled(run)
+                self._stop_if_asked(run)
             elif run.id not in self.children:
-                live.close_run(self.client, run.id, cancelled=run.id in self.terminated)
+                live.close_run(self.client, run.id)
         for recipe in self.recipes:
-            with suppress(InputError):  # its next run will fail, and show the message
-                if recipe.refresh(self.client):
-                    _log(recipe.describe())
-            if (due := self._due_runs(recipe)) and os.path.realpath(recipe.file) not in busy:
-                self._start(recipe, due[0])
+            self._refresh(recipe)
+            due, recipe.next_run = self._scheduled_runs(recipe)
+            if due and os.path.realpath(recipe.file) not in busy:
+                self._start(recipe, due.pop(0))
+            recipe.due = due
+        self.publish()
 
-    def check_notifiers(self) -> None:
-        """Warn of missing notification blocks. It is no error, since they are made in this dashboard."""
-        for recipe in self.recipes:
-            if recipe.schedule and (name := recipe.schedule.notify):
-                try:
-                    _load_notifier(name)
-                except ValueError:
-                    advice = f"Make it at {self.dashboard}/blocks"
-                    _log(f"{recipe.name}: there is no notification block {name}. {advice}")
+    def publish(self) -> None:
+        """Tell the monitor how the recipes stand."""
+        if (served := list(map(self._as_served, self.recipes))) != self.published:
+            places.publish(served)
+            self.published = served
 
     def stop_all(self) -> None:
-        """Stop every run and wait for it, so that a training can save first."""
+        """Cancel every run and wait for it, so that a training can save first."""
         for run_id, (_, child) in self.children.items():
-            if run_id not in self.terminated:
+            if (run_id, child.pid) not in self.terminated:
+                with suppress(Exception):  # the server may be what has stopped
+                    self.client.set_flow_run_state(run_id, Cancelling())
                 child.terminate()
         for _, child in self.children.values():
             child.wait()
         for run_id in self.children:
-            live.close_run(self.client, run_id, cancelled=True)
+            live.close_run(self.client, run_id)
 
-    def _due_runs(self, recipe: ServedRecipe) -> list[UUID]:
-        """Return the runs that are due, oldest first. Of the missed scheduled runs, delete all but the latest."""
-        runs = self.client.get_scheduled_flow_runs_for_deployments(recipe.deployments, datetime.now(UTC))
-        runs.sort(key=lambda run: run.next_scheduled_start_time or datetime.now(UTC))
-        missed = [run.id for run in runs if run.auto_scheduled][:-1]
+    def _refresh(self, recipe: ServedRecipe) -> None:
+        try:
+            if recipe.refresh(self.client):
+                log_line(f"{recipe.name}: {recipe.describe()}")
+            recipe.problem = None
+        except InputError as error:  # its next run will fail with this too
+            recipe.problem = str(error)
+
+    def _scheduled_runs(self, recipe: ServedRecipe) -> tuple[list[UUID], datetime | None]:
+        """Return the runs that are due, oldest first, and the next one's time. Missed runs go, but for the latest."""
+        now = datetime.now(UTC)
+
+        def start_time(run: FlowRunResponse) -> datetime:
+            return run.next_scheduled_start_time or now
+
+        deployments = list(recipe.deployments.values())
+        runs = sorted(
+            self.client.get_scheduled_flow_runs_for_deployments(deployments, limit=RUNS_LISTED),
+            key=start_time,
+        )
+        due = [run for run in runs if start_time(run) <= now]
+        missed = [run.id for run in due if run.auto_scheduled and not run.run_count][:-1]
         for run_id in missed:
             self.client.delete_flow_run(run_id)
         if missed:
-            return self._due_runs(recipe)  # the server lists only so many at once
-        return [run.id for run in runs]
+            return self._scheduled_runs(recipe)
+        return [run.id for run in due], next(map(start_time, runs[len(due) :]), None)
 
     def _start(self, recipe: ServedRecipe, run_id: UUID) -> None:
         if self.client.set_flow_run_state(run_id, Pending()).status.value != "ACCEPT":
@@ -102,46 +116,46 @@ class Supervisor:
             start_new_session=True,
         )
         self.children[run_id] = recipe, child
-        _log(f"{recipe.name}: started, {self.dashboard}/runs/flow-run/{run_id}")
+        log_line(f"{recipe.name}: started, {self.monitor}/runs/{run_id}")
 
-    def _stop_if_cancelled(self, run: live.TrackedRun) -> None:
-        try:
+    def _stop_if_asked(self, run: live.TrackedRun) -> None:
+        """Stop a run that is cancelled or paused, or deleted, after which nobody could see or stop it."""
+        with suppress(ObjectNotFound):
             state = self.client.read_flow_run(run.id).state
-            cancelled = state and (state.is_cancelling() or state.is_cancelled())
-        except ObjectNotFound:
-            cancelled = True  # deleted, after which nobody could see or stop it
-        if cancelled and run.id not in self.terminated and run.pid:
-            self.terminated.add(run.id)
+            if not state or state.is_running() or state.is_pending():
+                return
+            if state.is_final() and not state.is_cancelled():  # its process is about to end
+                return
+        if (run.id, run.pid) not in self.terminated:
+            self.terminated.add((run.id, run.pid))
             with suppress(ProcessLookupError):
                 os.kill(run.pid, signal.SIGTERM)
 
     def _report(self, recipe: ServedRecipe, run_id: UUID) -> None:
         try:
-            state = self.client.read_flow_run(run_id).state
+            run = self.client.read_flow_run(run_id)
         except ObjectNotFound:
             return
-        assert state
-        needs_a_person = state.is_failed() or state.is_crashed() or state.name == NOT_PROMOTED
-        outcome = f"{recipe.name}: {(state.name or '').lower()}"
-        cause = ERROR_PREFIX.sub("", redact(state.message or "")) if needs_a_person else ""
-        _log(f"{outcome}. {cause}")
-        if needs_a_person and recipe.schedule and recipe.schedule.notify:
-            try:
-                _load_notifier(recipe.schedule.notify).notify(
-                    f"{one_line(cause)}\n{self.dashboard}/runs/flow-run/{run_id}", subject=f"lmcore {outcome}"
-                )
-            except Exception as error:  # each service fails in its own way, and none may stop the schedule
-                _log(f"{recipe.name}: could not notify {recipe.schedule.notify} ({type(error).__name__})")
+        recipe.failure = None
+        if run.state and (run.state.is_failed() or run.state.is_crashed()):
+            if not (found := places.find_entry(str(run_id))):
+                recipe.failure = places.entry_of(run, self.client.read_flow(run.flow_id).name)
+            elif run.state.is_crashed():
+                with suppress(LmcoreError, OSError):
+                    write_report(found[0].store, recipe.file.stem)
+        announce(recipe, run, f"{self.monitor}/runs/{run_id}")
 
-
-def _load_notifier(name: str) -> Any:
-    import prefect.blocks.notifications  # noqa: F401 (it registers the block types)
-
-    block = Block.load(name)
-    if not isinstance(block, NotificationBlock):
-        raise ValueError(f"{name} is not a notification block")
-    return block
-
-
-def _log(text: str) -> None:
-    say(f"{datetime.now():%Y-%m-%d %H:%M:%S} {one_line(text)}")
+    def _as_served(self, recipe: ServedRecipe) -> places.Served:
+        started = [run_id for run_id, (of, _) in self.children.items() if of is recipe]
+        return places.Served(
+            name=recipe.name,
+            file=str(recipe.file),
+            output=recipe.settings.output,
+            schedule=recipe.describe(),
+            flow=recipe.flow,
+            deployments=recipe.deployments,
+            problem=recipe.problem,
+            next_run=recipe.next_run,
+            under_way=[*started, *recipe.due],
+            failure=recipe.failure,
+        )

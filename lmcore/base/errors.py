@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 from lmcore.base.redaction import redact
+from lmcore.base.terminal import printable
 from lmcore.base.urls import is_url
 
 # What a message about a damaged file advises.
@@ -64,6 +65,14 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return not isinstance(error, PERMANENT_ERRORS) and error.errno not in PERMANENT_ERRNOS
     return is_storage_client_error(error)
+
+
+def explain(error: BaseException) -> str:
+    """Return what to tell a user about any error."""
+    if isinstance(error, LmcoreError):
+        return str(error)
+    is_io = isinstance(error, OSError) or is_storage_client_error(error)
+    return printable(redact(str(error) if is_io and str(error) else f"{type(error).__name__}: {error}"))
 
 
 def is_decoding_error(error: BaseException) -> bool:

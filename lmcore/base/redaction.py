@@ -14,6 +14,8 @@ USER_IN_URL = re.compile(r"(?<=://)[^/\s?]+@")
 # Off the web, a ? with no = after it is part of a glob.
 QUERY_IN_URL = re.compile(r"(https?://[^\s?'\"]+|://[^\s?'\"]+(?=\?[^\s'\",]*=))\?([^\s'\",]*[^\s'\",.:\]}])")
 BARE_URL_IN_LIST = re.compile(r"([\[,]\s*|:\s+)(\w+://(?:\$\{\w+\}|[^\s,\]}])+)")
+# As repr writes it, even if it was then cut short. An apostrophe within a word opens nothing.
+QUOTATION = re.compile(r"""(?<![\w/)])b?(['"])(?:\\.|(?!\1)[^\\])*\\?(?:\1|$)""", re.DOTALL)
 
 
 def secrets() -> list[str]:
@@ -32,6 +34,11 @@ def redact(message: str) -> str:
     """Replace secrets, and each URL's user and query, with ***."""
     message = hide(message, secrets())
     return QUERY_IN_URL.sub(r"\1?***", USER_IN_URL.sub("***@", message))
+
+
+def without_quotations(message: str) -> str:
+    """Leave out what a message quotes, which may come from a document."""
+    return QUOTATION.sub("'…'", message)
 
 
 def without_user(url: str) -> str:

@@ -30,6 +30,11 @@ class Stopped(LmcoreError):
     """The work was abandoned on request."""
 
 
+def is_request_to_stop(error: BaseException) -> bool:
+    """Return whether work ended because it was asked to. Ctrl-C and signals raise what is no Exception."""
+    return isinstance(error, Stopped) or not isinstance(error, Exception)
+
+
 def request() -> None:
     requested.set()
 

@@ -38,6 +38,8 @@ from lmcore.storage.store import Store, Stored, StoredFile
 from lmcore.vision.media import StoredMedia
 
 EXAMPLES, EXAMPLE_CHARS = 50, 400  # for each source and reason
+# What became of a dropped row: its reason's code, and the candidate and row of the copy that stayed, or -1.
+FATE = np.dtype([("reason", "u1"), ("copy_part", "<i4"), ("copy_row", "<i4")])
 
 
 class Candidate(NamedTuple):
@@ -78,6 +80,8 @@ class Drops(Stored):
 
 class Merged(JobResult):
     rows: StoredFile  # int32
+    fates: StoredFile  # a FATE for each of those rows
+    reasons: list[str]  # by their codes
     examples: StoredFile
     drops: list[Drops]  # for each candidate
 
@@ -106,19 +110,27 @@ class MergeJob(CachedJob[Merged]):
 
     def run(self, store: Store) -> Merged:
         verdicts = Verdicts(store, self.candidates, self.settings)
-        rows, examples, all_drops = self.file(".pack"), self.file(".jsonl"), []
-        with store.create(rows) as file:
-            for drops, dropped_rows in verdicts.drops():
+        rows, fates, examples = self.file(".pack"), self.file("-fates.pack"), self.file(".jsonl")
+        all_drops = []
+        with store.create(rows) as rows_file, store.create(fates) as fates_file:
+            for number, (drops, dropped_rows) in enumerate(verdicts.drops()):
                 all_drops.append(drops)
-                file.write(dropped_rows.tobytes())
+                rows_file.write(dropped_rows.tobytes())
+                fates_file.write(verdicts.fates(number, dropped_rows).tobytes())
         with store.create(examples) as file:
             for example in verdicts.examples():
                 file.write(json.dumps(example, ensure_ascii=False).encode() + b"\n")
-        return Merged(rows=store.describe(rows), examples=store.describe(examples), drops=all_drops)
+        return Merged(
+            rows=store.describe(rows),
+            fates=store.describe(fates),
+            reasons=verdicts.codes.names,
+            examples=store.describe(examples),
+            drops=all_drops,
+        )
 
     def preview(self, store: Store) -> Merged:
         all_drops = [drops for drops, _ in Verdicts(store, self.candidates, self.settings).drops()]
-        return Merged(rows=UNWRITTEN, examples=UNWRITTEN, drops=all_drops)
+        return Merged(rows=UNWRITTEN, fates=UNWRITTEN, reasons=[], examples=UNWRITTEN, drops=all_drops)
 
 
 class Verdicts:
@@ -160,6 +172,16 @@ class Verdicts:
             )
             yield Drops(start=start, counts=counts, digest=checksum, rewritten=rewritten), dropped
             start += len(dropped)
+
+    def fates(self, candidate: int, rows: np.ndarray) -> np.ndarray:
+        """Return a FATE for each of a candidate's dropped rows."""
+        numbers = self.starts[candidate] + rows
+        copies = self.duplicate_of[numbers] if len(self.duplicate_of) else np.full(len(rows), -1)
+        fates = np.empty(len(rows), FATE)
+        fates["reason"] = self.reasons[numbers]
+        fates["copy_part"] = np.searchsorted(self.starts, copies, "right") - 1
+        fates["copy_row"] = np.where(copies < 0, -1, copies - self.starts[fates["copy_part"]])
+        return fates
 
     def examples(self) -> Iterator[dict[str, object]]:
         """Yield the lines of dropped.jsonl."""

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import Field
 
 from lmcore.base.errors import InputError, quoted_names, unknown_name
+from lmcore.commands.contact_sheet import contact_sheet
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import DroppedExample, Excerpt, drop_reasons, dropped_examples
 from lmcore.dataset.samples import SampleReader, StoredSample
@@ -16,8 +17,7 @@ from lmcore.dataset.summary import DatasetSummary, summarize
 from lmcore.dataset.windows import WindowStream
 from lmcore.preparation.listing import list_input, list_sources
 from lmcore.recipe import Recipe
-from lmcore.report.contact_sheet import contact_sheet
-from lmcore.report.sections import take_in_turn
+from lmcore.report.preview import take_in_turn
 from lmcore.sources.files import Listing
 from lmcore.sources.readers import fault, read_records
 from lmcore.sources.readers.fields import document_text

@@ -21,7 +21,9 @@ from lmcore.preparation.shards import Encoded
 from lmcore.preparation.tokens import tokenize_shards
 from lmcore.preparation.vocabulary import build_vocabulary
 from lmcore.recipe import Recipe, load_recipe
-from lmcore.report.dataset import report_dataset
+from lmcore.report.journal import Entry
+from lmcore.report.preview import preview_dataset
+from lmcore.report.recording import Recorder, recording
 from lmcore.storage.jobs import ThreadExecutor
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -49,12 +51,14 @@ def make_shards(build: Build) -> Unpublished:
 
 
 @retrying_build
-def _prepare(recipe: Recipe, rebuild_vocab: bool) -> Result:
+def _prepare(recipe: Recipe, rebuild_vocab: bool, recorder: Recorder) -> Result:
     reuse_freed_memory()
     with start_build(recipe, nullcontext(ThreadExecutor(recipe.worker_count)), rebuild_vocab) as build:
+        recorder.begin_stage("prepare")
         kept, vocabulary, shards, samples = make_shards(build)
         dataset = publish_dataset(build, kept, vocabulary, shards, samples)
-        report_dataset(build, kept, dataset)
+        recorder.published(dataset)
+        preview_dataset(build, dataset)
         return Result(dataset=dataset, export=export_dataset(build, dataset))
 
 
@@ -69,7 +73,9 @@ def prepare(
 
     `recipe` is the path of a recipe, or its keys as a dict, in which relative paths start at the current folder.
     """
-    return _prepare(load_recipe(recipe, profile, overrides), rebuild_vocab).model_dump(mode="json")
+    settings = load_recipe(recipe, profile, overrides)
+    with recording(settings, Entry(command="prepare", started_by="python")) as recorder:
+        return _prepare(settings, rebuild_vocab, recorder).model_dump(mode="json")
 
 
 def run(
@@ -81,12 +87,16 @@ def run(
     name: str | None = None,
 ) -> dict[str, Any]:
     """Prepare the dataset as `prepare` does, train on it, and return what `lmcore run --json` prints."""
-    from lmcore.commands.train import report_training, train_and_decide
+    from lmcore.commands.train import train_and_decide
+    from lmcore.report.samples import sample_model
     from lmcore.training.launch import check_settings
 
     settings = load_recipe(recipe, profile, overrides)
-    check_settings(settings)
-    prepared = _prepare(settings, rebuild_vocab)
-    training = train_and_decide(settings, name=name)
-    report_training(settings, training)
+    with recording(settings, Entry(command="pipeline", name=name, started_by="python")) as recorder:
+        check_settings(settings)
+        prepared = _prepare(settings, rebuild_vocab, recorder)
+        recorder.begin_stage("train")
+        training = train_and_decide(settings, recorder, name)
+        recorder.decided(training)
+        sample_model(settings, training)
     return prepared.with_training(training).model_dump(mode="json")

@@ -71,7 +71,7 @@ def list_runs(output: str, wanted: Sequence[str] = ()) -> Runs:
                 differences=differences,
             )
         )
-    if len(runs) > 1 and wanted and (shared := _scores_on_shared_text(runs)):
+    if len(runs) > 1 and wanted and (shared := scores_on_shared_text(runs)):
         count, scored = shared
         listed = [
             run.model_copy(update={"bits_per_byte": bits, "held_out": _label(0)})
@@ -111,7 +111,7 @@ def differences_between(runs: Sequence[Run]) -> list[dict[str, object]]:
     ]
 
 
-def _scores_on_shared_text(runs: Sequence[Run]) -> tuple[int, list[float]] | None:
+def scores_on_shared_text(runs: Sequence[Run]) -> tuple[int, list[float]] | None:
     """Return how many held-out items all the runs were scored on, and each run's bits per byte on those."""
     saved = [saved_losses(run, run.record.evaluation.folder) for run in runs if run.record.evaluation]
     known = [one for one in saved if one]

@@ -2,8 +2,13 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from lmcore.base.errors import InputError
 from lmcore.dataset import versions
+from lmcore.preparation.ownership import recipe_name
+from lmcore.report import journal
+from lmcore.report.page import write_report
 from lmcore.runs import promotions
 from lmcore.runs.results import status_of
 from lmcore.runs.run import all_runs, find_run, starts
@@ -18,6 +23,15 @@ class Switched(Stored):
     current: str  # a run's id, or a version's
     previous: str | None
     model_trained_on_previous: bool = False  # of a dataset
+    entry: str | None = Field(None, exclude=True)  # in the journal, unless nothing changed
+
+    @property
+    def sentence(self) -> str:
+        kind = "run" if self.what == "model" else "version"
+        if self.current == self.previous:
+            return f"The {self.what} is {kind} {self.current} already."
+        instead = f", in place of {kind} {self.previous}" if self.previous else ""
+        return f"The {self.what} is now {kind} {self.current}{instead}."
 
 
 def promote(output: str, wanted: str) -> Switched:
@@ -35,7 +49,9 @@ def promote(output: str, wanted: str) -> Switched:
             raise InputError(f"Run {run.label} has no model to promote. {why}")
         if previous != run.record.id:
             promotions.promote(run, run.scored_folder, by_hand=True)
-    return Switched(what="model", action="promote", current=run.record.id, previous=previous)
+    return _recorded(
+        store, Switched(what="model", action="promote", current=run.record.id, previous=previous)
+    )
 
 
 def roll_back_model(output: str) -> Switched:
@@ -43,7 +59,9 @@ def roll_back_model(output: str) -> Switched:
     with promotions.switching(store, "rolling the model back"):
         previous = next((switch.run for switch in promotions.active(store)), None)
         model = promotions.roll_back(store)
-    return Switched(what="model", action="rollback", current=model.run.record.id, previous=previous)
+    return _recorded(
+        store, Switched(what="model", action="rollback", current=model.run.record.id, previous=previous)
+    )
 
 
 def roll_back_dataset(output: str) -> Switched:
@@ -51,13 +69,32 @@ def roll_back_dataset(output: str) -> Switched:
     with locks.hold(store, locks.DATASET_LOCK, "rolling the dataset back"):
         previous, current = versions.roll_back(store)
     model = promotions.current(store)
-    return Switched(
+    switched = Switched(
         what="dataset",
         action="rollback",
         current=current,
         previous=previous,
         model_trained_on_previous=model is not None and model.run.record.dataset == previous,
     )
+    return _recorded(store, switched)
+
+
+def record(store: Store, command: journal.Command, summary: str, message: str) -> str:
+    """Add what was done by hand to the journal and the report, and return the entry's id."""
+    entry = journal.Entry(
+        command=command, ended=journal.now(), state="completed", summary=summary, message=message
+    )
+    journal.save(store, entry)
+    write_report(store, recipe_name(store))
+    return entry.id
+
+
+def _recorded(store: Store, switched: Switched) -> Switched:
+    if switched.current == switched.previous:
+        return switched
+    done = "promoted" if switched.action == "promote" else "rolled back"
+    entry = record(store, switched.action, f"{switched.what.capitalize()} {done}", switched.sentence)
+    return switched.model_copy(update={"entry": entry})
 
 
 def _promote_version(store: Store, id: str) -> Switched:
@@ -68,7 +105,7 @@ def _promote_version(store: Store, id: str) -> Switched:
                 f"Version {id} is no longer stored whole. `lmcore prepare` makes it again from its sources."
             )
         versions.switch_to(store, id, store.current_revision())
-    return Switched(what="dataset", action="promote", current=id, previous=previous)
+    return _recorded(store, Switched(what="dataset", action="promote", current=id, previous=previous))
 
 
 def _current_run(store: Store) -> str | None:

@@ -1,14 +1,10 @@
-"""What `lmcore train` does: train a model, score it, decide on it, and add the run to report.html."""
+"""What `lmcore train` does: train a model, score it, and decide on it."""
 
 from lmcore.evaluation.promoting import free_old_runs, promote_run
 from lmcore.evaluation.scoring import evaluate_run
 from lmcore.recipe import Recipe
-from lmcore.report.page import update_page
-from lmcore.report.sections import Section
-from lmcore.report.training import training_sections
 from lmcore.runs.events import Listener, ignore
 from lmcore.runs.results import TrainingResult, result_of
-from lmcore.storage.opening import open_store
 from lmcore.training.launch import Trained, train_recipe
 
 
@@ -23,10 +19,3 @@ def decide(recipe: Recipe, trained: Trained, on_event: Listener) -> TrainingResu
     decided = promote_run(recipe, trained.run, on_event)
     free_old_runs(recipe, trained.run)
     return result_of(trained.run, trained.start, decided)
-
-
-def report_training(recipe: Recipe, training: TrainingResult) -> list[Section]:
-    """Write the run's part of report.html, and return its sections."""
-    sections = training_sections(recipe, training)
-    update_page(open_store(recipe.output), recipe.file.stem, "training", sections)
-    return sections

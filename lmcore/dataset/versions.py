@@ -81,6 +81,15 @@ def is_rejected(store: Store, id: str) -> bool:
 
 def roll_back(store: Store) -> tuple[str, str]:
     """Reject the current version, switch to the one before, and return both ids. Hold the dataset's lock."""
+    current, earlier = version_before(store)
+    read_manifest(store, layout.version(earlier))  # which raises if it is damaged
+    _mark(store, REJECTED, current)
+    switch_to(store, earlier, store.current_revision())
+    return current, earlier
+
+
+def version_before(store: Store) -> tuple[str, str]:
+    """Return the current version's id, and that of the one that a rollback would return to."""
     if not (current := current_id(store)):
         raise InputError(f"There is no dataset in {store.root}.")
     earlier = [id for id in history(store) if id != current and not is_rejected(store, id)]
@@ -88,9 +97,6 @@ def roll_back(store: Store) -> tuple[str, str]:
         raise InputError(
             f"No version before {current} is kept, so there is none to return to. Raise keep_versions to keep more."
         )
-    read_manifest(store, layout.version(earlier[0]))  # which raises if it is damaged
-    _mark(store, REJECTED, current)
-    switch_to(store, earlier[0], store.current_revision())
     return current, earlier[0]
 
 

@@ -126,7 +126,7 @@ def _against_model(
     if finding.is_fit and new and (old := compare(OVERALL, id, all_entries(shared), ours, theirs)):
         # New text that is easy to learn, such as a page that repeats, can make the overall gain look large.
         return finding._replace(
-            reason=f"{finding.reason[:-1]}, and {_amount(old)} on the earlier documents alone."
+            reason=f"{finding.reason[:-1]}, and {amount(old)} on the earlier documents alone."
         )
     return finding
 
@@ -184,7 +184,7 @@ def _against_start(recipe: Recipe, run: Run, candidate: Subject, dataset: Datase
     sets = list(filter(None, (compare(name, START, items, ours, theirs) for name, items in fixed.items())))
     reason = f"It is {_describe(overall)} on {where} {_bits(overall)}"
     if overall.change < 0 and (worst := _worst_regression(sets, recipe.promote.max_regression)):
-        reason += f", and {_amount(worst)} on {worst.set!r}, which counts only against an earlier run"
+        reason += f", and {amount(worst)} on {worst.set!r}, which counts only against an earlier run"
     return Finding(overall.change < 0, f"{reason}.", [overall, *sets])
 
 
@@ -199,10 +199,11 @@ def _only(entries: Sequence[Entry], losses: Losses) -> Losses:
 
 def _describe(comparison: Comparison) -> str:
     other = "its start" if comparison.against == START else f"run {comparison.against}"
-    return f"{_amount(comparison)} than {other}"
+    return f"{amount(comparison)} than {other}"
 
 
-def _amount(comparison: Comparison) -> str:
+def amount(comparison: Comparison) -> str:
+    """Return the change in words, such as "3% better"."""
     if not comparison.change:
         return "no better"
     percent = 100 * abs(comparison.change)

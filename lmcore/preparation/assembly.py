@@ -43,8 +43,8 @@ def assemble(
     ]
     if bad_records := [bad.file for bad in set_aside if bad and bad.file]:
         other_files.append(place(_join(store, bad_records, layout.JOINED_BAD_RECORDS), layout.BAD_RECORDS))
-    if kept.examples.bytes:
-        other_files.append(place(kept.examples, layout.DROPPED))
+    if kept.merged.examples.bytes:
+        other_files.append(place(kept.merged.examples, layout.DROPPED))
     evaluation_sets = {}
     for name, file in kept.filtered.evaluation_sets.items():
         other_files.append(place(file, layout.evaluation_set(digest(name))))

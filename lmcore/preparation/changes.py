@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from lmcore.base.redaction import public_url
 from lmcore.base.settings import flatten
+from lmcore.dataset.manifest import Manifest
 from lmcore.documents.loading import LoadJob
 from lmcore.preparation.files import evaluation_input
 from lmcore.preparation.selecting import Kept
@@ -31,6 +32,29 @@ class Change(Stored):
 class FileCounts(Stored):
     processed: int
     reused: int
+
+
+class Growth(Stored):
+    """What a source has gained since the last version. A loss is negative."""
+
+    documents: int
+    tokens: int
+
+
+def growth_of(before: Manifest | None, now: Manifest) -> dict[str, Growth]:
+    """Return the growth of each source whose size has changed."""
+
+    def sizes(manifest: Manifest | None) -> dict[str, tuple[int, int]]:
+        sources = manifest.by_source() if manifest else []
+        return {name: (entry.kept, sum(file.tokens for file in files)) for name, entry, files in sources}
+
+    old, new = sizes(before), sizes(now)
+    pairs = {name: (old.get(name, (0, 0)), new.get(name, (0, 0))) for name in new | old}
+    return {
+        name: Growth(documents=after[0] - earlier[0], tokens=after[1] - earlier[1])
+        for name, (earlier, after) in pairs.items()
+        if earlier != after
+    }
 
 
 def dataset_settings(recipe: Recipe, exclude_defaults: bool = False) -> dict[str, Any]:

@@ -1,33 +1,72 @@
 """Holding back a version in which a source has lost much of its text, as when a disk was not mounted."""
 
+from collections.abc import Iterator
+
 from lmcore.base.errors import LmcoreError
 from lmcore.dataset.manifest import Manifest
-from lmcore.dataset.versions import intact_manifest
+from lmcore.dataset.versions import current_id, intact_manifest
 from lmcore.preparation.build import Build
 from lmcore.runs import promotions
 from lmcore.runs.run import all_runs
 from lmcore.storage import layout
-from lmcore.storage.store import Store
+from lmcore.storage.store import Store, Stored
 
 MAX_LISTED = 6
 WAY_OUT = (
-    "It was not published or trained on. If it is right, run `lmcore prepare` on the recipe by hand, "
-    "or start a run in the dashboard with accept_loss on."
+    "It was not published or trained on. If it is right, accept it in the monitor, "
+    "or run `lmcore prepare` on the recipe by hand."
 )
+
+Amounts = dict[str, dict[str, int]]  # source: unit: how many
+
+
+class Held(Stored):
+    """A version that was held back."""
+
+    after: str | None  # the version that stayed current
+    amounts: Amounts
 
 
 class HeldBackError(LmcoreError):
     """The work is cached, but nothing was published."""
 
+    held: Held | None = None
+
 
 def guard(build: Build, now: Manifest, max_loss: float) -> None:
-    """Raise HeldBackError if a source has lost too much. Taking out again what made a bad night is no loss."""
-    try:
-        check_loss(build.previous, now, max_loss)
-    except HeldBackError:
-        if not (build.previous and (good := _last_good_version(build.store, build.previous.id))):
-            raise
-        check_loss(good, now, max_loss)
+    """Raise HeldBackError if a source has lost too much, against each size that counts as right."""
+    held = Held(after=current_id(build.store), amounts=_amounts(now))
+    problem = "The last version's manifest is damaged, so a loss of documents would not show"
+    if build.previous:
+        if not (losses := _losses(_amounts(build.previous), held.amounts, max_loss)):
+            return
+        problem = (
+            f"In the new version, {'; '.join(losses[:MAX_LISTED])}, which is more than schedule.max_loss"
+        )
+    if any(
+        not _losses(right, held.amounts, max_loss) for right in _other_right_sizes(build.store, held.after)
+    ):
+        return
+    error = HeldBackError(f"{problem}. {WAY_OUT}")
+    error.held = held
+    raise error
+
+
+def accept(store: Store, held: Held) -> None:
+    """Agree to a loss. Until another version is published, runs are measured against what was left then."""
+    store.save_record(layout.ACCEPTED, held, scratch=layout.LOCKS)
+
+
+def is_accepted(store: Store, held: Held) -> bool:
+    return store.load_record(layout.ACCEPTED, Held) == held
+
+
+def _other_right_sizes(store: Store, current: str | None) -> Iterator[Amounts]:
+    if (accepted := store.load_record(layout.ACCEPTED, Held)) and accepted.after == current:
+        yield accepted.amounts
+    # Taking out again what made a bad night is no loss.
+    if current and (good := _last_good_version(store, current)):
+        yield _amounts(good)
 
 
 def _last_good_version(store: Store, current: str) -> Manifest | None:
@@ -39,31 +78,22 @@ def _last_good_version(store: Store, current: str) -> Manifest | None:
     return None
 
 
-def check_loss(before: Manifest | None, now: Manifest, max_loss: float) -> None:
-    if before is None:
-        raise HeldBackError(
-            f"The last version's manifest is damaged, so a loss of documents would not show. {WAY_OUT}"
-        )
-
-    old, new = _amounts(before), _amounts(now)
-    losses = [
+def _losses(old: Amounts, new: Amounts, max_loss: float) -> list[str]:
+    return [
         f"{source} has lost {1 - left / amount:.0%} of its {unit} ({amount:,} to {left:,})"
-        for (source, unit), amount in old.items()
-        if (left := new.get((source, unit), 0)) < amount and (amount - left) / amount > max_loss
+        for source, amounts in old.items()
+        for unit, amount in amounts.items()
+        if (left := new.get(source, {}).get(unit, 0)) < amount and (amount - left) / amount > max_loss
     ]
-    if losses:
-        raise HeldBackError(
-            f"In the new version, {'; '.join(losses[:MAX_LISTED])}, which is more than schedule.max_loss. {WAY_OUT}"
-        )
 
 
-def _amounts(manifest: Manifest) -> dict[tuple[str, str], int]:
-    """Return each source's size by unit. A file that an error page replaced is still a document, so bytes count too."""
+def _amounts(manifest: Manifest) -> Amounts:
+    """Return each source's size. A file that an error page replaced is still a document, so bytes count too."""
     amounts = {}
     for name, entry, _ in manifest.by_source():
         if name in manifest.sources:
-            amounts[name, "documents"] = entry.kept
-            amounts[name, "bytes"] = sum(file.text_bytes for file in manifest.token_files(source=name))
+            text_bytes = sum(file.text_bytes for file in manifest.token_files(source=name))
+            amounts[name] = {"documents": entry.kept, "bytes": text_bytes}
         else:
-            amounts[name, "samples"] = entry.kept
+            amounts[name] = {"samples": entry.kept}
     return amounts

@@ -14,7 +14,17 @@ from lmcore.export.writing import ExportResult, keep_current
 from lmcore.preparation import retention
 from lmcore.preparation.assembly import assemble
 from lmcore.preparation.build import Build
-from lmcore.preparation.changes import Change, FileCounts, Inputs, differences, inputs_of, processed_files
+from lmcore.preparation.catalog import save_catalog
+from lmcore.preparation.changes import (
+    Change,
+    FileCounts,
+    Growth,
+    Inputs,
+    differences,
+    growth_of,
+    inputs_of,
+    processed_files,
+)
 from lmcore.preparation.documents import Documents
 from lmcore.preparation.guard import guard
 from lmcore.preparation.ownership import take_ownership
@@ -37,6 +47,8 @@ class UsedDataset(DatasetSummary):
 class Published(UsedDataset):
     path: str
     changed: bool
+    previous: str | None  # the version that was current
+    growth: dict[str, Growth]
     rejected: str | None  # the version that the sources give, if it was rolled back and so is not published
     changes: list[Change]
     short_evaluation_items: int
@@ -63,6 +75,7 @@ def publish_dataset(
     inputs = inputs_of(recipe, kept)
     changes = differences(store.load_record(layout.LAST_INPUTS, Inputs), inputs)
     retention.note_used_keys(build, manifest.id)
+    save_catalog(store, manifest.id, kept)
     take_ownership(store, recipe)
     versions.add(store, manifest, cached)
     rejected = nothing_removed_because = None
@@ -70,6 +83,7 @@ def publish_dataset(
         rejected, manifest = manifest.id, Dataset.open(recipe.output).manifest
     else:
         versions.switch_to(store, manifest.id, build.revision)
+        store.remove(layout.ACCEPTED)
         try:
             retention.remove(store, retention.find_garbage(store, recipe.keep_versions))
         except DamagedError as error:  # the new version is good all the same
@@ -81,6 +95,8 @@ def publish_dataset(
         files=_file_counts(build, kept, manifest),
         path=store.path(layout.CURRENT),
         changed=not build.previous or build.previous.id != manifest.id,
+        previous=build.previous.id if build.previous else None,
+        growth=growth_of(build.previous, manifest),
         rejected=rejected,
         changes=changes[:MAX_CHANGES_LISTED],
         short_evaluation_items=kept.filtered.short_evaluation_items,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from lmcore.cleaning.merging import Candidate, MergeJob
+from lmcore.cleaning.merging import Candidate, Merged, MergeJob
 from lmcore.cleaning.minhash import MinHashJob
 from lmcore.cleaning.selection import Selection
 from lmcore.documents.splits import SplitRule, rules_for
@@ -22,7 +22,8 @@ class Kept:
     """The rows that go into the dataset, with the earlier stages' records."""
 
     selections: Sequence[Selection]  # in the dataset's order
-    examples: StoredFile  # of what was dropped
+    merged: Merged
+    merge_order: Sequence[int]  # the selections' indices, as `merged` has them
     filtered: FilteredDocuments
     media: Media
 
@@ -55,7 +56,7 @@ def select_documents(build: Build, filtered: FilteredDocuments, media: Media) ->
     ]
     if not build.dry_run:
         check_sources_survive(recipe, selections)
-    return Kept(selections, merged.examples, filtered, media)
+    return Kept(selections, merged, order, filtered, media)
 
 
 def _minhash(build: Build, parts: Sequence[FilteredPart]) -> dict[str, StoredFile | None]:

@@ -1,1 +1,1 @@
-"""What a run has to show, for the dashboard and for report.html."""
+"""What an output has to show: its journal, and the templates of report.html and the monitor."""

@@ -39,11 +39,6 @@ class StepEvent(StepMetrics):
     event: Literal["step"] = "step"
 
 
-class PlotEvent(Stored):
-    event: Literal["plot"] = "plot"
-    path: str  # of metrics.png, which has just been drawn
-
-
 class ScoringEvent(Stored):
     event: Literal["scoring"] = "scoring"
     model: str  # in words
@@ -65,7 +60,7 @@ class ErrorEvent(Stored):
     errno: int | None = None
 
 
-Event = StartEvent | StepEvent | PlotEvent | ScoringEvent | NoteEvent
+Event = StartEvent | StepEvent | ScoringEvent | NoteEvent
 Listener = Callable[[Event], None]
 
 

@@ -99,6 +99,13 @@ def promote(run: Run, folder: str, by_hand: bool) -> None:
 
 def roll_back(store: Store) -> Model:
     """Return to the model before. Call it within `switching`."""
+    earlier = model_before(store)
+    _append(store, earlier.switch.model_copy(update={"time": now(), "action": "rollback", "by_hand": True}))
+    return earlier
+
+
+def model_before(store: Store) -> Model:
+    """Return the model that a rollback would return to, or raise InputError."""
     if not (promoted := active(store)):
         raise InputError(f"There is no model in {store.root}, so there is nothing to roll back.")
     earlier = next((model for model in usable_models(store) if model.switch.run != promoted[0].run), None)
@@ -108,7 +115,6 @@ def roll_back(store: Store) -> Model:
             f"Run {promoted[0].run} stays the model, since {why}. "
             "`lmcore promote` can switch to another run that has its weights."
         )
-    _append(store, earlier.switch.model_copy(update={"time": now(), "action": "rollback", "by_hand": True}))
     return earlier
 
 

@@ -36,6 +36,7 @@ class Run:
         self.model_folder = model_folder(record.id)
         self.metrics_file = f"{self.folder}/metrics.jsonl"
         self.plot_file = f"{self.folder}/metrics.png"
+        self.samples_file = f"{self.folder}/samples.json"
         self.scratch = f"{self.folder}/.scratch"
 
     @classmethod

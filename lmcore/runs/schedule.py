@@ -1,7 +1,6 @@
 """The recipe's `schedule`, and the guard on runs that nobody is watching."""
 
 import re
-from datetime import datetime
 from typing import Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -31,14 +30,11 @@ class ScheduleSettings(Settings):
     @field_validator("cron")
     @classmethod
     def _check_cron(cls, cron: str) -> str:
-        from cronsim import CronSim, CronSimError
-
-        try:
-            if len(cron.split()) != 5:
-                raise CronSimError("it needs five fields: minute, hour, day, month, weekday")
-            CronSim(cron, datetime.now())
-        except CronSimError as error:
-            raise ValueError(f"{cron!r} is not a cron expression such as '0 2 * * *' ({error})") from None
+        # `lmcore serve` checks the fields, with the parser that will run them.
+        if len(cron.split()) != 5:
+            raise ValueError(
+                f"{cron!r} should have five fields, as in '0 2 * * *': minute, hour, day, month, weekday"
+            )
         return cron
 
     @field_validator("notify")

@@ -11,6 +11,7 @@ LOCKS = ".locks"  # also the scratch folder of whoever writes without the datase
 CURRENT = "dataset"
 VERSIONS = "versions"
 HISTORY = "history.txt"
+ACCEPTED = "accepted.json"  # a loss of documents that someone has agreed to
 # Folders with an empty file for each version that is marked so.
 PINS = "pins"
 REJECTED = "rejected"  # rolled back, and not to be published again
@@ -20,6 +21,8 @@ VOCABULARIES = "vocabularies"
 RUNS = "runs"
 MODEL = "model"
 PROMOTIONS = "promotions.json"
+JOURNAL = "journal"
+JOURNAL_FILE = re.compile(r"\d{8}T\d{12}-[0-9a-f-]{36}\.json")
 
 CACHE = "cache"
 SCRATCH = "cache/scratch"
@@ -87,5 +90,13 @@ def keys_used_by(version: str) -> str:
     return cached("builds", version, ".json")
 
 
-def report_part(name: str) -> str:
-    return f"{CACHE}/report-{name}.json"
+def catalog(version: str) -> str:
+    return cached("builds", version, "-catalog.json")
+
+
+def catalog_media(version: str, part: int) -> str:
+    return cached("builds", version, f"-media{part}.json")
+
+
+def preview(version: str) -> str:
+    return cached("builds", version, "-preview.json")

@@ -31,6 +31,19 @@ def hold(store: Store, name: str, doing: str) -> AbstractContextManager[None]:
 
 
 @contextmanager
+def hold_once(store: Store, name: str, doing: str) -> Iterator[None]:
+    """Take a lock whose name is this process's alone, and leave no file of it behind."""
+    with hold(store, name, doing):
+        try:
+            yield
+        finally:
+            if not isinstance(store, ObjectStore):  # a lease removes itself
+                with suppress(OSError):
+                    store.remove(f"{LOCKS}/{name}.holder")
+                    store.remove(f"{LOCKS}/{name}")
+
+
+@contextmanager
 def wait_and_hold(store: Store, name: str, doing: str) -> Iterator[None]:
     """Take a lock that others hold only briefly. It waits long enough to outlast a killed holder's lease."""
     deadline = time.monotonic() + 1.5 * leases.LEASE_SECONDS

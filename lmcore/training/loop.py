@@ -12,7 +12,7 @@ import torch
 
 from lmcore.base import stopping
 from lmcore.base.errors import LmcoreError
-from lmcore.runs.events import Listener, NoteEvent, PlotEvent, StartEvent, StepEvent, StepMetrics
+from lmcore.runs.events import Listener, NoteEvent, StartEvent, StepEvent, StepMetrics
 from lmcore.runs.freeing import spent_checkpoints
 from lmcore.runs.records import BEST, Outcome
 from lmcore.runs.run import Run, all_runs
@@ -124,7 +124,6 @@ class TrainingLoop:
             started = time.monotonic()
             self.log.save_plot()
             self.next_plot_time = started + (time.monotonic() - started) / PLOT_TIME_SHARE
-            self.on_event(PlotEvent(path=self.run.store.fetch(self.run.plot_file)))
 
     def _stop(self) -> NoReturn:
         if self.progress.step > self.saved_step:

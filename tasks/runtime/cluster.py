@@ -16,6 +16,7 @@ from lmcore.base.urls import is_url
 from lmcore.recipe import Recipe
 from lmcore.storage.layout import MARKER
 from tasks.runtime.batching import Batch, BatchResult
+from tasks.runtime.failures import unwrap
 from tasks.runtime.prefect_internals import wrapped_future
 from tasks.runtime.progress import say
 
@@ -87,7 +88,7 @@ class Cluster:
 
     def result(self, batch: Batch, future: PrefectFuture) -> BatchResult:
         try:
-            return future.result()
+            return unwrap(future.result(raise_on_failure=False))
         except KilledWorker:
             raise LmcoreError(
                 f"Each worker that took the task `{batch.title}` died, perhaps for lack of memory "

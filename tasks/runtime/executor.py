@@ -16,10 +16,11 @@ from lmcore.base.retrying import retrying
 from lmcore.recipe import Recipe
 from lmcore.storage.jobs import Job, T
 from lmcore.storage.store import Store
-from tasks.runtime.artifacts import Artifact
 from tasks.runtime.batching import Batch, Batcher, BatchResult
+from tasks.runtime.failures import unwrap
 from tasks.runtime.prefect_internals import wrapped_future
 from tasks.runtime.progress import Bar, progress_bar
+from tasks.runtime.reporting import reporter
 from tasks.runtime.stage import job_task
 
 POLL_SECONDS = 5  # how often to ask a cluster for its size while no task finishes
@@ -43,7 +44,7 @@ class Threads:
         return task.submit(batch)
 
     def result(self, batch: Batch, future: PrefectFuture) -> BatchResult:
-        return future.result()
+        return unwrap(future.result(raise_on_failure=False))
 
     def cancel(self, future: PrefectFuture) -> None:
         if not wrapped_future(future).cancel():
@@ -53,14 +54,13 @@ class Threads:
 @dataclass
 class TaskExecutor:
     workers: Workers
-    progress: Artifact
     dry_run = False
 
     def map(self, store: Store, jobs: Sequence[Job[T]]) -> list[T]:
         if not jobs:
             return []
         size = sum(job.size for job in jobs)
-        with progress_bar(jobs[0].name.capitalize(), size or None, "bytes", self.progress) as bar:
+        with progress_bar(jobs[0].name.capitalize(), size or None, "bytes") as bar:
             if len(jobs) == 1 and not jobs[0].label and isinstance(self.workers, Threads):
                 # A task of its own would cost time, and show no more than its stage's task does.
                 return [retrying(partial(jobs[0].execute, store))]
@@ -85,6 +85,8 @@ class TaskExecutor:
                 done = self.workers.result(batch, running.pop(batch))
                 batcher.record_time(done)
                 bar.advance(sum(job.size for job in batch.jobs))
+                if bar.total:
+                    reporter().advance(bar.title, bar.done, bar.total, "bytes")
                 yield from zip(map(id, batch.jobs), done.results, strict=True)
         finally:
             if running:
@@ -94,12 +96,12 @@ class TaskExecutor:
 
 
 @contextmanager
-def executor_for(recipe: Recipe, progress: Artifact) -> Iterator[TaskExecutor]:
+def executor_for(recipe: Recipe) -> Iterator[TaskExecutor]:
     if recipe.cluster:
         from tasks.runtime.cluster import connect
 
         with connect(recipe) as cluster:
-            yield TaskExecutor(cluster, progress)
+            yield TaskExecutor(cluster)
     else:
         reuse_freed_memory()
-        yield TaskExecutor(Threads(recipe.worker_count), progress)
+        yield TaskExecutor(Threads(recipe.worker_count))

@@ -8,6 +8,7 @@ from lmcore.base.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 RECORD_EVERY_SECONDS = 1
+OWN_SERVER_VARIABLE = "LMCORE_OWN_SERVER"  # set where the database is the one in LMCORE_HOME
 NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -54,6 +55,7 @@ def client_environment(port: int) -> dict[str, str]:
     no_proxy = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
     return {
         **NO_TELEMETRY,
+        OWN_SERVER_VARIABLE: "1",
         "PREFECT_HOME": str(home()),
         "PREFECT_API_URL": f"http://{LOOPBACK}:{port}/api",
         "PREFECT_API_AUTH_STRING": credentials(),
@@ -71,6 +73,9 @@ def server_environment(port: int) -> dict[str, str]:
         # One at a time, recording a task's states costs the server more than many a task does.
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "500",
         "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": str(RECORD_EVERY_SECONDS),
+        # Events are most of what a run stores, and its tasks and logs say the same.
+        "PREFECT_SERVER_EVENTS_RETENTION_PERIOD": "P1D",
+        "PREFECT_SERVER_SERVICES_DB_VACUUM_ENABLED": "events,orphans",
         "PREFECT_SERVER_UI_API_URL": "/api",  # so that it works as localhost, and through a tunnel
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home() / "ui"),
         "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",

@@ -14,6 +14,7 @@ from tasks.runtime.home import RECORD_EVERY_SECONDS, home
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
+    from prefect.client.schemas.filters import FlowRunFilter
 
 TRACKING_VARIABLE = "LMCORE_TRACK_RUNS"  # set where runs are recorded by the server of LMCORE_HOME
 
@@ -79,22 +80,35 @@ def runs_of_this_process() -> list[UUID]:
     return [run.id for run in tracked_runs() if run.alive and run.pid == os.getpid()]
 
 
-def close_run(client: "SyncPrefectClient", run_id: UUID, cancelled: bool = False) -> None:
-    """Give an ended run and its tasks their final state, if its process could not, and stop tracking it."""
+def only_run(run_id: UUID) -> "FlowRunFilter":
     from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+
+    return FlowRunFilter(id=FlowRunFilterId(any_=[run_id]))
+
+
+def close_run(client: "SyncPrefectClient", run_id: UUID, cancelled: bool = False) -> None:
+    """Give an ended run and its tasks their final state, if its process could not, and stop tracking it.
+
+    A deployment's run that is paused, or due to be tried again, stays so.
+    """
     from prefect.exceptions import ObjectNotFound
     from prefect.states import Cancelled, Crashed
 
+    from lmcore.report.journal import KILLED
+
     with suppress(ObjectNotFound):
-        state = client.read_flow_run(run_id).state
-        cancelled = bool(state and (state.is_cancelling() or (cancelled and not state.is_completed())))
-        if cancelled or not (state and state.is_final()):
+        run = client.read_flow_run(run_id)
+        assert run.state
+        is_waiting = run.state.is_paused() or run.state.is_scheduled()
+        is_open = not (run.state.is_final() or (is_waiting and run.deployment_id))
+        if is_open or (cancelled and run.state.is_crashed()):
+            cancelled = cancelled or is_waiting or run.state.is_cancelling()
             final_state = Cancelled if cancelled else Crashed
-            message = "Cancelled." if cancelled else "Its process was killed. The next run resumes its work."
-            client.set_flow_run_state(run_id, final_state(message=message), force=True)
+            client.set_flow_run_state(
+                run_id, final_state(message="Cancelled." if cancelled else KILLED), force=True
+            )
             time.sleep(1.5 * RECORD_EVERY_SECONDS)  # until the server has stored the tasks' last states
-            this_run = FlowRunFilter(id=FlowRunFilterId(any_=[run_id]))
-            for task in client.read_task_runs(flow_run_filter=this_run):
+            for task in client.read_task_runs(flow_run_filter=only_run(run_id)):
                 if not (task.state and task.state.is_final()):
                     client.set_task_run_state(task.id, final_state(), force=True)
     untrack(run_id)

@@ -5,7 +5,31 @@ Each import is inside its function, because Prefect is slow to import and reads 
 
 from typing import Any
 
-FAILURE_PREFIX = "Flow run encountered an exception: "  # opens the message of a failed run's state
+UI_PREFIX = "/v2"  # of the current pages' addresses
+
+
+def is_routine_task_message(message: str) -> bool:
+    """Return whether a task's log line only repeats its state."""
+    return (
+        message.startswith(("Finished in state", "Task run failed with state")) and " - Retry " not in message
+    )
+
+
+def is_generated_name(name: str) -> bool:
+    """Return whether a run's name is one that Prefect makes up, such as `brave-otter`."""
+    from coolname.data import config
+
+    def words(key: str) -> set[str]:
+        entry: Any = config[key]
+        return set(entry.get("words", ())).union(*map(words, entry.get("lists", ())))
+
+    adjective, _, noun = name.partition("-")
+    return adjective in words("adj_any") and noun in words("subj")
+
+
+def is_pause_requested() -> bool:
+    context = flow_run_context()
+    return context is not None and context.flow_run_suspension_request.is_requested()
 
 
 def is_unreachable_error(error: Exception) -> bool:
@@ -47,6 +71,11 @@ def flow_run_context() -> Any:
 def parameter_schema(flow: Any) -> dict[str, Any]:
     """Return the JSON schema from which the dashboard draws a flow's form."""
     return flow.parameters.model_dump_for_openapi()
+
+
+def schedule_runs_now(client: Any, deployment_id: Any) -> None:
+    """Create a deployment's next runs, which the server would otherwise do some seconds later."""
+    client.request("POST", "/deployments/{id}/schedule", path_params={"id": deployment_id})
 
 
 def wrapped_future(future: Any) -> Any:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from rich.console import Console
 from rich.progress import (
@@ -20,12 +20,8 @@ from rich.progress import (
 from lmcore.base.terminal import one_line, printable
 from lmcore.runs.events import Event, ScoringEvent
 
-if TYPE_CHECKING:  # so that `lmcore evaluate` does not load Prefect
-    from tasks.runtime.artifacts import Artifact
-
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 LOG_EVERY_SECONDS = 15
-DASHBOARD_EVERY_SECONDS = 2
 Unit = Literal["bytes", "steps"]
 
 
@@ -34,32 +30,24 @@ def say(text: str) -> None:
 
 
 class Bar:
-    def __init__(
-        self, progress: Progress, title: str, total: int | None, artifact: "Artifact | None"
-    ) -> None:
-        self.artifact = artifact
+    def __init__(self, progress: Progress, title: str, total: int | None) -> None:
         self.progress, self.title, self.total = progress, title, total
         self.done = 0
         self._id = progress.add_task(title, total=total, detail="")
-        self._logged_at = self._shown_at = time.monotonic()
+        self._logged_at = time.monotonic()
 
     def advance(self, amount: int, detail: str = "") -> None:
         self.done += amount
         self.progress.update(self._id, completed=self.done, detail=detail)
         if not self.total:
             return
-        if self.artifact and time.monotonic() - self._shown_at > DASHBOARD_EVERY_SECONDS:
-            self._shown_at = time.monotonic()
-            self.artifact.show_progress(self.done / self.total, f"{self.title} {detail}".rstrip())
         if not console.is_terminal and time.monotonic() - self._logged_at > LOG_EVERY_SECONDS:
             self._logged_at = time.monotonic()
             say(f"{self.title}: {self.done / self.total:.0%} {detail}".rstrip())
 
 
 @contextmanager
-def progress_bar(
-    title: str, total: int | None = None, unit: Unit | None = None, artifact: "Artifact | None" = None
-) -> Iterator[Bar]:
+def progress_bar(title: str, total: int | None = None, unit: Unit | None = None) -> Iterator[Bar]:
     """Show a bar while the block runs, or a spinner if there is no total."""
     amount = DownloadColumn() if unit == "bytes" else MofNCompleteColumn()
     columns = [BarColumn(), amount, TimeRemainingColumn()] if total else [TimeElapsedColumn()]
@@ -73,7 +61,7 @@ def progress_bar(
         redirect_stdout=False,
         disable=not console.is_terminal or total == 0,
     ) as progress:
-        yield Bar(progress, title, total, artifact)
+        yield Bar(progress, title, total)
 
 
 class ScoringBars(ExitStack):

@@ -1,20 +1,25 @@
-"""Making Prefect tasks of lmcore's stages and jobs: their names, their retries, and errors without secrets."""
+"""Making Prefect tasks of lmcore's stages and jobs, with their names and their retries."""
 
 import functools
-import traceback
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
-from prefect import Task, task
+from prefect import State, Task, task
 from prefect.cache_policies import NO_CACHE
 
 from lmcore.base import stopping
-from lmcore.base.errors import LmcoreError, is_storage_client_error, is_transient
-from lmcore.base.redaction import redact
+from lmcore.base.errors import is_transient
 from lmcore.base.retrying import PAUSES_SECONDS
 from lmcore.base.terminal import one_line
+from lmcore.report.words import duration
 from lmcore.storage.store import Stored
 from tasks.runtime.batching import Batch, BatchResult
+from tasks.runtime.failures import error_in, state_of, unwrap
+from tasks.runtime.reporting import log, reporter
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Handle:
@@ -31,6 +36,24 @@ class Handle:
         return Handle, ()
 
 
+def stage(name: str, retry: bool = True) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Return a decorator that makes a function a task, and a stage in the journal and the log."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        as_task: Any = _make_task(name, function, retry)
+
+        def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+            reporter().recorder.begin_stage(name)
+            started = time.monotonic()
+            result = unwrap(as_task(*arguments, **keywords, return_state=True).result(raise_on_failure=False))
+            log(f"{name.capitalize()}: done in {duration(time.monotonic() - started)}")
+            return result
+
+        return call
+
+    return decorate
+
+
 def stage_task(
     name: str, function: Callable[..., Any], requires_key: str | None = None, retry: bool = False
 ) -> Callable[..., Any]:
@@ -45,7 +68,7 @@ def stage_task(
         result = function(*(item.value if isinstance(item, Handle) else item for item in arguments))
         return result if isinstance(result, Stored | None) else Handle(result)
 
-    as_task = make_task(name, retry)(run)
+    as_task = stage(name, retry)(run)
 
     def call(build: Handle, *arguments: Any) -> Any:
         is_idle = requires_key and not getattr(build.value.recipe, requires_key)
@@ -56,21 +79,28 @@ def stage_task(
 
 @functools.cache
 def job_task(name: str) -> Task:
-    """Return the task that runs a batch of the jobs with this name."""
+    """Return the task that runs a batch of the jobs with this name. Pass its result to `unwrap`."""
 
     def run(batch: Batch) -> BatchResult:
         return batch.run()
 
     run.__name__ = run.__qualname__ = f"{name} jobs".replace(" ", "_")  # Prefect tells tasks apart by it
-    return make_task(name)(run)
+    return _make_task(name, run, retry=True)
 
 
-def make_task(name: str, retry: bool = True) -> Callable[[Callable[..., Any]], Task]:
-    """Return a decorator that makes a task. lmcore's own cache decides what is reused, so Prefect's is off."""
+def _make_task(name: str, function: Callable[..., Any], retry: bool) -> Task:
+    """lmcore's own cache decides what is reused, so Prefect's is off."""
 
     def run_name(parameters: dict[str, object]) -> str:
         batch = parameters.get("batch")
         return one_line(batch.title) if isinstance(batch, Batch) else name
+
+    @functools.wraps(function)
+    def guarded(*arguments: Any, **keywords: Any) -> Any:
+        try:
+            return function(*arguments, **keywords)
+        except BaseException as error:
+            return state_of(error)
 
     declare = task(
         name=name,
@@ -81,29 +111,9 @@ def make_task(name: str, retry: bool = True) -> Callable[[Callable[..., Any]], T
         retry_delay_seconds=list(PAUSES_SECONDS),
         retry_condition_fn=_should_retry,
     )
-    return lambda function: declare(_without_secrets(function))
+    return declare(guarded)
 
 
-def _should_retry(task: Any, run: Any, state: Any) -> bool:
-    return is_transient(state.data) and not stopping.requested.is_set()
-
-
-def _without_secrets(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Redact a function's errors. Prefect logs each with its causes, which may quote a URL that holds a token."""
-
-    @functools.wraps(function)
-    def guarded(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            return function(*arguments, **keywords)
-        except Exception as error:
-            if is_storage_client_error(error):
-                raise ConnectionError(redact(str(error) or type(error).__name__)) from None
-            full_text = "".join(traceback.format_exception(error))
-            if redact(full_text) == full_text:
-                raise
-            if isinstance(error, LmcoreError):
-                raise error from None
-            kind = OSError if is_transient(error) else LmcoreError
-            raise kind(redact(f"{type(error).__name__}: {error}")) from None
-
-    return guarded
+def _should_retry(task: Any, run: Any, state: State) -> bool:
+    error = error_in(state)
+    return error is not None and is_transient(error) and not stopping.requested.is_set()

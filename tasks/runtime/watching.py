@@ -1,12 +1,13 @@
-"""Showing a run's events in the terminal and on the dashboard."""
+"""Showing a run's events in the terminal, the journal and Prefect's log."""
 
-from prefect import get_run_logger
+import logging
+import signal
 
-from lmcore.report.training import curves
-from lmcore.runs.events import Event, NoteEvent, PlotEvent, ScoringEvent, StartEvent, StepEvent
-from lmcore.runs.run import Run
-from tasks.runtime.artifacts import Artifact
+from lmcore.base import stopping
+from lmcore.runs.events import Event, NoteEvent, ScoringEvent, StartEvent, StepEvent
+from tasks.runtime.prefect_internals import is_pause_requested
 from tasks.runtime.progress import Bar, ScoringBars, progress_bar, say
+from tasks.runtime.reporting import log, reporter
 
 
 class Watcher(ScoringBars):
@@ -16,33 +17,34 @@ class Watcher(ScoringBars):
 
     def __init__(self) -> None:
         super().__init__()
-        self.validation = ""
-        self.progress = Artifact("train-progress")
-        self.curves = Artifact("curves")
+        self.reporter = reporter()
+        self.is_pausing = False
 
     def __call__(self, event: Event) -> None:
+        self.reporter(event)
         if isinstance(event, NoteEvent):
             say(event.text)
-            get_run_logger().warning(event.text)
+            log(event.text, logging.INFO if stopping.requested.is_set() else logging.WARNING)
         elif isinstance(event, ScoringEvent):
             super().__call__(event)
         elif isinstance(event, StartEvent):
-            self.close()
-            resuming = f", from step {event.resumed_from:,}" if event.resumed_from else ""
-            say(
-                f"Training {event.parameters:,} parameters on {event.device} for {event.steps:,} steps"
-                f"{resuming}, peak learning rate {event.peak_lr:.3g}"
-            )
-            say("Epochs: " + ", ".join(f"{epochs:.3g} of {name}" for name, epochs in event.epochs.items()))
-            self.training = self.enter_context(progress_bar("Train", event.steps, "steps", self.progress))
-        elif isinstance(event, PlotEvent):
-            self.curves.show(curves(event.path))
+            self._start(event)
         elif isinstance(event, StepEvent):
-            if event.validation_loss is not None:
-                self.validation = f", validation {event.validation_loss:.3f}"
-            self.training.advance(event.step - self.training.done, f"loss {event.loss:.3f}{self.validation}")
+            progress = self.reporter.recorder.entry.progress
+            self.training.advance(event.step - self.training.done, progress.detail if progress else "")
+            # Prefect's own workers leave a paused run going until its task ends.
+            if is_pause_requested() and not self.is_pausing:
+                self.is_pausing = True
+                signal.raise_signal(signal.SIGTERM)
 
-    def show_finished(self, run: Run) -> None:
-        self.progress.show_progress(1, "Trained")
-        if run.store.exists(run.plot_file):
-            self.curves.show(curves(run.store.fetch(run.plot_file)))
+    def _start(self, event: StartEvent) -> None:
+        self.close()
+        resuming = f", resumed from step {event.resumed_from:,}" if event.resumed_from else ""
+        opening = (
+            f"Training {event.parameters:,} parameters on {event.device} for {event.steps:,} steps"
+            f"{resuming}, peak learning rate {event.peak_lr:.3g}"
+        )
+        say(opening)
+        log(opening)
+        say("Epochs: " + ", ".join(f"{epochs:.3g} of {name}" for name, epochs in event.epochs.items()))
+        self.training = self.enter_context(progress_bar("Train", event.steps, "steps"))

@@ -12,10 +12,6 @@ def short_path(path: str) -> str:
     return one_line(path if relative.startswith("..") else relative)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
 def size(count: int) -> str:
     from rich.filesize import decimal
 

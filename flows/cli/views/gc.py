@@ -1,7 +1,8 @@
 """What `lmcore gc` prints."""
 
-from flows.cli.views.common import counted, size
+from flows.cli.views.common import size
 from lmcore.commands.gc import Collected
+from lmcore.report.words import counted
 
 
 def describe_garbage(garbage: Collected) -> str:

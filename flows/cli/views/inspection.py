@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from flows.cli.views.common import counted, short_path
+from flows.cli.views.common import short_path
 from flows.cli.views.run import describe_documents, describe_vision, describe_vocabulary
 from lmcore.base.terminal import one_line
 from lmcore.commands.inspection import DroppedInspection, InspectedDataset, Inspection
 from lmcore.dataset.summary import VisionSummary
+from lmcore.report.words import counted
 
 
 def describe_inspection(inspection: Inspection) -> str:

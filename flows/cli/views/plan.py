@@ -1,8 +1,9 @@
 """What `lmcore plan` prints."""
 
-from flows.cli.views.common import counted, size
+from flows.cli.views.common import size
 from lmcore.base.terminal import one_line
 from lmcore.commands.plan import Plan
+from lmcore.report.words import counted
 
 MAX_CHANGES = 20
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from flows.cli.views.common import counted, short_path
+from flows.cli.views.common import short_path
 from flows.cli.views.scores import before_and_after, promote_command
 from lmcore.base.errors import quoted_names
 from lmcore.base.terminal import one_line
@@ -11,6 +11,7 @@ from lmcore.commands.results import Result
 from lmcore.dataset.manifest import Health, SourceEntry
 from lmcore.dataset.summary import DatasetSummary, DocumentCounts, VisionSummary
 from lmcore.preparation.publishing import Published
+from lmcore.report.words import counted
 from lmcore.runs.results import TrainingResult
 from lmcore.storage import layout
 

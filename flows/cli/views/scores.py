@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from flows.cli.views.common import columns, counted, short_path
+from flows.cli.views.common import columns, short_path
 from lmcore.base.terminal import one_line
+from lmcore.report.words import counted
 from lmcore.runs.records import Evaluation, SetScore
 
 if TYPE_CHECKING:
@@ -126,11 +127,7 @@ def describe_ranking(ranking: "Ranking") -> str:
 
 
 def describe_switch(result: "Switched", output: str) -> str:
-    kind = "run" if result.what == "model" else "version"
-    if result.current == result.previous:
-        return f"The {result.what} is {kind} {result.current} already."
-    instead = f", in place of {result.previous}" if result.previous else ""
-    lines = [f"The {result.what} is now {kind} {result.current}{instead}."]
+    lines = [result.sentence]
     if result.action == "rollback":
         if result.what == "dataset":
             lines.append(f"While the sources give {result.previous}, it is not published again.")

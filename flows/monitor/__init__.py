@@ -1,0 +1,1 @@
+"""The monitor that `lmcore serve` shows at /lmcore. Its templates are in lmcore/report/."""

@@ -1,0 +1,176 @@
+"""What can be done from the monitor. Each action is first a proposal, which says what it will do."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.states import Cancelled, Cancelling
+
+from flows.monitor.places import PREFIX, Place
+from lmcore.base.errors import InputError
+from lmcore.commands import switching
+from lmcore.dataset import versions
+from lmcore.preparation import guard
+from lmcore.report import journal
+from lmcore.report.overview import Overview, TrainingRun
+from lmcore.runs import promotions
+from lmcore.storage import layout
+from tasks.runtime import live
+
+FLOWS = {
+    "pipeline": "It reads the recipe and its files again, redoes only what changed, trains, and promotes the model "
+    "if it is no worse.",
+    "prepare": "It reads the recipe and its files again, and publishes the dataset, redoing only what changed.",
+    "train": "It trains on the published dataset, and promotes the model if it is no worse.",
+}
+
+
+@dataclass(frozen=True)
+class Proposal:
+    question: str
+    effects: list[str]
+    button: str
+    carry_out: Callable[[], str]  # returns the address of the page that shows what happened
+    premise: str = ""  # what it takes to be so. If that changes before it is confirmed, it is refused
+
+
+def run_now(place: Place, target: str) -> Proposal:
+    if not (served := place.served):
+        raise InputError(f"This recipe is not served. Add it to the command: `lmcore serve {place.file}`.")
+    effects = [FLOWS[served.flow]]
+    if served.under_way or Overview(place.store, 10).running:
+        effects.append("A run of this recipe is under way, so this one waits for it.")
+    return Proposal(f"Run {place.name} now?", effects, "Run now", lambda: _start(place, served.flow))
+
+
+def cancel(place: Place, target: str) -> Proposal:
+    if not can_cancel(place, target):
+        raise InputError("That run has ended, or was not started through this server.")
+
+    def carry_out() -> str:
+        with _client() as client:
+            state = client.read_flow_run(UUID(target)).state
+            if state and not state.is_final():
+                client.set_flow_run_state(target, Cancelled() if state.is_scheduled() else Cancelling())
+        return f"{PREFIX}/runs/{target}"
+
+    effects = [
+        "A training saves its step and stops. The next run carries on from the work that was finished."
+    ]
+    return Proposal("Cancel this run?", effects, "Cancel the run", carry_out)
+
+
+def can_cancel(place: Place, id: str) -> bool:
+    due = place.served.under_way if place.served else []
+    return id in map(str, [*due, *(run.id for run in live.tracked_runs())])
+
+
+def accept(place: Place, target: str) -> Proposal:
+    entry = journal.find(place.store, target)
+    if not (entry and (held := entry.held)) or held.after != versions.current_id(place.store):
+        raise InputError("No version is held back from that run any longer.")
+    if guard.is_accepted(place.store, held):
+        raise InputError("That loss has been accepted already.")
+
+    def carry_out() -> str:
+        guard.accept(place.store, held)
+        if place.served:
+            return _start(place, entry.command)
+        return _done(place, switching.record(place.store, "accept", "Loss accepted", then))
+
+    then = (
+        "A run starts now, and publishes what is left."
+        if place.served
+        else "The next run publishes what is left."
+    )
+    effects = [
+        entry.message.removesuffix(guard.WAY_OUT),
+        f"{then} If much more has been lost since, that is held back again.",
+    ]
+    return Proposal("Accept the loss?", effects, "Accept the loss", carry_out)
+
+
+def promote(place: Place, target: str) -> Proposal:
+    output = Overview(place.store)
+    model, shown = (
+        output.model,
+        output.training_run(target) if target in place.store.names(layout.RUNS) else None,
+    )
+    if not (shown and shown.run.finished):
+        raise InputError("That run has no model to promote. It is unfinished, or its weights were removed.")
+    if model and model.run.record.id == target:
+        raise InputError("That run is the model already.")
+    effects = [
+        f"{_named(shown)} becomes the model{f', in place of {_named(model, False)}' if model else ''}."
+    ]
+    if shown.state == "not promoted":
+        effects.append(f"It was not promoted for this reason: {shown.reason}")
+    effects.append("Whatever loads `model` in the output gets it from then on. Rolling back undoes this.")
+
+    def carry_out() -> str:
+        return _done(place, switching.promote(place.output, target).entry)
+
+    return Proposal("Promote this run?", effects, "Promote", carry_out, _model_id(model))
+
+
+def roll_back(place: Place, target: str) -> Proposal:
+    output = Overview(place.store)
+    earlier = output.described(promotions.model_before(place.store).run)
+    instead = f", in place of {_named(output.model, False)}" if output.model else ""
+    effects = [
+        f"{_named(earlier)} becomes the model again{instead}.",
+        "No night promotes the present one again, but you can, among the models.",
+    ]
+
+    def carry_out() -> str:
+        return _done(place, switching.roll_back_model(place.output).entry)
+
+    return Proposal("Roll back the model?", effects, "Roll back", carry_out, _model_id(output.model))
+
+
+def roll_back_dataset(place: Place, target: str) -> Proposal:
+    current, earlier = versions.version_before(place.store)
+    effects = [
+        f"Version `{earlier}` becomes the dataset again, in place of `{current}`. The model stays as it is.",
+        "The present version is not published again while the sources give it, so mend or remove the files.",
+    ]
+
+    def carry_out() -> str:
+        return _done(place, switching.roll_back_dataset(place.output).entry)
+
+    return Proposal("Roll back the dataset?", effects, "Roll back", carry_out, current)
+
+
+ACTIONS = {
+    "run": run_now,
+    "cancel": cancel,
+    "accept": accept,
+    "promote": promote,
+    "roll-back": roll_back,
+    "roll-back-dataset": roll_back_dataset,
+}
+
+
+def _client() -> SyncPrefectClient:
+    return get_client(sync_client=True)
+
+
+def _start(place: Place, flow: str) -> str:
+    assert place.served
+    with _client() as client:
+        return f"{PREFIX}/runs/{client.create_flow_run_from_deployment(place.served.deployments[flow]).id}"
+
+
+def _done(place: Place, entry: str | None) -> str:
+    return f"{place.url}?done={entry or ''}"
+
+
+def _named(shown: TrainingRun, opens_sentence: bool = True) -> str:
+    score = "" if shown.bits_per_byte is None else f" ({shown.bits_per_byte:.3f} bits per byte)"
+    return f"{'Run' if opens_sentence else 'run'} {shown.run.record.name or shown.run.record.id}{score}"
+
+
+def _model_id(model: TrainingRun | None) -> str:
+    return model.run.record.id if model else "none"

@@ -1,0 +1,53 @@
+"""How a recipe stands: what its output's journal says, together with what the supervisor knows."""
+
+from dataclasses import dataclass, field
+
+from flows.monitor.places import Place
+from lmcore.base.errors import LmcoreError, explain, is_storage_client_error
+from lmcore.report.journal import Entry
+from lmcore.report.overview import Overview
+
+
+@dataclass
+class Status:
+    place: Place
+    output: Overview
+    is_readable: bool = True
+    last: Entry | None = None  # the run that ended last
+    trouble: Entry | None = None  # that run, if it needs a person
+    under_way: list[Entry] = field(default_factory=list)
+    problems: list[tuple[str, str]] = field(default_factory=list)  # each a title and a message
+
+    @property
+    def needs_a_person(self) -> bool:
+        return bool(self.trouble or self.problems)
+
+
+def status_of(place: Place) -> Status:
+    status, served = Status(place, Overview(place.store)), place.served
+    output = status.output
+    if served and served.problem:
+        status.problems.append(("The recipe is wrong", served.problem))
+    try:
+        status.last, status.under_way = output.last, list(output.running)
+        if status.last and output.awaits_a_person(status.last):
+            status.trouble = status.last
+        # Now, so that damage to one output is a notice, and not the end of a page that shows several.
+        _ = output.version, output.model
+    except Exception as error:
+        if not (isinstance(error, LmcoreError | OSError) or is_storage_client_error(error)):
+            raise
+        status.is_readable = False
+        status.problems.append(("The output cannot be read", explain(error)))
+        return status
+    if served:
+        failure = served.failure
+        if failure and not (status.last and status.last.started > failure.started):
+            status.last, status.trouble = failure, None if served.problem else failure
+        begun = {entry.id for entry in output.entries[:10]}
+        status.under_way += [
+            Entry(id=str(id), command="pipeline", state="waiting")
+            for id in served.under_way
+            if str(id) not in begun and not (failure and failure.id == str(id))
+        ][:1]
+    return status
