@@ -1,5 +1,7 @@
 """Recording a flow's run in the output's journal, and giving Prefect its outcome as a state, a name and a summary."""
 
+import re
+import textwrap
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +29,8 @@ from tasks.runtime.prefect_internals import flow_run_context, is_generated_name
 from tasks.runtime.reporting import reporting
 
 NOT_PROMOTED, HELD_BACK = "Not promoted", "Held back"  # states' names
+NAME_CHARS = 110
+FOLDERS = re.compile(r"(?<!\S)/\S+/")
 
 
 def run_recipe(
@@ -58,7 +62,7 @@ def run_recipe(
         # A recipe's errors quote only the recipe.
         message = public_message(error) if recorder else one_line(explain(error))
         get_run_logger().error("%s", message)
-        shown.end(entry, "Failed")
+        shown.end(entry, "Failed", message)
         return Failed(
             data=error, message=message, name=HELD_BACK if isinstance(error, HeldBackError) else "Failed"
         )
@@ -66,8 +70,13 @@ def run_recipe(
     message = f"{entry.summary}. {entry.model.reason if entry.model else ''}".strip()
     if entry.state == "not promoted":
         message += f" To use it anyway: {result.training.overrule}"
+    get_run_logger().info("%s", one_line(message))
     shown.end(entry, entry.summary)
-    return Completed(data=result, name=entry.state.capitalize(), message=one_line(message))
+    # Where the run keeps a name that was typed, its state's name has to give the outcome.
+    state_name = (
+        entry.summary if shown.typed_name and entry.state == "completed" else entry.state.capitalize()
+    )
+    return Completed(data=result, name=state_name, message=one_line(message))
 
 
 def _record_stop(recorder: Recorder, state: State | None, error: BaseException) -> None:
@@ -126,12 +135,16 @@ class _ShownRun:
             return self.client.read_flow_run(self.run.id).state
         return None
 
-    def end(self, entry: Entry | None, outcome: str) -> None:
+    def end(self, entry: Entry | None, outcome: str, cause: str = "") -> None:
         """`outcome` stands in if the run ended before it had an entry."""
         outcome = entry.summary if entry else outcome
         with suppress(httpx.HTTPError, ObjectNotFound):
             if not self.typed_name:
-                self.client.set_flow_run_name(self.run.id, f"{self.recipe_name}: {outcome}")
+                # The name is all that the top of a run's page shows, so a cause goes there too.
+                name = ": ".join(filter(None, [self.recipe_name, outcome, FOLDERS.sub("", cause)]))
+                self.client.set_flow_run_name(
+                    self.run.id, textwrap.shorten(name, NAME_CHARS, placeholder="…")
+                )
             if self.artifact:
                 text = f"### {outcome}\n\n{_counts(entry) if entry else ''}\n\n{self._link('See it')}"
                 self.client.update_artifact(self.artifact, ArtifactUpdate(data=text))

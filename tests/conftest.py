@@ -12,6 +12,8 @@ from tasks.runtime.home import client_environment
 
 from support import LMCORE
 
+pytest_plugins = ["serving"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -115,7 +117,9 @@ def s3():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With several test processes, one takes all that needs Prefect, so that there is still one server."""
+    """With several test processes, one takes all that needs each shared server, so that it starts once."""
     for item in items:
         group = "prefect" if "home" in item.fixturenames else item.path.stem
+        if "serving" in item.fixturenames:
+            group = "serving"
         item.add_marker(pytest.mark.xdist_group(group))

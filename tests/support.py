@@ -1,7 +1,9 @@
 """Helpers that tests share."""
 
 import base64
+import html
 import json
+import re
 import sys
 import time
 import urllib.error
@@ -73,6 +75,11 @@ def train_recipe(recipe, *listener):
 
 def sentences(count, start=0):
     return [f"Document {n} says that {n} and {n + 1} make {2 * n + 1}." for n in range(start, start + count)]
+
+
+def words_of(page):
+    """Return what a page of HTML says, on one line."""
+    return " ".join(html.unescape(re.sub(r"(?s)<(style|svg).*?</\1>|<[^>]*>", "", page)).split())
 
 
 def wait_for(condition, seconds=60):

@@ -30,8 +30,7 @@ def status_of(place: Place) -> Status:
         status.problems.append(("The recipe is wrong", served.problem))
     try:
         status.last, status.under_way = output.last, list(output.running)
-        if status.last and output.awaits_a_person(status.last):
-            status.trouble = status.last
+        status.trouble = output.trouble
         # Now, so that damage to one output is a notice, and not the end of a page that shows several.
         _ = output.version, output.model
     except Exception as error:

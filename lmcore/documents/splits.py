@@ -77,6 +77,8 @@ def split_batches(
     rows = slice(0, 0)
     for batch in read_part(store, part, None if part.has_samples else SCHEMA.names):
         rows = slice(rows.stop, rows.stop + len(batch))
+        if part.has_samples:  # whose job says which rows it had to set aside
+            batch = batch.append_column("row", pa.array(np.arange(rows.start, rows.stop)))
         keep, starts = kept[rows].copy(), all_starts[rows]
         # A row with no line end goes to the nearer side.
         validation = starts < batch["text_bytes"].to_numpy() / 2

@@ -3,10 +3,12 @@
 The monitor pages through documents with it. It is part of the cache, and `prepare` writes it again if it is lost.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lmcore.cleaning.selection import Selection
 from lmcore.preparation.selecting import Kept
+from lmcore.preparation.shards import Encoded
 from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored
 from lmcore.vision.media import StoredMedia
@@ -19,6 +21,7 @@ class ListedPart(Stored):
     has_samples: bool
     dropped: dict[str, int]
     drops_start: int  # in `rows_file` and `fates_file`
+    set_aside: tuple[int, ...]  # rows that cleaning kept, and that proved to be broken records
 
     @property
     def rows(self) -> int:
@@ -46,7 +49,8 @@ class ShownMedia(Stored):
     sets: list[list[MediaPlace]]  # by `media_set`
 
 
-def save_catalog(store: Store, version: str, kept: Kept) -> None:
+def save_catalog(store: Store, version: str, kept: Kept, samples: Sequence[Encoded]) -> None:
+    set_aside = {selection.key: shard.set_aside_rows for _, selection, shard in samples}
     selections = [kept.selections[number] for number in kept.merge_order]
     for number, selection in enumerate(selections):
         if selection.part.has_samples:
@@ -59,6 +63,7 @@ def save_catalog(store: Store, version: str, kept: Kept) -> None:
             has_samples=selection.part.has_samples,
             dropped=selection.drops.counts,
             drops_start=selection.drops.start,
+            set_aside=set_aside.get(selection.key, ()),
         )
         for selection in selections
     ]

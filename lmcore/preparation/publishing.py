@@ -75,7 +75,7 @@ def publish_dataset(
     inputs = inputs_of(recipe, kept)
     changes = differences(store.load_record(layout.LAST_INPUTS, Inputs), inputs)
     retention.note_used_keys(build, manifest.id)
-    save_catalog(store, manifest.id, kept)
+    save_catalog(store, manifest.id, kept, samples)
     take_ownership(store, recipe)
     versions.add(store, manifest, cached)
     rejected = nothing_removed_because = None

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -67,7 +68,8 @@ class SampleJob(ShardJob):
         return digest(SAMPLE_VERSION, self.selection.key, settings, self.vocabulary.fingerprint)
 
     def can_reuse(self, result: Shard) -> bool:
-        return self.skip_bad_records or not (result.set_aside and result.set_aside.count)
+        count = result.set_aside.count if result.set_aside else 0
+        return not count or (self.skip_bad_records and len(result.set_aside_rows) == count)
 
     def run(self, store: Store) -> Shard:
         layout = Layout(tokenizer_of(store, self.vocabulary), self.settings)
@@ -79,10 +81,14 @@ class SampleJob(ShardJob):
         files = tuple(
             self._write(store, split, of_a_split) for split, of_a_split in rows.items() if of_a_split
         )
-        return Shard(kept=sum(file.rows for file in files), samples=files, set_aside=bad.result())
+        encoded = [row["row"] for of_a_split in rows.values() for row in of_a_split]
+        left_out = np.setdiff1d(np.flatnonzero(self.selection.is_kept(store)), np.array(encoded, np.int64))
+        return Shard(
+            kept=len(encoded), samples=files, set_aside=bad.result(), set_aside_rows=tuple(left_out.tolist())
+        )
 
     def _encode(self, layout: Layout, batch: pa.Table, bad: BadRecords) -> Iterator[dict[str, object]]:
-        rows = batch.select(["path", "line", "split_hash", "answer_hashes"]).to_pylist()
+        rows = batch.select(["row", "path", "line", "split_hash", "answer_hashes"]).to_pylist()
         for row, turns, named in zip(rows, read_turns(batch), self.selection.media_of(batch), strict=True):
             stopping.check()
             media = [item for item in named if isinstance(item, StoredMedia)]

@@ -18,6 +18,7 @@ class Shard(JobResult):
     tokens: tuple[TokenFile, ...] = ()
     samples: tuple[SampleFile, ...] = ()
     set_aside: SetAside | None = None
+    set_aside_rows: tuple[int, ...] = ()  # in the part
 
 
 @dataclass(frozen=True)

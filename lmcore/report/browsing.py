@@ -20,7 +20,6 @@ from lmcore.preparation.catalog import Catalog, ListedPart, MediaPlace, ShownMed
 from lmcore.storage import layout
 from lmcore.storage.opening import open_store
 from lmcore.storage.store import Store, Stored
-from lmcore.vision.settings import VISION
 
 EXCERPT_CHARS, CHARS_BEFORE_MATCH = 360, 80
 WHOLE_CHARS = 200_000  # of a document that is shown by itself
@@ -108,6 +107,7 @@ class Browser:
         for part in np.flatnonzero((np.diff(starts) > 0) & (starts[1:] > start)).tolist():
             listed = self.catalog.parts[part]
             taken = np.array([query.takes(listed.source, reason) for reason in self.catalog.reasons])
+            taken[self.catalog.reasons.index(BAD_RECORD)] = False  # they came first, with what is wrong
             rows = np.flatnonzero(taken[self._fates(part)["reason"]])
             group_starts = offsets_of(listed.row_groups)
             bounds = np.maximum(np.searchsorted(rows, group_starts), start - starts[part])
@@ -118,8 +118,7 @@ class Browser:
                     indices = indices[holds[rows[indices] - group_starts[group]]]
                 for index in indices.tolist():
                     document = self._document(part, int(rows[index]), EXCERPT_CHARS, query.text)
-                    is_broken = listed.has_samples and (document.path, document.line) in self._broken_samples
-                    yield int(starts[part]) + index + 1, None if is_broken else document
+                    yield int(starts[part]) + index + 1, document
                 yield int(starts[part] + bounds[group + 1]), None
 
     def _scan_broken(self, query: Query, start: int) -> Iterator[tuple[int, Document | None]]:
@@ -134,11 +133,6 @@ class Browser:
         if any(file.path == layout.BAD_RECORDS for file in self.dataset.manifest.other_files):
             with self.dataset.store.open(layout.BAD_RECORDS) as file:
                 yield from map(json.loads, file)
-
-    @functools.cached_property
-    def _broken_samples(self) -> set[tuple[str, int]]:
-        """Those that cleaning kept, and that were set aside afterwards, as when a picture does not decode."""
-        return {(one["path"], one["line"]) for one in self._broken_records() if one["source"] == VISION}
 
     def _document(self, part: int, row: int, chars: int, wanted: str = "") -> Document:
         listed, (code, copy_part, copy_row) = self.catalog.parts[part], self._fates(part)[row].tolist()
@@ -178,6 +172,7 @@ class Browser:
         if count := sum(listed.dropped.values()):
             rows = self._read_array(self.catalog.rows_file, np.dtype("<i4"), listed.drops_start, count)
             fates[rows] = self._read_array(self.catalog.fates_file, FATE, listed.drops_start, count)
+        fates["reason"][list(listed.set_aside)] = self.catalog.reasons.index(BAD_RECORD)
         return fates
 
     def _read_array(self, name: str, dtype: np.dtype, start: int, count: int) -> np.ndarray:
@@ -202,7 +197,7 @@ def _read_catalog(root: str, name: str, stamp: str) -> Catalog:
 
 
 def _count(part: ListedPart, query: Query) -> int:
-    counts = part.dropped | {KEPT: part.rows - sum(part.dropped.values())}
+    counts = part.dropped | {KEPT: part.rows - sum(part.dropped.values()) - len(part.set_aside)}
     return sum(count for reason, count in counts.items() if query.takes(part.source, reason))
 
 

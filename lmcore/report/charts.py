@@ -84,7 +84,12 @@ class Chart:
                 if not is_drawn or "tooltip-overlay" in child.get("class", ""):
                     parent.remove(child)
             if (classes := parent.get("class", "").split())[:1] == ["series"]:
-                parent.set("class", f"series {self.colour(int(classes[1].removeprefix('serie-')))}")
+                number = int(classes[1].removeprefix("serie-"))
+                # So that a validation line stands out from the steps' loss.
+                is_noisy = self.lines[number].style == "line" and any(
+                    line.style != "line" for line in self.lines
+                )
+                parent.set("class", f"series {self.colour(number)}{' noisy' if is_noisy else ''}")
         svg.attrib = {"viewBox": svg.attrib["viewBox"], "aria-hidden": "true"}
         return ElementTree.tostring(svg, "unicode")
 

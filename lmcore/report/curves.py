@@ -39,7 +39,7 @@ def run_charts(run: Run) -> list[Chart]:
         Line("validation", curves["validation_loss"], "line and dots"),
     ]
     return [
-        Chart("Loss", "nats a token", [line for line in losses if line.points], "step"),
+        Chart("Loss", "nats per token", [line for line in losses if line.points], "step"),
         *(Chart(*PANELS[key], [Line("", curves[key])], "step") for key in PANELS if curves[key]),
     ]
 
@@ -48,8 +48,8 @@ def overlaid_charts(runs: Sequence[Run]) -> list[Chart]:
     """Return a chart of each metric, in which line n is run n's."""
     curves = [_curves(run) for run in runs]
     losses = {
-        "loss": ("Training loss", "nats a token"),
-        "validation_loss": ("Validation loss", "nats a token"),
+        "loss": ("Training loss", "nats per token"),
+        "validation_loss": ("Validation loss", "nats per token"),
     }
     charts = []
     for key, (title, unit) in (losses | PANELS).items():
@@ -81,7 +81,7 @@ def history_charts(entries: Sequence[Entry]) -> list[Chart]:
 
     def chart(title: str, unit: str, lines: list[Line], y_range: tuple[float, float]) -> Chart:
         first, last = (function(x for line in lines for x, _ in line.points) for function in (min, max))
-        ticks = sorted({first, (first + last) // 2, last})
+        ticks = sorted({label(x): x for x in ((first + last) // 2, first, last)}.values())
         return Chart(title, unit, [line for line in lines if line.points], "", label, ticks, y_range)
 
     charts = []
@@ -96,7 +96,10 @@ def history_charts(entries: Sequence[Entry]) -> list[Chart]:
         # A wrecked model sits on the top edge, or it would flatten the line of the others.
         high = min(max(values), 1.5 * max(value for _, value in scores[True] or scores[False]))
         refused = "not promoted" if high == max(values) else "not promoted (at the top if off the scale)"
-        lines = [Line("promoted", scores[True], "line and dots"), Line(refused, scores[False], "warning dots")]
+        lines = [
+            Line("promoted", scores[True], "line and dots"),
+            Line(refused, scores[False], "warning dots"),
+        ]
         charts.append(chart("Score", "bits per byte, lower is better", lines, (min(values), high)))
     return charts
 

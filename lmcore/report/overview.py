@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
+from operator import attrgetter
 from typing import NamedTuple
 
 from lmcore.dataset import versions
@@ -23,8 +24,6 @@ from lmcore.runs.run import Run
 from lmcore.storage import layout
 from lmcore.storage.opening import open_store
 from lmcore.storage.store import Store
-
-NEEDS_A_PERSON = ("failed", "crashed", "held back", "not promoted", "paused")
 
 
 class SourceRow(NamedTuple):
@@ -103,18 +102,31 @@ class Overview:
     @cached_property
     def last(self) -> Entry | None:
         """The run that ended last."""
-        ended = [entry for entry in self.entries if entry.ended and not entry.is_switch]
-        return max(ended, key=lambda entry: entry.ended or entry.started, default=None)
+        return next(iter(self._ended_runs), None)
 
-    def awaits_a_person(self, entry: Entry) -> bool:
-        """Return whether an entry is the last word on the output, and tells of trouble that nobody has settled."""
-        if entry.state not in NEEDS_A_PERSON or not self.last or entry.file != self.last.file:
-            return False
+    @cached_property
+    def trouble(self) -> Entry | None:
+        """The run that needs a person, if one does. Cancelling settles nothing, nor does training settle the data."""
+        runs = [entry for entry in self._ended_runs if entry.state != "cancelled"]
+        preparing = [entry for entry in runs if entry.command in ("pipeline", "prepare")]
+        candidates = runs[:1] + [entry for entry in preparing[:1] if entry.held]
+        return next(filter(self._is_unsettled, candidates), None)
+
+    @cached_property
+    def _ended_runs(self) -> list[Entry]:
+        runs = [entry for entry in self.entries if entry.ended and not entry.is_switch]
+        # A run that was tried again counts as its last try.
+        latest = {entry.id: entry for entry in reversed(self.entries)}
+        return sorted((run for run in runs if latest[run.id] is run), key=attrgetter("ended"), reverse=True)
+
+    def _is_unsettled(self, entry: Entry) -> bool:
         if entry.state == "not promoted":
             return not any(switch.run in entry.runs for switch in self.switches)
-        if entry.state == "paused":
-            return not self.running
-        return not (entry.held and is_accepted(self.store, entry.held))
+        if entry.held:
+            return entry.held.after == versions.current_id(self.store) and not is_accepted(
+                self.store, entry.held
+            )
+        return entry.state in ("failed", "crashed") or (entry.state == "paused" and not self.running)
 
     @cached_property
     def charts(self) -> list[Chart]:

@@ -46,11 +46,11 @@ def signed(count: int) -> str:
 def short_number(value: float) -> str:
     """Return a number in a few characters, such as 12.3M or 3e-4."""
     for limit, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e4, "k")):
-        if abs(value) >= limit * 0.9995:
+        if abs(value) >= (limit if suffix == "k" else limit * 0.9995):
             return f"{value / (1e3 if suffix == 'k' else limit):.3g}{suffix}"
     if 0 < abs(value) < 0.001:
         return f"{value:.1e}".replace(".0e", "e").replace("e-0", "e-")
-    return f"{value:,.4g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
 def share(part: float, whole: float) -> str:

@@ -8,11 +8,10 @@ from typing import Any
 UI_PREFIX = "/v2"  # of the current pages' addresses
 
 
-def is_routine_task_message(message: str) -> bool:
-    """Return whether a task's log line only repeats its state."""
-    return (
-        message.startswith(("Finished in state", "Task run failed with state")) and " - Retry " not in message
-    )
+def is_routine_message(message: str) -> bool:
+    """Return whether a line of Prefect's own log only repeats a run's state, or gives a name that it will not keep."""
+    openings = ("Beginning flow run", "Finished in state", "Task run failed with state")
+    return message.startswith(openings) and " - Retry " not in message
 
 
 def is_generated_name(name: str) -> bool:

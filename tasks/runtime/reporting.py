@@ -14,7 +14,7 @@ from lmcore.report.journal import Progress, Unit
 from lmcore.report.recording import Recorder
 from lmcore.report.words import duration, share
 from lmcore.runs.events import Event
-from tasks.runtime.prefect_internals import is_routine_task_message
+from tasks.runtime.prefect_internals import is_routine_message
 
 LOG_EVERY_SECONDS = 10
 LOG_EVERY_SHARE = 0.02  # of the run's time so far, so that a run of weeks logs a few hundred lines
@@ -75,6 +75,5 @@ def _describe(progress: Progress) -> str:
 
 
 # Each job would log that it finished, and a cancelled one would log that as an error.
-logging.getLogger("prefect.task_runs").addFilter(
-    lambda record: not is_routine_task_message(record.getMessage())
-)
+for name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(name).addFilter(lambda record: not is_routine_message(record.getMessage()))

@@ -31,6 +31,7 @@ class Handle:
 
     def __init__(self, value: Any = None) -> None:
         self.value = value
+        self.upstream: set[Handle] = set()  # all that the task which made it came after
 
     def __reduce__(self) -> tuple[type, tuple]:
         return Handle, ()
@@ -71,8 +72,17 @@ def stage_task(
     as_task = stage(name, retry)(run)
 
     def call(build: Handle, *arguments: Any) -> Any:
-        is_idle = requires_key and not getattr(build.value.recipe, requires_key)
-        return run(build, *arguments) if is_idle else as_task(build, *arguments)
+        if requires_key and not getattr(build.value.recipe, requires_key):
+            return run(build, *arguments)
+        # An edge that others imply would only tangle the graph, so such a record goes in a handle of its own.
+        handles = {item for item in arguments if isinstance(item, Handle)}
+        implied = {earlier for handle in handles for earlier in handle.upstream}
+        passed = [
+            Handle(item.value) if isinstance(item, Handle) and item in implied else item for item in arguments
+        ]
+        if isinstance(result := as_task(build, *passed), Handle):
+            result.upstream = handles | implied
+        return result
 
     return call
 

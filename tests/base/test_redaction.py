@@ -1,6 +1,8 @@
+import re
+
 import pytest
 
-from lmcore.base.redaction import public_url, redact
+from lmcore.base.redaction import public_url, redact, without_quotations
 
 
 @pytest.mark.parametrize(
@@ -19,3 +21,12 @@ def test_a_message_hides_secrets_but_not_short_values(monkeypatch):
     monkeypatch.setenv("USE_AUTH", "true")
     message = "true: hunter2-hunter2 at https://me@example.invalid/a?sig=1."
     assert redact(message) == "true: *** at https://***@example.invalid/a?***."
+
+
+@pytest.mark.parametrize(
+    "text", ["plain", "it's", 'a "b" it\'s', "back\\slash\\", "two\nlines", b"bytes", ["a", "b"]]
+)
+@pytest.mark.parametrize("length", [6, 100])
+def test_what_a_message_quotes_can_be_left_out(text, length):
+    message = without_quotations(f"bob's file, line 3: this is {repr(text)[:length]}")
+    assert re.fullmatch(r"bob's file, line 3: this is \[?'…'(, ?('…')?)?\]?", message)

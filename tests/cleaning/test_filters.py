@@ -12,7 +12,7 @@ from lmcore.base import stopping
 from lmcore.base.errors import InputError
 from lmcore.cleaning import c4, gopher
 
-from support import PROSE, write_jsonl, write_recipe, write_rows
+from support import PROSE, words_of, write_jsonl, write_recipe, write_rows
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_drops_can_be_looked_at(lmcore, tmp_path):
     assert "the copy that stayed: docs: a.jsonl, line 1" in shown
     assert "near_duplicate" in lmcore("inspect", "out", "--dropped", "nothing", status=2).stderr
     report = (tmp_path / "out/report.html").read_text()
-    assert "<td>too_short</td><td>docs: a.jsonl, line 2</td><td>tiny</td>" in report
+    assert "docs a.jsonl, line 2 Shorter than clean.min_chars tiny" in words_of(report)
     assert json.loads((tmp_path / "out/dataset/manifest.json").read_text())["sources"]["docs"]["dropped"] == {
         "near_duplicate": 1,
         "too_short": 1,

@@ -46,7 +46,8 @@ def test_run_from_a_folder_with_its_own_flows_and_tasks(lmcore, server, tmp_path
     assert (result["training"]["steps"], result["training"]["resumed_from"]) == (3, None)
     assert (tmp_path / "out-dev/model/model.safetensors").exists()
 
-    (run,) = api(server, "flow_runs/filter", {"flow_runs": {"name": {"any_": ["pipeline nightly dev"]}}})
+    (run,) = api(server, "flow_runs/filter", {"flow_runs": {"name": {"like_": "nightly-dev"}}})
+    assert run["name"] == "nightly-dev: +300 documents, new model"
     assert run["state_type"] == "COMPLETED"
     expected = {
         "load documents docs: a.jsonl",
@@ -59,7 +60,9 @@ def test_run_from_a_folder_with_its_own_flows_and_tasks(lmcore, server, tmp_path
     wait_for(lambda: expected <= {task["name"] for task in api(server, "task_runs/filter", query)})
 
     assert not {"torch", "prefect"} & imported(lmcore, server, "trace", "out-dev", "--step", 1)
-    again = lmcore("train", recipe, "--profile", "dev", "train.steps=3")
+    again = lmcore("train", recipe, "--profile", "dev", "train.steps=3", "--name", "second {try}")
+    (run,) = api(server, "flow_runs/filter", {"flow_runs": {"name": {"any_": ["second {try}"]}}})
+    assert (run["state_type"], run["state_name"]) == ("COMPLETED", "Unchanged")
     assert "already finished" in again.stdout
     assert "peak learning rate 0.0003" in again.stdout
     assert lmcore("generate", "out-dev", "--prompt", "Doc\x1b", "--max-tokens", 2).stdout.startswith(
@@ -146,8 +149,8 @@ def test_many_quick_jobs_share_tasks_and_give_the_same_dataset(lmcore, server, t
     sources = {f"s{number}": {"path": f"{number}.jsonl"} for number in range(30)}
     recipe = write_recipe(tmp_path, "batched", sources=sources, workers=2)
     assert lmcore("prepare", recipe, "--json")["dataset"]["id"] == prepare(recipe, "output=alone")["id"]
-    query = {"flow_runs": {"name": {"any_": ["prepare batched"]}}}
-    wait_for(lambda: "report" in [task["name"] for task in api(server, "task_runs/filter", query)])
+    query = {"flow_runs": {"name": {"like_": "batched: "}}}
+    wait_for(lambda: "preview" in [task["name"] for task in api(server, "task_runs/filter", query)])
     names = [
         task["name"] for task in api(server, "task_runs/filter", query) if "load documents s" in task["name"]
     ]
@@ -176,7 +179,7 @@ def test_the_flow_is_a_graph_of_the_stages_that_lmcore_prepare_calls(lmcore, ser
     assert called == re.findall(r"stages\.(?!add_trial_version)(\w+)\(\s*build", flow)
 
     def edges():
-        tasks = api(server, "task_runs/filter", {"flow_runs": {"name": {"any_": ["prepare graph"]}}})
+        tasks = api(server, "task_runs/filter", {"flow_runs": {"name": {"like_": "graph: "}}})
         names = {task["id"]: task["name"] for task in tasks}
         return {
             (names.get(upstream["id"]), "holds" if parameter == "__parents__" else "feeds", task["name"])
@@ -199,3 +202,5 @@ def test_the_flow_is_a_graph_of_the_stages_that_lmcore_prepare_calls(lmcore, ser
         ("publish", "feeds", "export"),
     }
     wait_for(lambda: expected <= edges(), 20)
+    implied = {("select documents", "feeds", "tokenize"), ("build vocabulary", "feeds", "publish")}
+    assert not implied & edges()

@@ -165,18 +165,13 @@ def interrupt(event):
 
 
 def state(place):
-    """Every file's content, but for those that hold times, and the locks and drafts that a failure may leave."""
+    """Every file's content, but for those that hold times. A failure may leave locks, drafts and its own entry."""
     timed = ("run.json", "metrics.jsonl", ".pt", "checked.json", "fingerprints.json")
-    # Reports count the last attempt's files.
-    timed += (
-        "promotions.json",
-        "report.html",
-        "report-dataset.json",
-    )
+    timed += ("promotions.json", "report.html")
     return {
         name: None if name.endswith(timed) else content
         for name, content in place.files().items()
-        if not re.search(r"/\.locks/|/\.?scratch/", name)
+        if not re.search(r"/\.locks/|/journal/|/\.?scratch/", name)
     }
 
 

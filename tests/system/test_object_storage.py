@@ -60,9 +60,8 @@ def test_a_bucket_gives_the_same_dataset_and_notices_changes_without_downloading
     assert list(Dataset.open(output).documents()) == list(Dataset.open(tmp_path / "local").documents())
     s3.requests.clear()
     assert prepare(recipe)["files"] == {"processed": 0, "reused": 1}
-    # One listing covers all the cached files. Only the report opens one, for its sample documents.
-    (touched,) = {path for _, path in s3.requests if path.endswith(".parquet")}
-    assert "/cache/documents/" in touched
+    # One listing covers all the cached files.
+    assert not [path for _, path in s3.requests if path.endswith(".parquet")]
     assert not [path for method, path in s3.requests if method == "GET" and path.endswith(".jsonl")]
 
     s3.fs.pipe_file(

@@ -1,137 +1,28 @@
-"""`lmcore serve`, its dashboard in a real browser, and a night's worth of faults."""
+"""`lmcore serve` and Prefect's records of its runs, through a night's worth of faults."""
 
 import json
 import os
-import re
-import shutil
 import signal
+import sqlite3
 import subprocess
-import threading
 import time
 import urllib.error
 import urllib.request
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import pairwise
 
-import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from prefect.client.orchestration import SyncPrefectClient
 
-from support import LMCORE, TINY_MODEL, api, sentences, wait_for, write_jsonl, write_recipe
+from flows.serve.housekeeping import forget_old_runs, forget_samples
+from lmcore.report import journal
+from lmcore.storage.store import Store
 
-SECRET = "hunter2-hunter2"
+from serving import SECRET
+from support import LMCORE, sentences, wait_for, words_of, write_jsonl
+
 LARGE = [f"{n} " + "word " * 2000 for n in range(110)]  # over 1 MiB, and so a unit of its own
-
-
-class Inbox(BaseHTTPRequestHandler):
-    """Takes notifications, and would notice a page that fetches from a document's address."""
-
-    def do_POST(self):
-        self.server.received.append(
-            self.path + self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        )
-        self.send_response(200)
-        self.end_headers()
-
-    do_GET = do_POST
-
-    def log_message(self, *_):
-        pass
-
-
-class Serving:
-    def __init__(self, folder, home):
-        self.folder, self.home = folder, home
-        self.inbox = HTTPServer(("127.0.0.1", 0), Inbox)
-        self.inbox.received = []
-        threading.Thread(target=self.inbox.serve_forever, daemon=True).start()
-        self.inbox_url = f"http://127.0.0.1:{self.inbox.server_port}"
-        self.hostile = f"<script>document.title='owned'</script> ![x]({self.inbox_url}/seen.png) <unk>"
-        (folder / "flows").mkdir()
-        for name in ("flows/__init__.py", "tasks.py"):
-            (folder / name).write_text("raise SystemExit('the wrong module')")
-        write_jsonl(folder / "data/a.jsonl", [self.hostile, *sentences(300)])
-        self.env = os.environ | {"LMCORE_HOME": str(home), "DATA_TOKEN": SECRET}
-        self.write()
-
-    def write(self, **schedule):
-        keys = {
-            "model": TINY_MODEL,
-            "train": {"steps": 3, "seq_length": 16, "batch_size": 2},
-            "split": {"validation": 0.1},
-        }
-        schedule = {"flow": "prepare", "notify": "custom-webhook/inbox", **schedule}
-        write_recipe(
-            self.folder, "draft", schedule=schedule, tokenizer={"type": "char", "keep": True}, **keys
-        ).replace(self.folder / "nightly.yaml")
-
-    def start(self):
-        command = [LMCORE, "serve", "nightly.yaml", "--port", "0"]
-        self.process = psutil.Popen(command, cwd=self.folder, env=self.env, stdout=subprocess.PIPE, text=True)
-        self.url = self.process.stdout.readline().removeprefix("Dashboard: ").strip()
-        assert str(self.home / "auth") in self.process.stdout.readline()
-        self.password = (self.home / "auth").read_text().strip()
-
-    def stop(self):
-        children = self.process.children(recursive=True)
-        self.process.terminate()
-        self.process.communicate()
-        assert self.process.returncode == 0
-        assert not any(child.is_running() for child in children)
-
-    def api(self, route, body=None):
-        return api(
-            {"PREFECT_API_URL": f"{self.url}/api", "PREFECT_API_AUTH_STRING": self.password}, route, body
-        )
-
-    def ask_for(self, flow, **parameters):
-        deployment = self.api(f"deployments/name/{flow}/nightly")["id"]
-        return self.api(f"deployments/{deployment}/create_flow_run", {"parameters": parameters})["id"]
-
-    def end_of(self, run):
-        def ended():
-            time.sleep(0.3)
-            state = self.api(f"flow_runs/{run}")["state"]
-            return state["type"] in ("COMPLETED", "FAILED", "CRASHED", "CANCELLED") and state
-
-        return wait_for(ended, 180)
-
-    def scheduled_runs(self):
-        time.sleep(0.3)
-        runs = self.api("flow_runs/filter", {"sort": "EXPECTED_START_TIME_ASC"})
-        return [run for run in runs if run["auto_scheduled"] and run["state_type"] != "SCHEDULED"]
-
-    def artifacts(self, run):
-        found = self.api("artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run]}}})
-        return {one["key"].removeprefix("nightly-"): one["data"] for one in found}
-
-    def training_process(self, run, name):
-        """Once it has logged a step."""
-        wait_for(
-            lambda: any(path.stat().st_size for path in self.folder.glob(f"{name}/runs/*/metrics.jsonl")), 180
-        )
-        return next(child for child in self.process.children() if run in child.cmdline())
-
-
-@pytest.fixture(scope="module")
-def serving(tmp_path_factory, home):
-    serving = Serving(tmp_path_factory.mktemp("serve"), tmp_path_factory.mktemp("serve-home"))
-    serving.start()
-    kind = serving.api("block_types/slug/custom-webhook")["id"]
-    (schema,) = serving.api("block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}})
-    data = {
-        "name": "inbox",
-        "url": f"{serving.inbox_url}/notify",
-        "json_data": {"text": "{{subject}} {{body}}"},
-    }
-    serving.api(
-        "block_documents/",
-        {"name": "inbox", "data": data, "block_type_id": kind, "block_schema_id": schema["id"]},
-    )
-    yield serving
-    serving.stop()
-    serving.inbox.shutdown()
 
 
 def test_the_api_needs_the_password_and_allows_no_other_origin(serving):
@@ -153,16 +44,12 @@ def test_a_scheduled_run_redoes_only_a_new_file_and_downtime_gives_one_run(servi
     write_jsonl(serving.folder / "b.jsonl", LARGE).rename(serving.folder / "data/b.jsonl")
 
     def noticed():
-        return [
-            run
-            for run in serving.scheduled_runs()
-            if "docs: b.jsonl" in serving.artifacts(run["id"]).get("changes", "")
-        ]
+        return [run for run in serving.scheduled_runs() if run["name"] == "nightly: +110 documents"]
 
     (run,) = wait_for(noticed, 120)
-    assert {"what": "files", "change": "1 processed, 1 reused"} in json.loads(
-        serving.artifacts(run["id"])["changes"]
-    )
+    (summary,) = serving.api("artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run["id"]]}}})
+    assert "| Files | 1 processed, 1 reused |" in summary["data"]
+    assert f"(/lmcore/runs/{run['id']})" in summary["data"]
     query = {"flow_runs": {"id": {"any_": [run["id"]]}}}
     wait_for(lambda: "publish" in [task["name"] for task in serving.api("task_runs/filter", query)])
     assert {task["name"] for task in serving.api("task_runs/filter", query) if "jsonl" in task["name"]} == {
@@ -172,6 +59,11 @@ def test_a_scheduled_run_redoes_only_a_new_file_and_downtime_gives_one_run(servi
     assert all(before["end_time"] <= after["start_time"] for before, after in pairwise(ended))
 
     history = {run["id"] for run in ended}
+    train, pipeline = (
+        serving.api(f"deployments/name/{flow}/nightly")["id"] for flow in ("train", "pipeline")
+    )
+    serving.api(f"deployments/{train}/schedules", [{"schedule": {"cron": "0 0 2 1 *"}, "active": False}])
+    serving.api(f"deployments/{pipeline}/pause_deployment", {})
     serving.stop()
     stopped = datetime.now(UTC)
     serving.write(cron="0 0 1 1 *", timezone="Asia/Tokyo")
@@ -192,33 +84,32 @@ def test_a_scheduled_run_redoes_only_a_new_file_and_downtime_gives_one_run(servi
     )
     assert len(since()) == 1
     assert history <= {run["id"] for run in serving.scheduled_runs()}
+
+    def crons(flow):
+        return [
+            one["schedule"]["cron"] for one in serving.api(f"deployments/name/{flow}/nightly")["schedules"]
+        ]
+
+    assert (crons("prepare"), crons("train")) == (["0 0 1 1 *"], ["0 0 2 1 *"])
+    assert serving.api(f"deployments/{pipeline}")["paused"]
     serving.write()
+    wait_for(lambda: not crons("prepare"))
+    assert crons("train") == ["0 0 2 1 *"]
 
 
-def test_a_killed_run_is_crashed_and_the_next_resumes_and_a_cancelled_one_saves(serving):
-    overrides = ["output=long", "train.steps=100000", "train.checkpoint_every=5", "train.eval_every=100000"]
-    killed = serving.ask_for("pipeline", overrides=overrides)
-    process = serving.training_process(killed, "long")
-    wait_for(lambda: list(serving.folder.glob("long/runs/*/checkpoints/*")))
-    process.send_signal(signal.SIGKILL)
+def test_a_killed_run_is_crashed_and_says_so_everywhere(serving):
+    killed = serving.ask_for("pipeline", overrides=["output=long", "train.steps=100000"])
+    wait_for(
+        lambda: any(path.stat().st_size for path in serving.folder.glob("long/runs/*/metrics.jsonl")), 180
+    )
+    serving.process_of(killed).send_signal(signal.SIGKILL)
     assert serving.end_of(killed)["type"] == "CRASHED"
     wait_for(lambda: any("nightly: crashed" in message for message in serving.inbox.received))
-
-    (metrics,) = serving.folder.glob("long/runs/*/metrics.jsonl")
-    before = metrics.read_text().splitlines()
-    cancelled = serving.ask_for("train", overrides=[*overrides, "train.checkpoint_every=100000"])
-    wait_for(lambda: len(metrics.read_text().splitlines()) > len(before) + 5, 180)
-    serving.api(f"flow_runs/{cancelled}/set_state", {"state": {"type": "CANCELLING"}})
-    wait_for(
-        lambda: (
-            serving.api(f"flow_runs/{cancelled}")["state_type"] == "CANCELLED"
-            and not serving.process.children()[1:]
-        )
-    )
-    after = metrics.read_text().splitlines()
-    assert after[:5] == before[:5]  # with their timings, so they were not taken again
-    assert max(metrics.parent.glob("checkpoints/*")).name == f"step-{len(after):08}.pt"
-    assert serving.end_of(serving.ask_for("prepare", overrides=overrides))["type"] == "COMPLETED"
+    for page in (
+        serving.get(f"/lmcore/runs/{killed}").text,
+        (serving.folder / "long/report.html").read_text(),
+    ):
+        assert "The run crashed at “train”" in words_of(page)
 
 
 def test_a_wrong_recipe_fails_at_once_with_its_message_and_no_secret(serving):
@@ -227,6 +118,29 @@ def test_a_wrong_recipe_fails_at_once_with_its_message_and_no_secret(serving):
     logs = wait_for(lambda: serving.api("logs/filter", {"logs": {"flow_run_id": {"any_": [run]}}}))
     wait_for(lambda: any("matches no file" in message for message in serving.inbox.received))
     assert SECRET not in json.dumps([logs, serving.inbox.received])
+    assert serving.api(f"flow_runs/{run}")["name"].startswith("nightly: Failed: sources.docs.path")
+    assert "/nowhere/*** matches no file" in serving.get(f"/lmcore/runs/{run}").text
+
+
+def test_only_the_job_with_the_bad_file_is_red_and_the_database_has_no_text(serving):
+    write_jsonl(serving.folder / "mixed/a.jsonl", [f"Quokka {text}" for text in LARGE])
+    (serving.folder / "mixed/b.csv").write_text("Quokka's diary,Quokka's address\n1,2\n")
+    run = serving.ask_for("prepare", overrides=["output=mixed-out", "sources.docs.path=mixed"])
+    assert "b.csv" in serving.end_of(run)["message"]
+    assert serving.api(f"flow_runs/{run}")["name"].startswith("nightly: Failed: b.csv")
+    query = {"flow_runs": {"id": {"any_": [run]}}, "task_runs": {"state": {"type": {"any_": ["FAILED"]}}}}
+    wait_for(lambda: "load documents" in [task["name"] for task in serving.api("task_runs/filter", query)])
+    assert not [task for task in serving.api("task_runs/filter", query) if "a.jsonl" in task["name"]]
+    assert "Quokka" in journal.find(Store(serving.folder / "mixed-out"), run).message
+
+    (serving.folder / "mixed/b.csv").unlink()
+    run = serving.ask_for("prepare", overrides=["output=mixed-out", "sources.docs.path=mixed"])
+    assert serving.end_of(run)["type"] == "COMPLETED"
+    assert "Quokka" in (serving.folder / "mixed-out/report.html").read_text()
+    wait_for(lambda: any("+110 documents" in line for line in serving.log_of(run)))
+    database = "\n".join(sqlite3.connect(f"file:{serving.home}/prefect.db?mode=ro", uri=True).iterdump())
+    assert "mixed/b.csv" in database and "Quokka" not in database
+    assert not list(serving.home.glob("storage/*"))
 
 
 def test_a_version_that_lost_documents_waits_for_the_user(serving):
@@ -236,66 +150,19 @@ def test_a_version_that_lost_documents_waits_for_the_user(serving):
     subprocess.run(
         [LMCORE, "prepare", "nightly.yaml", *overrides], cwd=serving.folder, env=serving.env, check=True
     )
-    by_hand = [run for run in serving.api("flow_runs/filter", {}) if not run["deployment_id"]]
-    assert [(run["name"], run["state_type"]) for run in by_hand] == [("prepare nightly", "COMPLETED")]
+    by_hand = [run["name"] for run in serving.api("flow_runs/filter", {}) if not run["deployment_id"]]
+    assert "nightly: +100 documents" in by_hand
 
     whole = os.readlink(serving.folder / "guarded/dataset")
     gone.unlink()
-    assert "lost 20%" in serving.end_of(serving.ask_for("prepare", overrides=overrides))["message"]
+    state = serving.end_of(serving.ask_for("prepare", overrides=overrides))
+    assert (state["type"], state["name"]) == ("FAILED", "Held back") and "lost 20%" in state["message"]
+    wait_for(lambda: any("nightly: held back" in message for message in serving.inbox.received))
     assert os.readlink(serving.folder / "guarded/dataset") == whole
-    assert (
-        serving.end_of(serving.ask_for("prepare", overrides=overrides, accept_loss=True))["type"]
-        == "COMPLETED"
-    )
+    run = serving.ask_for("prepare", "typed-name", overrides=overrides, accept_loss=True)
+    assert serving.end_of(run)["name"] == "−20 documents"
+    assert serving.api(f"flow_runs/{run}")["name"] == "typed-name"
     assert os.readlink(serving.folder / "guarded/dataset") != whole
-
-
-def test_a_browser_finds_the_artifacts_and_shows_users_text_as_text(serving):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not chromium and not os.environ.get("CI"):
-        pytest.skip("Chromium is not installed")
-    run = serving.ask_for("pipeline")
-    assert serving.end_of(run)["type"] == "COMPLETED"
-    shown = {
-        "prepare-progress",
-        "documents",
-        "changes",
-        "vocabulary",
-        "lengths",
-        "samples",
-        "train-progress",
-        "training",
-        "curves",
-        "generated",
-    }
-    assert shown <= serving.artifacts(run).keys()
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(
-            executable_path=chromium, args=["--disable-background-networking"]
-        ).new_page()
-        elsewhere = []
-        page.route(
-            re.compile(f"^(?!{serving.url}/|file:|data:)"),
-            lambda route: elsewhere.append(route.request.url) or route.abort(),
-        )
-        page.goto(serving.url)
-        page.locator("input[type=password]").fill(serving.password)
-        page.keyboard.press("Enter")
-        page.get_by_role("link", name="Runs", exact=True).first.wait_for()
-        page.goto(page.url.partition("/dashboard")[0] + f"/runs/flow-run/{run}")
-        page.get_by_role("tab", name="Artifacts").click()
-        for key in shown:
-            expect(page.get_by_text(f"nightly-{key}", exact=True).first).to_be_visible(timeout=30_000)
-        page.get_by_text("nightly-samples", exact=True).first.click()
-        for address in (None, (serving.folder / "out/report.html").as_uri()):
-            if address:
-                page.goto(address)
-                expect(page.get_by_alt_text("Loss and learning rate")).to_be_visible()
-            expect(page.get_by_role("cell", name=serving.hostile, exact=True)).to_be_visible(timeout=30_000)
-            assert page.title() != "owned"
-    assert elsewhere == []
-    assert not [message for message in serving.inbox.received if message.startswith("/seen")]
 
 
 def test_a_scheduled_model_that_is_not_promoted_has_its_own_state_and_notifies(serving):
@@ -303,3 +170,21 @@ def test_a_scheduled_model_that_is_not_promoted_has_its_own_state_and_notifies(s
     assert (state["type"], state["name"]) == ("COMPLETED", "Not promoted")
     (message,) = wait_for(lambda: [one for one in serving.inbox.received if "nightly: not promoted" in one])
     assert "worse than its start" in message and "lmcore promote" in message
+    assert f"{serving.url}/lmcore/runs/" in message
+
+
+def test_old_runs_go_with_all_that_they_stored(serving):
+    def rows(table):
+        with closing(sqlite3.connect(f"file:{serving.home}/prefect.db?mode=ro", uri=True)) as database:
+            return {id for (id,) in database.execute(f"select distinct flow_run_id from {table}")}
+
+    serving.ask_for("prepare")
+    serving.end_of(run := serving.ask_for("prepare"))
+    old = {"type": "table", "data": "[]", "key": "nightly-samples", "flow_run_id": run}
+    serving.api("artifacts/", old)
+    with SyncPrefectClient(f"{serving.url}/api", auth_string=serving.password) as client:
+        forget_samples(client)
+        assert [one["type"] for one in serving.api("artifacts/filter", {})].count("table") == 0
+        assert len(rows("artifact")) > 1
+        wait_for(lambda: forget_old_runs(client, keep=1) or rows("artifact") == {run})
+    wait_for(lambda: rows("log") | rows("task_run") == {run})

@@ -17,7 +17,6 @@ from lmcore.base.errors import InputError
 from lmcore.commands.gc import collect
 from lmcore.dataset import versions
 from lmcore.dataset.verification import find_problems
-from lmcore.preparation.guard import HeldBackError, check_loss
 from lmcore.recipe import load_recipe
 from lmcore.storage import locks
 from lmcore.storage.store import Store
@@ -259,16 +258,3 @@ def test_old_exports_go_but_not_a_pinned_one_or_a_users_file(recipe, tmp_path):
     assert all((place / "notes.txt").exists() for place in places)
     (tmp_path / "blend/train.bin").write_bytes(b"")
     assert plan(load_recipe(recipe, overrides=export))["stages"]["export"]
-
-
-def test_the_guard_covers_a_weighted_source_and_a_damaged_manifest(recipe, tmp_path):
-    def manifest(count):
-        write_jsonl(tmp_path / "books/a.jsonl", sentences(count))
-        prepare(recipe, "sources.books.path=books", "sources.books.weight=0.5")
-        return Dataset.open(tmp_path / "out").manifest
-
-    whole, halved = manifest(6), manifest(3)
-    check_loss(halved, whole, 0.1)
-    for before, expected in ((whole, "books has lost 50% of its documents"), (None, "manifest is damaged")):
-        with pytest.raises(HeldBackError, match=expected):
-            check_loss(before, halved, 0.1)

@@ -10,7 +10,6 @@ import pytest
 
 from support import (
     LMCORE,
-    api,
     prepare,
     rows_of,
     sentences,
@@ -103,8 +102,7 @@ def test_a_scheduler_gives_the_one_machine_dataset_though_a_worker_is_killed(
     opened = [Path(line) for line in (tmp_path / "opened.txt").read_text().splitlines()]
     assert recipe in opened
     assert not [p for p in opened if p.name in ("1.jsonl", "exam.jsonl", "a.png") or p.suffix == ".parquet"]
-    (shown,) = api(server, "artifacts/latest/filter", {"artifacts": {"key": {"any_": ["spread-samples"]}}})
-    assert "Document" in shown["data"]
+    assert "Document" in (tmp_path / "out/report.html").read_text().partition("Sample documents")[2]
 
     (tmp_path / "a/2.jsonl").write_text("broken")
     assert "2.jsonl, line 1" in lmcore("prepare", recipe, f"cluster={address}", status=2).stderr
