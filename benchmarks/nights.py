@@ -62,7 +62,7 @@ class Served:
             stderr=subprocess.DEVNULL,
             text=True,
         )
-        url = self.process.stdout.readline().split()[-1]
+        url = self.process.stdout.readline().split()[-1].removesuffix("/lmcore")
         login = tuple(Path(os.environ["LMCORE_HOME"], "auth").read_text().strip().split(":", 1))
         self.api = httpx.Client(base_url=f"{url}/api", auth=login, timeout=60, trust_env=False)
         self.deployment = self.api.get("deployments/name/pipeline/nightly").json()["id"]
@@ -164,7 +164,7 @@ def main() -> None:
             )
             (folder / "plays/garbage.jsonl").unlink(missing_ok=True)
             write(folder / "wiki/a.jsonl", wiki)
-            held_back += state["name"] == "Failed" and fault != "gutted source"
+            held_back += state["type"] == "FAILED" and fault != "gutted source"
             kinds |= {run.record.id: fault for run in all_runs(Store(output)) if run.record.id not in known}
             score = true_score(output / "model", test)
             promoted_worse += score > 1.02 * best

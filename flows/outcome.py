@@ -16,7 +16,7 @@ from prefect.states import Cancelled, Completed, Failed
 from flows.monitor import places
 from flows.setup import begin
 from lmcore.base.errors import explain
-from lmcore.base.stopping import is_request_to_stop
+from lmcore.base.stopping import Stopped, heeding_one_sigterm, is_request_to_stop
 from lmcore.base.terminal import one_line
 from lmcore.preparation.guard import HeldBackError
 from lmcore.recipe import Recipe
@@ -29,6 +29,7 @@ from tasks.runtime.prefect_internals import flow_run_context, is_generated_name
 from tasks.runtime.reporting import reporting
 
 NOT_PROMOTED, HELD_BACK = "Not promoted", "Held back"  # states' names
+CANCELLED = "Cancelled. The next run resumes its work."
 NAME_CHARS = 110
 FOLDERS = re.compile(r"(?<!\S)/\S+/")
 
@@ -48,7 +49,8 @@ def run_recipe(
         places.remember(settings, profile)
         with recording(settings, shown.new_entry()) as recorder, reporting(recorder):
             try:
-                result = work(settings)
+                with heeding_one_sigterm():  # Prefect puts its own handler back when the flow has ended
+                    result = work(settings)
             except BaseException as error:
                 if is_request_to_stop(error):
                     _record_stop(recorder, shown.state(), error)
@@ -89,7 +91,7 @@ def _record_stop(recorder: Recorder, state: State | None, error: BaseException) 
 def _stopped(state: State | None, error: BaseException) -> State:
     """Return the state of a run that has stopped, or raise what leaves its state to others."""
     if state and (state.is_cancelling() or (state.is_running() and isinstance(error, KeyboardInterrupt))):
-        return Cancelled(data=KeyboardInterrupt(), message="Cancelled. The next run resumes its work.")
+        return Cancelled(data=Stopped(CANCELLED), message=CANCELLED)
     if state and not state.is_running():  # it is paused, or cancelled, or already due to run again
         raise Pause(state=state)
     raise error

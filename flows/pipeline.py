@@ -34,7 +34,7 @@ def prepare_dataset(
         kept = stages.select_documents(build, filtered, media)
         vocabulary = stages.build_vocabulary(build, kept)
         if until == "vocab":
-            return vocabulary_result(recipe.output, vocabulary)
+            return vocabulary_result(recipe.output, vocabulary.value)
         shards = stages.tokenize_shards(build, kept, vocabulary)
         samples = stages.make_vision_inputs(build, kept, vocabulary)
         if is_trial:

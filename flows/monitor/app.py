@@ -54,7 +54,7 @@ def beside(prefect: ASGIApp, monitor: ASGIApp) -> ASGIApp:
         path = scope["path"] if scope["type"] == "http" else ""
         if f"{path}/".startswith(f"{PREFIX}/"):
             await monitor(scope, receive, send)
-        elif path.startswith(("/runs/", "/blocks", "/deployments/")):
+        elif path.startswith(("/runs/", "/blocks")):
             # Links without the prefix open Prefect's older pages, which answer 404 to whoever is signed out.
             await RedirectResponse(f"{UI_PREFIX}{path}")(scope, receive, send)
         else:

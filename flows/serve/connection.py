@@ -9,6 +9,7 @@ from typing import Any
 
 from flows.serve.server import prefect_api
 from lmcore.base.errors import LmcoreError
+from lmcore.base.stopping import Stopped
 from tasks.runtime import live, prefect_internals
 from tasks.runtime.home import OWN_SERVER_VARIABLE
 
@@ -26,7 +27,7 @@ def connected() -> Iterator[Any]:
         gc.set_threshold(50_000)  # so does reading a vocabulary, or listing many files
         gc.enable()
         import httpx
-        from prefect.exceptions import ObjectNotFound
+        from prefect.exceptions import Abort, ObjectNotFound, Pause
 
         from tasks.runtime.progress import progress_bar
 
@@ -36,9 +37,9 @@ def connected() -> Iterator[Any]:
             yield pipeline
             for run_id in live.runs_of_this_process():  # they have recorded their final states
                 live.untrack(run_id)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, Stopped, Pause, Abort):
             _mark_cancelled()
-            raise
+            raise KeyboardInterrupt from None
         except (RuntimeError, httpx.HTTPError, ObjectNotFound) as error:
             if isinstance(error, RuntimeError) and not prefect_internals.is_unreachable_error(error):
                 raise

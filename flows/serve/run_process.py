@@ -24,5 +24,6 @@ def main(run_id: UUID) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(LmcoreError):  # the run is deleted, or the server gone; its parent says so
+    # The run was stopped or deleted, or the server is gone. Its parent says so.
+    with suppress(KeyboardInterrupt, LmcoreError):
         main(UUID(sys.argv[1]))

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 from lmcore.base.errors import LmcoreError
 
@@ -54,6 +55,25 @@ def stopping_all() -> Iterator[None]:
     finally:
         if not was_requested:
             requested.clear()
+
+
+@contextmanager
+def heeding_one_sigterm() -> Iterator[None]:
+    """Pass only the block's first SIGTERM to its handler. After that, or the block, the process is winding up."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+
+    def once(number: int, frame: FrameType | None) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        handler(number, frame)
+
+    signal.signal(signal.SIGTERM, once)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 @contextmanager

@@ -105,9 +105,9 @@ class Recorder:
     def end(self, state: State, message: str = "") -> None:
         """Give the entry its last state, and write the report."""
         self.update(state=state, message=message, ended=journal.now(), summary=summary_of(self.entry, state))
-        if retrying(self._save):
-            retrying(lambda: journal.forget_idle(self.store))
-            retrying(lambda: write_report(self.store, self.recipe.file.stem))
+        if self._save():
+            journal.forget_idle(self.store)
+            write_report(self.store, self.recipe.file.stem)
 
     def _note(self, text: str) -> None:
         self.update(notes=[*self.entry.notes, text][-MAX_NOTES:])
@@ -148,7 +148,7 @@ def recording(recipe: Recipe, entry: Entry) -> Iterator[Recorder]:
                 with suppress(Exception):  # the first error is the one to report
                     recorder.end(*_ending_of(error))
             raise
-        recorder.end(_state_of(recorder.entry, recipe))
+        retrying(lambda: recorder.end(_state_of(recorder.entry, recipe)))
 
 
 def summary_of(entry: Entry, state: State) -> str:

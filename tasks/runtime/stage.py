@@ -13,7 +13,6 @@ from lmcore.base.errors import is_transient
 from lmcore.base.retrying import PAUSES_SECONDS
 from lmcore.base.terminal import one_line
 from lmcore.report.words import duration
-from lmcore.storage.store import Stored
 from tasks.runtime.batching import Batch, BatchResult
 from tasks.runtime.failures import error_in, state_of, unwrap
 from tasks.runtime.reporting import log, reporter
@@ -56,18 +55,22 @@ def stage(name: str, retry: bool = True) -> Callable[[Callable[P, T]], Callable[
 
 
 def stage_task(
-    name: str, function: Callable[..., Any], requires_key: str | None = None, retry: bool = False
+    name: str,
+    function: Callable[..., Any],
+    requires_key: str | None = None,
+    retry: bool = False,
+    is_result: bool = False,
 ) -> Callable[..., Any]:
     """Make a task of a stage, whose first argument is the build.
 
     If the recipe lacks `requires_key`, the stage has nothing to do and gets no task. Set `retry` if the stage does
-    I/O outside its jobs, which have retries of their own.
+    I/O outside its jobs, which have retries of their own. The flow gets a Handle, or with `is_result` the record itself.
     """
 
     @functools.wraps(function)
     def run(*arguments: Any) -> Any:
         result = function(*(item.value if isinstance(item, Handle) else item for item in arguments))
-        return result if isinstance(result, Stored | None) else Handle(result)
+        return result if is_result else Handle(result)
 
     as_task = stage(name, retry)(run)
 

@@ -1,5 +1,8 @@
+import signal
 import subprocess
 import sys
+
+from lmcore.base.stopping import heeding_one_sigterm
 
 # Sends another SIGTERM from each line that the first one's handler runs.
 SCRIPT = """
@@ -22,3 +25,16 @@ with stopping.deferring_signals():
 def test_a_signal_that_arrives_while_another_is_handled_does_not_deadlock():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True, timeout=10)
     assert done.stdout.split() == ["True", "delivered"]
+
+
+def test_a_second_sigterm_does_not_cut_the_winding_up_short():
+    handled = []
+    original = signal.signal(signal.SIGTERM, lambda *_: handled.append(True))
+    try:
+        with heeding_one_sigterm():
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, original)
+    assert handled == [True]

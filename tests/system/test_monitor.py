@@ -79,12 +79,12 @@ def test_a_printed_link_leads_through_the_login_which_serves_prefect_too(serving
     page.get_by_role("button", name="Sign out").click()
     shows(page, "Sign in")
     page.wait_for_timeout(300)
-    deployment = serving.api("deployments/name/train/watched")["id"]
-    page.goto(f"{serving.url}/deployments/deployment/{deployment}")
+    (run,) = serving.api("flow_runs/filter", {"limit": 1})
+    page.goto(f"{serving.url}/runs/flow-run/{run['id']}")
     expect(page).to_have_url(re.compile("/v2/login"))
     page.locator("input[type=password]").fill(serving.password)
     page.keyboard.press("Enter")
-    expect(page.get_by_text("watched").first).to_be_visible()
+    expect(page.get_by_text(run["name"]).first).to_be_visible()
     page.goto(f"{serving.url}{watched.url}/models")
     shows(page, "Each training run")
 
