@@ -64,7 +64,8 @@ def stage_task(
     """Make a task of a stage, whose first argument is the build.
 
     If the recipe lacks `requires_key`, the stage has nothing to do and gets no task. Set `retry` if the stage does
-    I/O outside its jobs, which have retries of their own. The flow gets a Handle, or with `is_result` the record itself.
+    I/O outside its jobs, which have retries of their own. The flow gets a Handle, or with `is_result`,
+    the record itself.
     """
 
     @functools.wraps(function)
