@@ -31,7 +31,7 @@ RECIPE = {
     "clean": {"dedup": "exact", "min_chars": 20},
     "split": {"validation": 0.02},
     "model": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1},
-    "tokenizer": {"vocab_size": 512},
+    "tokenizer": {"vocab_size": 512, "keep": True},
     "optimizer": {"lr": 0.003},
     "train": {"steps": 10, "seq_length": 32, "batch_size": 4, "eval_tokens": 2048, "init_from": "latest"},
     "keep_runs": 2,

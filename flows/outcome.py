@@ -13,17 +13,18 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.exceptions import ObjectNotFound, Pause
 from prefect.states import Cancelled, Completed, Failed
 
+from flows.entries import entry_of
 from flows.monitor import places
 from flows.setup import begin
 from lmcore.base.errors import explain
-from lmcore.base.stopping import Stopped, heeding_one_sigterm, is_request_to_stop
+from lmcore.base.stopping import Stopped, heeding_one_sigterm
 from lmcore.base.terminal import one_line
 from lmcore.preparation.guard import HeldBackError
 from lmcore.recipe import Recipe
 from lmcore.report.journal import Entry
 from lmcore.report.recording import Recorder, recording
 from lmcore.report.words import duration, signed
-from tasks.runtime.failures import log_if_unexpected, public_message
+from tasks.runtime.failures import is_request_to_stop, log_if_unexpected, public_message
 from tasks.runtime.live import only_run
 from tasks.runtime.prefect_internals import flow_run_context, is_generated_name
 from tasks.runtime.reporting import reporting
@@ -46,10 +47,10 @@ def run_recipe(
     recorder = None
     try:
         settings = begin(recipe, profile, overrides)
-        places.remember(settings, profile)
         with recording(settings, shown.new_entry()) as recorder, reporting(recorder):
+            places.remember(settings, profile)
             try:
-                with heeding_one_sigterm():  # Prefect puts its own handler back when the flow has ended
+                with heeding_one_sigterm():
                     result = work(settings)
             except BaseException as error:
                 if is_request_to_stop(error):
@@ -61,8 +62,8 @@ def run_recipe(
             shown.end(entry, "Cancelled")
             return _stopped(shown.state(), error)
         log_if_unexpected(error)
-        # A recipe's errors quote only the recipe.
-        message = public_message(error) if recorder else one_line(explain(error))
+        has_read_documents = recorder and recorder.entry.stages
+        message = public_message(error) if has_read_documents else one_line(explain(error))
         get_run_logger().error("%s", message)
         shown.end(entry, "Failed", message)
         return Failed(
@@ -86,13 +87,16 @@ def _record_stop(recorder: Recorder, state: State | None, error: BaseException) 
         recorder.end("paused")
     elif state and state.is_running() and not isinstance(error, KeyboardInterrupt):
         recorder.end("crashed", "Another program told its process to end. The next run resumes its work.")
+    else:
+        recorder.end("cancelled")
 
 
 def _stopped(state: State | None, error: BaseException) -> State:
     """Return the state of a run that has stopped, or raise what leaves its state to others."""
     if state and (state.is_cancelling() or (state.is_running() and isinstance(error, KeyboardInterrupt))):
         return Cancelled(data=Stopped(CANCELLED), message=CANCELLED)
-    if state and not state.is_running():  # it is paused, or cancelled, or already due to run again
+    if state and not state.is_running():
+        # It is paused, cancelled or due to run again. Only with Pause does Prefect end a flow and set no state.
         raise Pause(state=state)
     raise error
 
@@ -124,13 +128,7 @@ class _ShownRun:
             self.artifact = (earlier[0] if earlier else self.client.create_artifact(summary)).id
 
     def new_entry(self) -> Entry:
-        started_by = "command"
-        if self.run.deployment_id:
-            started_by = "schedule" if self.run.auto_scheduled else "dashboard"
-        command = flow_run_context().flow.name
-        return Entry.model_validate(
-            {"id": str(self.run.id), "command": command, "name": self.typed_name, "started_by": started_by}
-        )
+        return entry_of(self.run, flow_run_context().flow.name, self.typed_name)
 
     def state(self) -> State | None:
         with suppress(httpx.HTTPError, ObjectNotFound):

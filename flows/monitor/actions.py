@@ -76,9 +76,8 @@ def accept(place: Place, target: str) -> Proposal:
 
     def carry_out() -> str:
         guard.accept(place.store, held)
-        if place.served:
-            return _start(place, entry.command)
-        return _done(place, switching.record(place.store, "accept", "Loss accepted", then))
+        recorded = switching.record(place.store, "accept", "Loss accepted", effects[0])
+        return _start(place, entry.command) if place.served else _done(place, recorded)
 
     then = (
         "A run starts now, and publishes what is left."
@@ -121,7 +120,7 @@ def roll_back(place: Place, target: str) -> Proposal:
     instead = f", in place of {_named(output.model, False)}" if output.model else ""
     effects = [
         f"{_named(earlier)} becomes the model again{instead}.",
-        "No night promotes the present one again, but you can, among the models.",
+        "No later run promotes the present one again. You can, on the Models page.",
     ]
 
     def carry_out() -> str:
@@ -143,6 +142,7 @@ def roll_back_dataset(place: Place, target: str) -> Proposal:
     return Proposal("Roll back the dataset?", effects, "Roll back", carry_out, current)
 
 
+# Each takes the id of the run that it is about, or "" if it is about the whole output.
 ACTIONS = {
     "run": run_now,
     "cancel": cancel,

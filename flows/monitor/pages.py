@@ -4,7 +4,7 @@ import functools
 import threading
 from contextlib import suppress
 from typing import Any, TypeVar, get_args
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import httpx
 from prefect import get_client
@@ -13,11 +13,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from flows.entries import entry_of
 from flows.monitor import places
 from flows.monitor.actions import ACTIONS, can_cancel
 from flows.monitor.places import Place
 from flows.monitor.status import status_of
-from lmcore.base.errors import InputError
+from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.settings import flatten
 from lmcore.commands.runs import differences_between, scores_on_shared_text
 from lmcore.dataset.dataset import Dataset
@@ -39,7 +40,8 @@ MAX_QUERY_CHARS = 200
 
 T = TypeVar("T")
 
-_acting = threading.Lock()  # so that a second click finds what the first one did
+_acting = threading.Lock()
+_last_done: dict[str, str] = {}  # the form that was last confirmed, and the page that it led to
 
 
 def page(
@@ -119,7 +121,7 @@ def run(request: Request) -> Response:
             place for place in places.all_places() if place.file == flow_run.parameters.get("recipe")
         ]
         if of_recipe and flow in get_args(journal.Command):
-            found = of_recipe[0], places.entry_of(flow_run, flow)
+            found = of_recipe[0], entry_of(flow_run, flow)
     if not found:
         raise HTTPException(404, "No output that the monitor knows has this run. It may have been removed.")
     place, entry = found
@@ -142,7 +144,9 @@ def run(request: Request) -> Response:
 def data(request: Request) -> Response:
     place, given = _place(request), request.query_params
     if not (version := Overview(place.store).version):
-        return page(request, "data", place, version=None)
+        return page(
+            request, "data", place, version=None, why="They show here once a run has published a dataset."
+        )
     show, _, reason = given.get("show", "kept").partition(":")
     query = Query(
         "all" if show == "all" else "kept" if show == "kept" else "dropped",
@@ -152,8 +156,11 @@ def data(request: Request) -> Response:
     )
     start = _number(request, "start", 0)
     size = min(DOCUMENTS, _number(request, "size", DOCUMENTS) or 1)
-    browser = Browser(place.store, _dataset(place.output, version.id))
-    found = browser.page(query, _number(request, "from", start), size, SEARCH_SECONDS)
+    try:
+        browser = Browser(place.store, _dataset(place.output, version.id))
+        found = browser.page(query, _number(request, "from", start), size, SEARCH_SECONDS)
+    except DamagedError as error:  # as is usual after an upgrade
+        return page(request, "data", place, version=None, why=str(error))
     paging = {"start": start, "size": size, "page_size": DOCUMENTS}
     return page(request, "data", place, version=version, query=query, found=found, **paging)
 
@@ -178,20 +185,25 @@ def action(request: Request) -> Response:
         raise HTTPException(404)
     target = request.query_params.get("target", "")
     if request.method != "POST":
-        return page(request, "confirm", place, proposal=propose(place, target))
+        return page(request, "confirm", place, proposal=propose(place, target), form_id=uuid4())
+    form_id = request.state.form.get("form") or str(uuid4())
     with _acting:
+        if form_id in _last_done:  # a double click
+            return RedirectResponse(_last_done[form_id], 303)
         proposal = propose(place, target)
         if request.state.form.get("premise", proposal.premise) != proposal.premise:
             raise HTTPException(409, "The output has changed since you were asked, so nothing was done.")
-        return RedirectResponse(proposal.carry_out(), 303)
+        address = proposal.carry_out()
+        _last_done.clear()
+        _last_done[form_id] = address
+    return RedirectResponse(address, 303)
 
 
 def _place(request: Request) -> Place:
-    for place in places.all_places():
-        if place.key == request.path_params["key"]:
-            request.state.back = place.url
-            return place
-    raise HTTPException(404, "The monitor knows no such recipe. It may no longer be served.")
+    if not (place := places.find_place(request.path_params["key"])):
+        raise HTTPException(404, "The monitor knows no such recipe. It may no longer be served.")
+    request.state.back = place.url
+    return place
 
 
 def _training_run(output: Overview, id: str) -> TrainingRun:

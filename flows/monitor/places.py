@@ -5,16 +5,14 @@ A request names an output only by its key here, so none can reach another folder
 
 import os
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
 from uuid import UUID
 
-from pydantic import TypeAdapter
-
-from lmcore.base.errors import LmcoreError, is_transient
+from flows.monitor.served import Served, read_served
+from lmcore.base.errors import LmcoreError, is_explainable
 from lmcore.base.hashing import digest
 from lmcore.base.urls import is_url
 from lmcore.recipe import Recipe
@@ -25,30 +23,10 @@ from lmcore.storage.store import Store, Stored
 from tasks.runtime import live
 from tasks.runtime.home import home
 
-if TYPE_CHECKING:
-    from prefect.client.schemas.objects import FlowRun
-
 PREFIX = "/lmcore"
 URL_VARIABLE = "LMCORE_MONITOR_URL"  # set for served runs, if Prefect's pages are on another server
-SERVED_FILE, REMEMBERED = "served.json", "outputs"  # in LMCORE_HOME
-
-
-class Served(Stored):
-    """What the supervisor knows of a recipe. It passes this on, so that a page need not ask Prefect."""
-
-    name: str
-    file: str
-    output: str
-    schedule: str  # in words
-    flow: str
-    deployments: dict[str, UUID]  # by flow
-    problem: str | None
-    next_run: datetime | None
-    under_way: list[UUID]  # started or due
-    failure: Entry | None  # its last run, if that failed before it reached the output
-
-
-_SERVED = TypeAdapter(list[Served])
+REMEMBERED = "outputs"  # in LMCORE_HOME
+REMEMBERED_SECONDS = 90 * 86400  # after its last run
 
 
 class _Remembered(Stored):
@@ -59,6 +37,8 @@ class _Remembered(Stored):
 
 @dataclass(frozen=True)
 class Place:
+    """A recipe and its output, as the monitor lists them."""
+
     name: str
     file: str  # the recipe
     output: str
@@ -66,9 +46,7 @@ class Place:
 
     @property
     def key(self) -> str:
-        return (
-            f"{re.sub('[^a-z0-9]+', '-', self.name.lower()).strip('-')}-{digest(self.name, self.output)[:6]}"
-        )
+        return f"{re.sub('[^a-z0-9]+', '-', self.name.lower()).strip('-')}-{digest(self.output)[:6]}"
 
     @property
     def url(self) -> str:
@@ -91,25 +69,32 @@ def run_url(id: UUID) -> str | None:
 
 
 def remember(recipe: Recipe, profile: str | None) -> None:
+    """List a recipe's output, and forget those that have long been unused."""
     record = _Remembered(name=name_of(recipe.file, profile), file=str(recipe.file), output=recipe.output)
     with suppress(LmcoreError, OSError):  # a worker may have no home to write to
-        Store(home()).save_record(f"{REMEMBERED}/{digest(recipe.output)}", record, scratch="scratch")
-
-
-def publish(served: list[Served]) -> None:
-    Store(home()).write(SERVED_FILE, _SERVED.dump_json(served), scratch="scratch")
+        store = Store(home())
+        store.save_record(f"{REMEMBERED}/{digest(recipe.output)}", record, scratch="scratch")
+        for name in _remembered_files(store):
+            if time.time() - store.modified(name) > REMEMBERED_SECONDS:
+                store.remove(name)
 
 
 def all_places() -> list[Place]:
     """Return the served recipes, and then the outputs of runs by hand that are still there."""
-    store = Store(home())
-    served = _SERVED.validate_json(next(store.read_each([SERVED_FILE])) or b"[]")
+    store, served = Store(home()), read_served()
     places = [Place(one.name, one.file, one.output, one) for one in served]
-    names = [f"{REMEMBERED}/{name}" for name in store.names(REMEMBERED)]
-    for one in sorted(filter(None, store.load_records(names, _Remembered)), key=lambda one: one.name):
-        if all(one.output != recipe.output for recipe in served) and _may_exist(one.output):
+    remembered = filter(None, store.load_records(_remembered_files(store), _Remembered))
+    for one in sorted(remembered, key=lambda one: one.name):
+        may_exist = is_url(one.output) or os.path.isdir(one.output)
+        if may_exist and all(one.output != recipe.output for recipe in served):
             places.append(Place(one.name, one.file, one.output))
     return places
+
+
+def find_place(key: str) -> Place | None:
+    """Return the place with this key. Failing that, its output's hash will do, so that links outlast a new name."""
+    of_output = [place for place in all_places() if place.key.rpartition("-")[2] == key.rpartition("-")[2]]
+    return max(of_output, key=lambda place: place.key == key, default=None)
 
 
 def find_entry(id: str) -> tuple[Place, Entry] | None:
@@ -118,32 +103,10 @@ def find_entry(id: str) -> tuple[Place, Entry] | None:
             if entry := journal.find(place.store, id):
                 return place, entry
         except Exception as error:  # one output that cannot be reached must not hide the others' runs
-            if not (isinstance(error, LmcoreError | OSError) or is_transient(error)):
+            if not is_explainable(error):
                 raise
     return None
 
 
-def entry_of(run: "FlowRun", flow: str) -> Entry:
-    """Describe a run that is in no journal, since it has not begun, or ended before it reached its output."""
-    assert run.state
-    states = {"SCHEDULED": "waiting", "PENDING": "waiting", "RUNNING": "running", "CANCELLING": "running"}
-    state = states.get(run.state.type.value, run.state.type.value.lower())
-    return Entry.model_validate(
-        {
-            "id": str(run.id),
-            "command": flow,
-            "started_by": "schedule"
-            if run.auto_scheduled
-            else "dashboard"
-            if run.deployment_id
-            else "command",
-            "started": run.start_time or run.expected_start_time or run.created,
-            "ended": run.state.timestamp if run.state.is_final() else None,
-            "state": state,
-            "message": run.state.message or "",
-        }
-    )
-
-
-def _may_exist(output: str) -> bool:
-    return is_url(output) or os.path.isdir(output)
+def _remembered_files(store: Store) -> list[str]:
+    return [f"{REMEMBERED}/{name}" for name in store.names(REMEMBERED)]

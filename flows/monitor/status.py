@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from flows.monitor.places import Place
-from lmcore.base.errors import LmcoreError, explain, is_storage_client_error
+from lmcore.base.errors import explain, is_explainable
 from lmcore.report.journal import Entry
 from lmcore.report.overview import Overview
 
@@ -34,7 +34,7 @@ def status_of(place: Place) -> Status:
         # Now, so that damage to one output is a notice, and not the end of a page that shows several.
         _ = output.version, output.model
     except Exception as error:
-        if not (isinstance(error, LmcoreError | OSError) or is_storage_client_error(error)):
+        if not is_explainable(error):
             raise
         status.is_readable = False
         status.problems.append(("The output cannot be read", explain(error)))

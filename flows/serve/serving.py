@@ -67,13 +67,13 @@ def _supervise(
     from prefect.exceptions import ObjectNotFound
 
     from flows.monitor import places
+    from flows.monitor.served import read_served
     from flows.serve.deployments import name_recipes, pause_unserved
     from flows.serve.housekeeping import forget_samples
     from flows.serve.notifying import check_notifier
     from flows.serve.supervisor import Supervisor
     from tasks.runtime.progress import say
 
-    places.publish([])  # in place of what was served last time
     server.wait_until_ready()
     address = f"http://{LOOPBACK}:{server.port}"
     monitor, dashboard = f"{address}{places.PREFIX}", external_dashboard() if is_external else address
@@ -83,7 +83,9 @@ def _supervise(
     with get_client(sync_client=True) as client:
         if client.api_healthcheck():  # returns the error, if there is one
             raise LmcoreError(f"Cannot reach the Prefect server at {dashboard}.")
+        failures = {(earlier.file, earlier.output): earlier.failure for earlier in read_served()}
         for recipe in recipes:
+            recipe.failure = failures.get((str(recipe.file), recipe.settings.output))
             recipe.refresh(client)
         if not is_external:
             pause_unserved(client, recipes)

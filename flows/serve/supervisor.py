@@ -16,7 +16,9 @@ from prefect.client.schemas.responses import FlowRunResponse
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling, Pending
 
+from flows.entries import entry_of
 from flows.monitor import places
+from flows.monitor.served import Served, write_served
 from flows.serve.deployments import ServedRecipe
 from flows.serve.notifying import announce, log_line
 from flows.serve.server import python_command
@@ -33,7 +35,7 @@ class Supervisor:
         self.client, self.recipes, self.monitor = client, recipes, monitor
         self.children: dict[UUID, tuple[ServedRecipe, subprocess.Popen]] = {}
         self.terminated: set[tuple[UUID, int]] = set()  # with its process, since a run may be tried again
-        self.published: list[places.Served] | None = None
+        self.published: list[Served] | None = None
 
     def poll(self) -> None:
         """Close the runs that have ended, stop those that are asked to, and start those that are due."""
@@ -62,8 +64,11 @@ class Supervisor:
     def publish(self) -> None:
         """Tell the monitor how the recipes stand."""
         if (served := list(map(self._as_served, self.recipes))) != self.published:
-            places.publish(served)
-            self.published = served
+            with suppress(
+                LmcoreError, OSError
+            ):  # a full disk must not end the schedules; the next poll tries again
+                write_served(served)
+                self.published = served
 
     def stop_all(self) -> None:
         """Cancel every run and wait for it, so that a training can save first."""
@@ -139,15 +144,14 @@ class Supervisor:
         recipe.failure = None
         if run.state and (run.state.is_failed() or run.state.is_crashed()):
             if not (found := places.find_entry(str(run_id))):
-                recipe.failure = places.entry_of(run, self.client.read_flow(run.flow_id).name)
+                recipe.failure = entry_of(run, self.client.read_flow(run.flow_id).name)
             elif run.state.is_crashed():
-                with suppress(LmcoreError, OSError):
-                    write_report(found[0].store, recipe.file.stem)
+                write_report(found[0].store)
         announce(recipe, run, f"{self.monitor}/runs/{run_id}")
 
-    def _as_served(self, recipe: ServedRecipe) -> places.Served:
+    def _as_served(self, recipe: ServedRecipe) -> Served:
         started = [run_id for run_id, (of, _) in self.children.items() if of is recipe]
-        return places.Served(
+        return Served(
             name=recipe.name,
             file=str(recipe.file),
             output=recipe.settings.output,

@@ -67,12 +67,18 @@ def is_transient(error: BaseException) -> bool:
     return is_storage_client_error(error)
 
 
+def is_explainable(error: BaseException) -> bool:
+    """Return whether an error comes from the user's input or surroundings, and so is no bug."""
+    return isinstance(error, LmcoreError | OSError) or is_storage_client_error(error)
+
+
 def explain(error: BaseException) -> str:
     """Return what to tell a user about any error."""
     if isinstance(error, LmcoreError):
         return str(error)
-    is_io = isinstance(error, OSError) or is_storage_client_error(error)
-    return printable(redact(str(error) if is_io and str(error) else f"{type(error).__name__}: {error}"))
+    return printable(
+        redact(str(error) if is_explainable(error) and str(error) else f"{type(error).__name__}: {error}")
+    )
 
 
 def is_decoding_error(error: BaseException) -> bool:

@@ -10,6 +10,7 @@ SECRET_NAME = re.compile(
     r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASSWD|PASS|AUTH|CREDENTIALS?|SAS)(_|$)", re.IGNORECASE
 )
 MIN_SECRET_CHARS = 8  # a shorter value, such as "true", would blank out ordinary words
+MIN_CUT_CHARS = 4
 USER_IN_URL = re.compile(r"(?<=://)[^/\s?]+@")
 # Off the web, a ? with no = after it is part of a glob.
 QUERY_IN_URL = re.compile(r"(https?://[^\s?'\"]+|://[^\s?'\"]+(?=\?[^\s'\",]*=))\?([^\s'\",]*[^\s'\",.:\]}])")
@@ -30,6 +31,14 @@ def hide(text: str, values: list[str]) -> str:
     return text
 
 
+def without_cut_secrets(excerpt: str) -> str:
+    """Take from the ends of an excerpt what may be part of a secret, which `hide` would not know."""
+    for value in secrets():
+        for length in range(len(value) - 1, MIN_CUT_CHARS - 1, -1):
+            excerpt = excerpt.removesuffix(value[:length]).removeprefix(value[-length:])
+    return excerpt
+
+
 def redact(message: str) -> str:
     """Replace secrets, and each URL's user and query, with ***."""
     message = hide(message, secrets())
@@ -37,8 +46,14 @@ def redact(message: str) -> str:
 
 
 def without_quotations(message: str) -> str:
-    """Leave out what a message quotes, which may come from a document."""
-    return QUOTATION.sub("'…'", message)
+    """Leave out what a message quotes, which may come from a document.
+
+    All goes from the first quotation to the last quote mark, since a mark in a file's name would mispair them.
+    """
+    if not (found := list(QUOTATION.finditer(message))):
+        return message
+    end = max(found[-1].end(), *(message.rfind(mark) + 1 for mark in "'\""))
+    return f"{message[: found[0].start()]}'…'{message[end:]}"
 
 
 def without_user(url: str) -> str:

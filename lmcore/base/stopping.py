@@ -31,11 +31,6 @@ class Stopped(LmcoreError):
     """The work was abandoned on request."""
 
 
-def is_request_to_stop(error: BaseException) -> bool:
-    """Return whether work ended because it was asked to. Ctrl-C and signals raise what is no Exception."""
-    return isinstance(error, Stopped) or not isinstance(error, Exception)
-
-
 def request() -> None:
     requested.set()
 
@@ -59,7 +54,10 @@ def stopping_all() -> Iterator[None]:
 
 @contextmanager
 def heeding_one_sigterm() -> Iterator[None]:
-    """Pass only the block's first SIGTERM to its handler. After that, or the block, the process is winding up."""
+    """Pass only the block's first SIGTERM to its handler, since a second would cut the winding up short.
+
+    SIGTERM stays ignored after the block, until whoever set the handler replaces it.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield

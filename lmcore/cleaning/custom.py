@@ -96,7 +96,7 @@ def _as_list(filter: Filter, results: Any, count: int) -> list[object]:
     if not isinstance(results, list | tuple) or len(results) != count or int in map(type, results):
         raise InputError(
             f"The filter {filter.name} was given an Arrow array of {count} texts, and should return as many "
-            f"booleans or texts, but returned {str(results)[:60]}. {ONE_AT_A_TIME}"
+            f"booleans or texts, but returned {str(results)[:60]!r}. {ONE_AT_A_TIME}"
         )
     return list(results)
 

@@ -6,7 +6,6 @@ from pydantic import Field
 
 from lmcore.base.errors import InputError
 from lmcore.dataset import versions
-from lmcore.preparation.ownership import recipe_name
 from lmcore.report import journal
 from lmcore.report.page import write_report
 from lmcore.runs import promotions
@@ -85,7 +84,7 @@ def record(store: Store, command: journal.Command, summary: str, message: str) -
         command=command, ended=journal.now(), state="completed", summary=summary, message=message
     )
     journal.save(store, entry)
-    write_report(store, recipe_name(store))
+    write_report(store)
     return entry.id
 
 

@@ -19,10 +19,6 @@ from lmcore.storage.store import Store, Stored
 A_DICT = "<a dict>"  # in place of the file's name
 
 
-class NotOwnerError(InputError):
-    """The output is another recipe's."""
-
-
 class Owner(Stored):
     recipe: str  # its path
     from_output: str  # the same path, from the output
@@ -50,23 +46,23 @@ def check_owner(store: Store, recipe: Recipe, current: Manifest | None) -> None:
     is_gone = not owner.recipe.endswith(A_DICT) and not Store("/").exists(owner.recipe)
     moved = is_gone and owner.inputs_as_written == now.inputs_as_written
     if not (same_file or moved or owner.inputs == now.inputs):
-        raise NotOwnerError(
+        raise InputError(
             f"{store.root} holds the dataset of {owner.recipe}, which has other sources and would lose it. {way_out}"
         )
 
 
-def recipe_name(store: Store) -> str:
-    """Return the name of the output's recipe, or failing that, of its folder."""
+def recipe_name(store: Store) -> str | None:
+    """Return the name of the recipe that owns the output, if a file does."""
     with suppress(FileNotFoundError, ValidationError):
         if not (file := Owner.model_validate_json(store.read(OWNER)).recipe).endswith(A_DICT):
             return Path(file).stem
-    return os.path.basename(store.root)
+    return None
 
 
 def _check_by_names(store: Store, recipe: Recipe, current: Manifest) -> None:
     """Check an output of release 0.1.0, which recorded no owner, by the names of its sources."""
     if not _shares_a_source(recipe, current):
-        raise NotOwnerError(
+        raise InputError(
             f"{store.root} holds a dataset of other sources ({quoted_names(current.sources or ['vision'])}), which "
             "would be lost. Give this recipe an `output` of its own. If you renamed the sources, prepare once with "
             "their old names."

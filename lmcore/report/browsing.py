@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from lmcore.base.arrays import offsets_of, open_parquet
 from lmcore.base.errors import DamagedError, InputError, is_decoding_error
+from lmcore.base.redaction import without_cut_secrets
 from lmcore.cleaning.merging import FATE
 from lmcore.cleaning.reasons import BAD_RECORD, KEPT
 from lmcore.dataset.dataset import Dataset
@@ -24,7 +25,7 @@ from lmcore.storage.store import Store, Stored
 EXCERPT_CHARS, CHARS_BEFORE_MATCH = 360, 80
 WHOLE_CHARS = 200_000  # of a document that is shown by itself
 NOT_CACHED = (
-    "The cache no longer has this version's documents. `lmcore prepare` on its recipe puts them back."
+    "The cache does not have this version's documents. `lmcore prepare` on its recipe puts them there."
 )
 
 
@@ -145,7 +146,7 @@ class Browser:
             path=table["path"][0].as_py(),
             line=table["line"][0].as_py(),
             reason=self.catalog.reasons[code],
-            text=text,
+            text=without_cut_secrets(text) if skips_start or skips_end else text,
             skips_start=skips_start,
             skips_end=skips_end,
             place=(part, row),

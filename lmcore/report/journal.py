@@ -14,6 +14,8 @@ from lmcore.storage import layout, locks
 from lmcore.storage.store import Store, Stored
 
 IDLE_ENTRIES_KEPT = 500  # an entry that changed nothing goes once this many are newer
+TIDIED_AT_ONCE = 20
+LOCK_PREFIX = "entry-"
 
 Command = Literal["pipeline", "prepare", "train", "sweep", "promote", "rollback", "accept"]
 State = Literal[
@@ -96,7 +98,7 @@ class Entry(Stored):
     @property
     def lock(self) -> str:
         """Its process holds this until the entry has its last state."""
-        return f"entry-{self.id}"
+        return LOCK_PREFIX + self.id
 
     @property
     def is_switch(self) -> bool:
@@ -132,9 +134,10 @@ def find(store: Store, id: str) -> Entry | None:
     return next(iter(read(store, [name for name in files(store) if name.endswith(f"-{id}.json")])), None)
 
 
-def forget_idle(store: Store) -> None:
-    """Remove the entry that has just become old, if it changed nothing, or frequent runs would fill the disk."""
-    for entry in read(store, files(store)[IDLE_ENTRIES_KEPT:][:1]):
+def tidy(store: Store) -> None:
+    """Remove the locks of killed runs, and old entries that changed nothing, or frequent runs would fill the disk."""
+    locks.remove_abandoned(store, LOCK_PREFIX)
+    for entry in read(store, files(store)[IDLE_ENTRIES_KEPT:][:TIDIED_AT_ONCE]):
         if entry.changed_nothing:
             store.remove(entry.file)
 

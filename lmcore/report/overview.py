@@ -106,10 +106,14 @@ class Overview:
 
     @cached_property
     def trouble(self) -> Entry | None:
-        """The run that needs a person, if one does. Cancelling settles nothing, nor does training settle the data."""
+        """The run that needs a person. Cancelling settles nothing, and only publishing settles the data."""
         runs = [entry for entry in self._ended_runs if entry.state != "cancelled"]
-        preparing = [entry for entry in runs if entry.command in ("pipeline", "prepare")]
-        candidates = runs[:1] + [entry for entry in preparing[:1] if entry.held]
+        about_data = [
+            entry
+            for entry in runs
+            if entry.dataset or (entry.command in ("pipeline", "prepare") and entry.state != "completed")
+        ]
+        candidates = runs[:1] + [entry for entry in about_data[:1] if not entry.dataset]
         return next(filter(self._is_unsettled, candidates), None)
 
     @cached_property

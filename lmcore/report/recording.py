@@ -7,11 +7,12 @@ from typing import Any
 
 from lmcore.base.errors import explain
 from lmcore.base.retrying import retrying
-from lmcore.base.stopping import is_request_to_stop
+from lmcore.base.stopping import Stopped
+from lmcore.dataset.versions import intact_manifest
 from lmcore.evaluation.judging import amount
 from lmcore.evaluation.subjects import START
 from lmcore.preparation.guard import HeldBackError
-from lmcore.preparation.ownership import NotOwnerError
+from lmcore.preparation.ownership import check_owner
 from lmcore.preparation.publishing import Published
 from lmcore.recipe import Recipe
 from lmcore.report import journal
@@ -22,6 +23,7 @@ from lmcore.runs.events import Event, NoteEvent, ScoringEvent, StartEvent, StepE
 from lmcore.runs.results import TrainingResult
 from lmcore.storage import locks
 from lmcore.storage.opening import open_store
+from lmcore.storage.store import Store
 
 SAVE_EVERY_SECONDS = 1
 SAVING_TIME_SHARE = 0.01  # so that a slow store is written to less often
@@ -98,7 +100,10 @@ class Recorder:
             return
         bits = training.evaluation.after.bits_per_byte if training.evaluation else None
         model = ModelEntry(
-            promoted=training.promoted, reason=training.reason, verdict=_verdict(training), bits_per_byte=bits
+            promoted=training.promoted,
+            reason=training.reason,
+            verdict="model trained" if self.recipe.promote.when == "never" else _verdict(training),
+            bits_per_byte=bits,
         )
         self.update(model=model, runs=[training.id])
 
@@ -106,8 +111,9 @@ class Recorder:
         """Give the entry its last state, and write the report."""
         self.update(state=state, message=message, ended=journal.now(), summary=summary_of(self.entry, state))
         if self._save():
-            journal.forget_idle(self.store)
-            write_report(self.store, self.recipe.file.stem)
+            with suppress(Exception):  # the next run tidies up again
+                journal.tidy(self.store)
+            write_report(self.store)
 
     def _note(self, text: str) -> None:
         self.update(notes=[*self.entry.notes, text][-MAX_NOTES:])
@@ -136,11 +142,10 @@ def recording(recipe: Recipe, entry: Entry) -> Iterator[Recorder]:
     """Record the block in the output's journal. If it is cut off, it may call `end` itself to say how."""
     with ExitStack() as stack:
         recorder = Recorder(recipe, entry, stack)
+        if entry.command != "train":
+            retrying(lambda: _check_owner(recorder.store, recipe))
         try:
             yield recorder
-        except NotOwnerError:  # the output and its journal are another recipe's
-            recorder.store.remove(entry.file)
-            raise
         except BaseException as error:
             if isinstance(error, HeldBackError):
                 recorder.update(held=error.held)
@@ -169,6 +174,12 @@ def summary_of(entry: Entry, state: State) -> str:
     return text[0].upper() + text[1:]
 
 
+def _check_owner(store: Store, recipe: Recipe) -> None:
+    """Refuse a recipe now if preparing would, or its failure would go in another recipe's journal."""
+    store.check_ours()
+    check_owner(store, recipe, intact_manifest(store))
+
+
 def _state_of(entry: Entry, recipe: Recipe) -> State:
     if entry.model and not entry.model.promoted and recipe.promote.when != "never":
         return "not promoted"
@@ -180,7 +191,7 @@ def _state_of(entry: Entry, recipe: Recipe) -> State:
 
 
 def _ending_of(error: BaseException) -> tuple[State, str]:
-    if is_request_to_stop(error):
+    if isinstance(error, Stopped | KeyboardInterrupt):
         return "cancelled", ""
     return "held back" if isinstance(error, HeldBackError) else "failed", explain(error)
 

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shlex
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -27,10 +28,19 @@ def asset(name: str) -> str:
     return loader.get_source(_environment(), name)[0]
 
 
+class _BytecodeCache(jinja2.FileSystemBytecodeCache):
+    """Saves each command the 0.2 s that compiling the templates takes."""
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        with suppress(OSError):  # the temporary folder may be full, or emptied under a server
+            super().dump_bytecode(bucket)
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("lmcore.report"),
+        bytecode_cache=_BytecodeCache(),
         autoescape=True,
         finalize=_shown,
         trim_blocks=True,

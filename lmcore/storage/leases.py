@@ -3,6 +3,7 @@
 A killed holder's lease is free at once on its own machine, and after LEASE_SECONDS on any other.
 """
 
+import fcntl
 import os
 import tempfile
 import threading
@@ -116,7 +117,10 @@ def _has_ended(token: str) -> bool:
 def is_locked(path: str) -> bool:
     """Return whether a live process holds the lock on a local file."""
     try:
-        with filelock.FileLock(path, timeout=0):
-            return False
-    except filelock.Timeout:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, or two that ask would see each other
+    except BlockingIOError:
         return True
+    except FileNotFoundError:
+        pass
+    return False

@@ -39,8 +39,22 @@ def hold_once(store: Store, name: str, doing: str) -> Iterator[None]:
         finally:
             if not isinstance(store, ObjectStore):  # a lease removes itself
                 with suppress(OSError):
-                    store.remove(f"{LOCKS}/{name}.holder")
-                    store.remove(f"{LOCKS}/{name}")
+                    _remove(store, name)
+
+
+def remove_abandoned(store: Store, prefix: str) -> None:
+    """Remove what killed processes left of the locks that `hold_once` took under names like this."""
+    # A file's lock has no holder for a moment after it is taken, so it is the holders that are listed.
+    suffix = "" if isinstance(store, ObjectStore) else ".holder"
+    for file in store.names(LOCKS):
+        name = file.removesuffix(suffix)
+        if file.startswith(prefix) and file.endswith(suffix) and not is_held(store, name):
+            _remove(store, name)
+
+
+def _remove(store: Store, name: str) -> None:
+    store.remove(f"{LOCKS}/{name}.holder")
+    store.remove(f"{LOCKS}/{name}")
 
 
 @contextmanager

@@ -9,11 +9,12 @@ import traceback
 from typing import Any
 
 from prefect import State, get_run_logger
+from prefect.exceptions import ExternalSignal, PrefectSignal
 from prefect.states import Cancelled, Failed
 
-from lmcore.base.errors import LmcoreError, explain, is_storage_client_error, is_transient
+from lmcore.base.errors import LmcoreError, explain, is_explainable, is_storage_client_error, is_transient
 from lmcore.base.redaction import redact, without_quotations
-from lmcore.base.stopping import is_request_to_stop
+from lmcore.base.stopping import Stopped
 from lmcore.base.terminal import one_line
 
 
@@ -25,6 +26,10 @@ class Failure:
 
     def __repr__(self) -> str:
         return type(self.error).__name__
+
+
+def is_request_to_stop(error: BaseException) -> bool:
+    return isinstance(error, Stopped | KeyboardInterrupt | ExternalSignal | PrefectSignal)
 
 
 def state_of(error: BaseException) -> State:
@@ -49,12 +54,15 @@ def error_in(state: State) -> BaseException | None:
 
 
 def public_message(error: BaseException) -> str:
+    """Return what Prefect may store of an error. Nobody knows what the message of a bug holds."""
+    if not is_explainable(error):
+        return f"An unexpected {type(error).__name__}. The monitor and report.html have its message."
     return one_line(without_quotations(explain(error)))
 
 
 def log_if_unexpected(error: BaseException) -> None:
     """Log where a bug struck. The frames hold code, and no values."""
-    if not (isinstance(error, LmcoreError | OSError) or is_storage_client_error(error)):
+    if not is_explainable(error):
         frames = "".join(traceback.format_tb(error.__traceback__))
         get_run_logger().log(logging.ERROR, "%s%s", frames, public_message(error))
 

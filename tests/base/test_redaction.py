@@ -30,3 +30,9 @@ def test_a_message_hides_secrets_but_not_short_values(monkeypatch):
 def test_what_a_message_quotes_can_be_left_out(text, length):
     message = without_quotations(f"bob's file, line 3: this is {repr(text)[:length]}")
     assert re.fullmatch(r"bob's file, line 3: this is \[?'…'(, ?('…')?)?\]?", message)
+
+
+def test_a_quote_mark_in_a_files_name_lets_no_text_through():
+    assert (
+        without_quotations("/d/the '90s.json, line 2: this is 'private'. Mend it.") == "/d/the '…'. Mend it."
+    )

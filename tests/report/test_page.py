@@ -3,12 +3,14 @@
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import lmcore
 from lmcore.base.errors import InputError
 from lmcore.report import journal
+from lmcore.report.journal import Entry
 from lmcore.report.overview import Overview
 from lmcore.storage.store import Store
 
@@ -69,7 +71,9 @@ def test_a_recipe_that_is_refused_the_output_leaves_no_trace_there(tmp_path):
     prepare(write_recipe(tmp_path))
     before = (tmp_path / "out/report.html").read_text()
     with pytest.raises(InputError, match="holds the dataset of"):
-        prepare(write_recipe(tmp_path, "other", sources={"more": {"path": "other"}}))
+        lmcore.run(
+            write_recipe(tmp_path, "other", sources={"more": {"path": "other"}}, model={"type": "none"})
+        )
     assert len(entries(tmp_path)) == 1
     assert (tmp_path / "out/report.html").read_text() == before
 
@@ -93,6 +97,10 @@ def test_an_entry_is_running_only_while_its_process_lives(tmp_path):
         assert [entry.state for entry in entries(tmp_path)] == ["running"]
         process.kill()
     assert Overview(Store(tmp_path / "out")).trouble.state == "crashed"
+    with ThreadPoolExecutor(2) as readers:
+        assert set(readers.map(lambda _: entries(tmp_path)[0].state, range(400))) == {"crashed"}
+    prepare(recipe, "clean.filters=[]")
+    assert not list(tmp_path.glob("out/.locks/entry-*"))
 
 
 def test_a_damaged_entry_is_left_out(tmp_path):
@@ -101,3 +109,39 @@ def test_a_damaged_entry_is_left_out(tmp_path):
     next(tmp_path.glob("out/journal/*")).write_text('{"id"')
     prepare(write_recipe(tmp_path))
     assert [entry.summary for entry in entries(tmp_path)] == ["Unchanged"]
+
+
+def test_only_publishing_settles_trouble_with_the_data(tmp_path):
+    def trouble_after(command, state, **fields):
+        journal.save(
+            Store(tmp_path / "out"), Entry(command=command, state=state, ended=journal.now(), **fields)
+        )
+        trouble = Overview(Store(tmp_path / "out")).trouble
+        return trouble and trouble.message
+
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(10))
+    prepare(write_recipe(tmp_path))
+    assert trouble_after("pipeline", "failed", message="data") == "data"
+    assert trouble_after("train", "failed", message="training") == "training"
+    assert trouble_after("train", "cancelled") == "training"
+    assert trouble_after("train", "unchanged") == "data"
+    assert trouble_after("prepare", "completed") == "data"  # as with --until vocab
+    prepare(write_recipe(tmp_path))
+    assert trouble_after("train", "unchanged") is None
+
+
+def test_a_report_that_cannot_be_written_does_not_fail_the_run(tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(10))
+    prepare(write_recipe(tmp_path))
+    (tmp_path / "out/report.html").unlink()
+    (tmp_path / "out/report.html").mkdir()
+    with pytest.warns(UserWarning, match="report.html was not updated"):
+        prepare(write_recipe(tmp_path))
+    assert entries(tmp_path)[0].state == "unchanged"
+
+
+def test_an_excerpt_shows_no_part_of_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("API_KEY", "sk-live-0123456789abcdef")
+    write_jsonl(tmp_path / "data/a.jsonl", ["x" * 345 + " sk-live-0123456789abcdef and more"])
+    prepare(write_recipe(tmp_path, split={"validation": 0}))
+    assert "x" * 345 in report(tmp_path) and "sk-l" not in report(tmp_path)

@@ -175,6 +175,7 @@ def state(place):
     }
 
 
+@pytest.mark.filterwarnings("ignore:.*report.html was not updated")
 @pytest.mark.parametrize("command", ["prepare", "train", "decide", "gc"])
 @pytest.mark.parametrize("kind", ["folder", "bucket"])
 def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, command):
@@ -184,7 +185,7 @@ def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, com
     else:
         place = Bucket(request.getfixturevalue("s3"), faults, monkeypatch)
         # It only reads, in the same way as in a folder, and would nearly double this test's time.
-        monkeypatch.setattr("lmcore.report.recording.write_report", lambda store, title: None)
+        monkeypatch.setattr("lmcore.report.recording.write_report", lambda store: None)
     monkeypatch.setattr(retrying, "PAUSES_SECONDS", ())  # so that the error gets as far as it can
     monkeypatch.setattr(metrics, "plot", lambda rows: b"")  # which takes longer than all else
     output = f"{place.url}/out"

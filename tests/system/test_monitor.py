@@ -3,12 +3,16 @@
 import json
 import os
 import re
+import socket
 import subprocess
+import threading
 
 import pytest
+import uvicorn
 from playwright.sync_api import expect
 
 import lmcore
+from flows.monitor.app import create_monitor
 from lmcore.report import journal
 from lmcore.storage.store import Store
 
@@ -139,17 +143,23 @@ def test_documents_can_be_paged_and_searched(serving, watched, page):
     shows(page, "No document matches")
 
 
-def test_a_search_that_ran_out_of_time_goes_on_by_itself(serving, watched, page):
-    def cut_short(route):
-        """Stand in for a dataset so large that the first answer has one match, and has not reached the end."""
-        response = route.fetch(url=f"{route.request.url}&size=1")
-        more = 'rel="next" data-more="?q=says+that+10&amp;from=13&amp;size=19"'
-        route.fulfill(response=response, body=response.text().replace('rel="next"', more))
-
-    page.route(re.compile(r"q=says\+that\+10$"), cut_short)
-    page.goto(f"{serving.url}{watched.url}/data?q=says+that+10")
-    expect(page.locator(".document")).to_have_count(20)
-    assert [int(text.split()[1]) for text in page.locator(".text").all_inner_texts()[:3]] == [10, 100, 101]
+def test_a_search_that_runs_out_of_time_goes_on_by_itself(serving, watched, browser, monkeypatch):
+    monkeypatch.setenv("LMCORE_HOME", str(serving.home))
+    monkeypatch.setattr("flows.monitor.pages.SEARCH_SECONDS", 0)  # so each answer has one match at most
+    server = uvicorn.Server(uvicorn.Config(create_monitor("a:b", ""), log_level="error"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+        page = browser.new_page(extra_http_headers={"Authorization": "Basic YTpi"})
+        page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}{watched.url}/data?q=says+that+10")
+        numbers = [10, *range(100, 110), *range(1000, 1030)]
+        for shown in (numbers[:20], numbers[20:40], numbers[40:]):
+            expect(page.locator(".text")).to_have_text([sentences(1, number)[0] for number in shown])
+            shows(page, "Searched")
+            if shown[1:]:
+                page.get_by_role("link", name="Next").click()
+        expect(page.get_by_role("link", name="Next")).to_have_count(0)
+        page.close()
+        server.should_exit = True
 
 
 def test_a_run_by_hand_shows_with_its_pictures(serving, page, tmp_path):
@@ -262,7 +272,15 @@ def test_a_held_version_is_accepted(serving, watched, page):
     assert os.readlink(watched.output / "dataset") == before
     confirm(page, "Accept the loss", "docs has lost 23% of its documents (301 to 232)")
     expect(page.get_by_role("heading", level=1)).to_contain_text("−69 documents")
-    assert "held back" not in words_of(serving.get(watched.url).text).partition("Latest runs")[0]
+    notices, _, history = words_of(serving.get(watched.url).text).partition("Latest runs")
+    assert "held back" not in notices and "Loss accepted" in history
+
+
+def test_a_double_click_starts_one_run(serving, watched):
+    address = re.search(r"/lmcore/recipes/nightly-\w+", serving.get("/lmcore").text)[0]
+    first, second = (serving.get(f"{address}/do/run", "POST", data={"form": "one"}) for _ in range(2))
+    assert first.headers["location"] == second.headers["location"]
+    assert serving.end_of(first.headers["location"].rpartition("/")[2])["type"] == "COMPLETED"
 
 
 def test_run_now_then_cancel_retry_cancel_retry_pause_and_resume(serving, watched, page):
