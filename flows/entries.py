@@ -2,6 +2,7 @@
 
 from prefect.client.schemas.objects import FlowRun
 
+from lmcore.base.redaction import redact
 from lmcore.report.journal import Entry
 
 UNDER_WAY = {"SCHEDULED": "waiting", "PENDING": "waiting", "RUNNING": "running", "CANCELLING": "running"}
@@ -17,6 +18,7 @@ def entry_of(run: FlowRun, flow: str, name: str | None = None) -> Entry:
         "id": str(run.id),
         "command": flow,
         "name": name,
+        "overrides": list(map(redact, run.parameters.get("overrides") or run.parameters.get("values") or [])),
         "started_by": started_by,
         "state": UNDER_WAY.get(run.state.type.value, run.state.type.value.lower()),
     }

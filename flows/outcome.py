@@ -31,6 +31,7 @@ from tasks.runtime.reporting import reporting
 
 NOT_PROMOTED, HELD_BACK = "Not promoted", "Held back"  # states' names
 CANCELLED = "Cancelled. The next run resumes its work."
+SERVE_STOPPED = "`lmcore serve` was stopped."
 NAME_CHARS = 110
 FOLDERS = re.compile(r"(?<!\S)/\S+/")
 
@@ -63,14 +64,14 @@ def run_recipe(
             return _stopped(shown.state(), error)
         log_if_unexpected(error)
         has_read_documents = recorder and recorder.entry.stages
-        message = public_message(error) if has_read_documents else one_line(explain(error))
+        message = public_message(error) if has_read_documents else one_line(" ".join(explain(error).split()))
         get_run_logger().error("%s", message)
         shown.end(entry, "Failed", message)
         return Failed(
             data=error, message=message, name=HELD_BACK if isinstance(error, HeldBackError) else "Failed"
         )
     entry = recorder.entry
-    message = f"{entry.summary}. {entry.model.reason if entry.model else ''}".strip()
+    message = f"{entry.summary}. {entry.model.reason if entry.model else entry.message}".strip()
     if entry.state == "not promoted":
         message += f" To use it anyway: {result.training.overrule}"
     get_run_logger().info("%s", one_line(message))
@@ -88,7 +89,7 @@ def _record_stop(recorder: Recorder, state: State | None, error: BaseException) 
     elif state and state.is_running() and not isinstance(error, KeyboardInterrupt):
         recorder.end("crashed", "Another program told its process to end. The next run resumes its work.")
     else:
-        recorder.end("cancelled")
+        recorder.end("cancelled", SERVE_STOPPED if state and state.message == SERVE_STOPPED else "")
 
 
 def _stopped(state: State | None, error: BaseException) -> State:

@@ -10,6 +10,7 @@ from lmcore.recipe import Recipe
 from lmcore.report import samples
 from lmcore.runs.results import TrainingResult
 from lmcore.training.launch import train_recipe
+from tasks.runtime.reporting import reporter
 from tasks.runtime.stage import Handle, stage
 from tasks.runtime.watching import Watcher
 
@@ -53,4 +54,11 @@ def close_trial(recipe: Recipe, scored: Handle) -> sweep.Trial:
 @stage("rank")
 def rank_trials(recipe: Recipe, trials: Sequence[tuple[sweep.Combination, sweep.Trial]]) -> sweep.Ranking:
     with Watcher() as watcher:
-        return sweep.rank(recipe, trials, watcher)
+        ranking = sweep.rank(recipe, trials, watcher)
+    order = "; ".join(
+        f"{run.name} ({run.bits_per_byte:.3f})" for run in ranking.runs if run.bits_per_byte is not None
+    )
+    reporter().recorder.ranked(
+        [run.id for run in ranking.runs if run.id], f"Best first, in bits per byte: {order}."
+    )
+    return ranking

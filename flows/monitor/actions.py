@@ -1,20 +1,26 @@
 """What can be done from the monitor. Each action is first a proposal, which says what it will do."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 from uuid import UUID
 
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling
 
 from flows.monitor.places import PREFIX, Place
+from flows.monitor.served import Served
 from lmcore.base.errors import InputError
+from lmcore.base.redaction import redact
 from lmcore.commands import switching
 from lmcore.dataset import versions
 from lmcore.preparation import guard
 from lmcore.report import journal
 from lmcore.report.overview import Overview, TrainingRun
+from lmcore.report.words import moment
 from lmcore.runs import promotions
 from lmcore.storage import layout
 from tasks.runtime import live
@@ -37,58 +43,94 @@ class Proposal:
 
 
 def run_now(place: Place, target: str) -> Proposal:
+    """Propose the recipe's usual run, or with a `target`, one like that."""
     if not (served := place.served):
         raise InputError(f"This recipe is not served. Add it to the command: `lmcore serve {place.file}`.")
-    effects = [FLOWS[served.flow]]
+    flow, parameters = _like(served, target)
+    effects = [FLOWS[flow]]
+    if overrides := parameters.get("overrides"):
+        effects.append(f"It has the same overrides as before: `{redact(' '.join(overrides))}`.")
     if served.under_way or Overview(place.store, 10).running:
         effects.append("A run of this recipe is under way, so this one waits for it.")
-    return Proposal(f"Run {place.name} now?", effects, "Run now", lambda: _start(place, served.flow))
+    return Proposal(f"Run {place.name} now?", effects, "Run now", lambda: _start(served, flow, parameters))
 
 
 def cancel(place: Place, target: str) -> Proposal:
     if not can_cancel(place, target):
         raise InputError("That run has ended, or was not started through this server.")
+    has_process = target in (str(run.id) for run in live.tracked_runs())
 
     def carry_out() -> str:
         with _client() as client:
             state = client.read_flow_run(UUID(target)).state
             if state and not state.is_final():
-                client.set_flow_run_state(target, Cancelled() if state.is_scheduled() else Cancelling())
+                is_working = state.is_running() or state.is_pending()
+                client.set_flow_run_state(
+                    target, Cancelling() if is_working else Cancelled(), force=not is_working
+                )
         return f"{PREFIX}/runs/{target}"
 
-    effects = [
-        "A training saves its step and stops. The next run carries on from the work that was finished."
-    ]
-    return Proposal("Cancel this run?", effects, "Cancel the run", carry_out)
+    effect = "It is not running now, and will not be started."
+    if has_process:
+        effect = (
+            "A training saves its step and stops. The next run carries on from the work that was finished."
+        )
+    return Proposal("Cancel this run?", [effect], "Cancel the run", carry_out)
 
 
 def can_cancel(place: Place, id: str) -> bool:
-    due = place.served.under_way if place.served else []
-    return id in map(str, [*due, *(run.id for run in live.tracked_runs())])
+    waiting = [*place.served.under_way, *place.served.paused] if place.served else []
+    return id in map(str, [*waiting, *(run.id for run in live.tracked_runs())])
+
+
+def resume(place: Place, target: str) -> Proposal:
+    if not (place.served and target in map(str, place.served.paused)):
+        raise InputError("That run is no longer paused, or its recipe is not served here.")
+
+    def carry_out() -> str:
+        with _client() as client:
+            client.resume_flow_run(UUID(target))
+        return f"{PREFIX}/runs/{target}"
+
+    return Proposal("Resume this run?", ["It carries on from the step that it saved."], "Resume", carry_out)
 
 
 def accept(place: Place, target: str) -> Proposal:
     entry = journal.find(place.store, target)
     if not (entry and (held := entry.held)) or held.after != versions.current_id(place.store):
         raise InputError("No version is held back from that run any longer.")
-    if guard.is_accepted(place.store, held):
-        raise InputError("That loss has been accepted already.")
 
     def carry_out() -> str:
         guard.accept(place.store, held)
-        recorded = switching.record(place.store, "accept", "Loss accepted", effects[0])
-        return _start(place, entry.command) if place.served else _done(place, recorded)
+        recorded = switching.record(place.store, "accept", "Loss accepted", held.reason, settles=entry.file)
+        return _start(place.served, *_like(place.served, target)) if place.served else _done(place, recorded)
 
-    then = (
-        "A run starts now, and publishes what is left."
-        if place.served
-        else "The next run publishes what is left."
-    )
+    then = "A run starts now, and publishes" if place.served else "The next run publishes"
     effects = [
-        entry.message.removesuffix(guard.WAY_OUT),
-        f"{then} If much more has been lost since, that is held back again.",
+        held.reason,
+        f"{then} what is left. If much more has been lost since, that is held back again.",
     ]
+    if held.changes:
+        effects.insert(
+            1, "; ".join(f"{change.change.capitalize()} {change.what}" for change in held.changes) + "."
+        )
     return Proposal("Accept the loss?", effects, "Accept the loss", carry_out)
+
+
+def dismiss(place: Place, target: str) -> Proposal:
+    if not (entry := journal.find(place.store, target)):
+        raise InputError("That run is not in this output's journal. The notice goes with the next run.")
+
+    def carry_out() -> str:
+        message = (
+            f"The notice about the run of {moment(entry.started)} was dismissed. Nothing else was changed."
+        )
+        return _done(
+            place, switching.record(place.store, "dismiss", "Notice dismissed", message, settles=entry.file)
+        )
+
+    effects = ["The model and the dataset stay as they are. If the trouble comes again, so does the notice."]
+    return Proposal("Dismiss this notice?", effects, "Dismiss", carry_out)
 
 
 def promote(place: Place, target: str) -> Proposal:
@@ -146,7 +188,9 @@ def roll_back_dataset(place: Place, target: str) -> Proposal:
 ACTIONS = {
     "run": run_now,
     "cancel": cancel,
+    "resume": resume,
     "accept": accept,
+    "dismiss": dismiss,
     "promote": promote,
     "roll-back": roll_back,
     "roll-back-dataset": roll_back_dataset,
@@ -157,10 +201,21 @@ def _client() -> SyncPrefectClient:
     return get_client(sync_client=True)
 
 
-def _start(place: Place, flow: str) -> str:
-    assert place.served
+def _like(served: Served, run_id: str) -> tuple[str, dict[str, Any]]:
+    """Return the flow and the settings of an earlier run of this recipe, or else those of its usual run."""
+    if run_id:
+        with _client() as client, suppress(ObjectNotFound, ValueError):
+            run = client.read_flow_run(UUID(run_id))
+            flow = client.read_flow(run.flow_id).name
+            if flow in served.deployments and run.parameters.get("recipe") == served.file:
+                return flow, {key: run.parameters.get(key) for key in ("profile", "overrides")}
+    return served.flow, {}
+
+
+def _start(served: Served, flow: str, parameters: dict[str, Any]) -> str:
     with _client() as client:
-        return f"{PREFIX}/runs/{client.create_flow_run_from_deployment(place.served.deployments[flow]).id}"
+        run = client.create_flow_run_from_deployment(served.deployments[flow], parameters=parameters)
+    return f"{PREFIX}/runs/{run.id}"
 
 
 def _done(place: Place, entry: str | None) -> str:

@@ -54,7 +54,10 @@ def page(
 
 
 def home(request: Request) -> Response:
-    statuses = sorted(map(status_of, places.all_places()), key=lambda status: not status.needs_a_person)
+    statuses = sorted(
+        map(status_of, places.all_places()),
+        key=lambda status: (not status.needs_a_person, not status.under_way),
+    )
     return page(request, "home", statuses=statuses)
 
 
@@ -122,6 +125,13 @@ def run(request: Request) -> Response:
         ]
         if of_recipe and flow in get_args(journal.Command):
             found = of_recipe[0], entry_of(flow_run, flow)
+    if not found and flow_run and flow_run.state:  # a recipe's first run by hand, which has no output yet
+        is_over = flow_run.state.is_final()
+        title = flow_run.state.name if is_over else "The run is starting"
+        message = flow_run.state.message if is_over else "It shows here once it has made its output."
+        return page(
+            request, "message", title=title, message=message or "", back=places.PREFIX, is_live=not is_over
+        )
     if not found:
         raise HTTPException(404, "No output that the monitor knows has this run. It may have been removed.")
     place, entry = found
@@ -129,13 +139,13 @@ def run(request: Request) -> Response:
     is_stopping = (
         entry.state == "running" and state is not None and (state.is_cancelling() or state.is_paused())
     )
-    is_live = entry.state in ("running", "waiting")
+    is_live = entry.state in ("running", "waiting", "paused")
     return page(
         request,
         "run",
         place,
         entry=entry,
-        output=Overview(place.store, 20),
+        output=Overview(place.store),
         is_stopping=is_stopping,
         can_cancel=is_live and not is_stopping and can_cancel(place, entry.id),
     )
@@ -143,7 +153,7 @@ def run(request: Request) -> Response:
 
 def data(request: Request) -> Response:
     place, given = _place(request), request.query_params
-    if not (version := Overview(place.store).version):
+    if not (version := Overview(place.store, 10).version):
         return page(
             request, "data", place, version=None, why="They show here once a run has published a dataset."
         )

@@ -23,6 +23,8 @@ class Served(Stored):
     problem: str | None
     next_run: datetime | None
     under_way: list[UUID]  # started or due
+    paused: list[UUID]
+    is_schedule_paused: bool
     failure: Entry | None  # its last run, if that failed before it reached the output
 
 

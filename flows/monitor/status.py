@@ -39,14 +39,14 @@ def status_of(place: Place) -> Status:
         status.is_readable = False
         status.problems.append(("The output cannot be read", explain(error)))
         return status
-    if served:
-        failure = served.failure
-        if failure and not (status.last and status.last.started > failure.started):
-            status.last, status.trouble = failure, None if served.problem else failure
-        begun = {entry.id for entry in output.entries[:10]}
-        status.under_way += [
-            Entry(id=str(id), command="pipeline", state="waiting")
-            for id in served.under_way
-            if str(id) not in begun and not (failure and failure.id == str(id))
-        ][:1]
+    if not served:
+        return status
+    failure = served.failure
+    if failure and not any(entry.started > failure.started for entry in output.entries[:1]):
+        status.last = status.trouble = failure
+    if served.problem and status.trouble and not status.trouble.stages:  # which failed of just that
+        status.trouble = None
+    begun = {entry.id for entry in output.entries[:10]}
+    waiting = [id for id in map(str, served.under_way) if id not in begun]
+    status.under_way += [Entry(id=id, command="pipeline", state="waiting") for id in waiting[:1]]
     return status

@@ -38,7 +38,9 @@ class ServedRecipe:
     deployments: dict[str, UUID] = field(default_factory=dict)  # by flow
     problem: str | None = None  # what is wrong with the recipe now
     due: list[UUID] = field(default_factory=list)  # runs that wait for their turn
+    paused: set[UUID] = field(default_factory=set)
     next_run: datetime | None = None
+    is_schedule_paused: bool = False
     failure: Entry | None = None  # its last run, if that failed before it reached the output
 
     def refresh(self, client: SyncPrefectClient) -> bool:
@@ -54,6 +56,13 @@ class ServedRecipe:
     def flow(self) -> str:
         """The one that its schedule runs."""
         return self.settings.schedule.flow if self.settings.schedule else "pipeline"
+
+    def has_paused_schedule(self, client: SyncPrefectClient) -> bool:
+        schedule = self.settings.schedule
+        if not (schedule and (schedule.cron or schedule.interval)):
+            return False
+        deployment = client.read_deployment(self.deployments[self.flow])
+        return deployment.paused or not any(one.active for one in deployment.schedules)
 
     def describe(self) -> str:
         schedule = self.settings.schedule

@@ -16,14 +16,13 @@ from prefect.client.schemas.responses import FlowRunResponse
 from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling, Pending
 
-from flows.entries import entry_of
-from flows.monitor import places
 from flows.monitor.served import Served, write_served
+from flows.outcome import SERVE_STOPPED
 from flows.serve.deployments import ServedRecipe
+from flows.serve.endings import paused_runs, record_ending
 from flows.serve.notifying import announce, log_line
 from flows.serve.server import python_command
 from lmcore.base.errors import InputError, LmcoreError
-from lmcore.report.page import write_report
 from tasks.runtime import live
 from tasks.runtime.home import home
 
@@ -36,6 +35,8 @@ class Supervisor:
         self.children: dict[UUID, tuple[ServedRecipe, subprocess.Popen]] = {}
         self.terminated: set[tuple[UUID, int]] = set()  # with its process, since a run may be tried again
         self.published: list[Served] | None = None
+        for recipe in recipes:
+            recipe.paused.update(paused_runs(recipe))
 
     def poll(self) -> None:
         """Close the runs that have ended, stop those that are asked to, and start those that are due."""
@@ -55,10 +56,13 @@ class Supervisor:
                 live.close_run(self.client, run.id)
         for recipe in self.recipes:
             self._refresh(recipe)
+            for run_id in list(recipe.paused):
+                self._report(recipe, run_id)
             due, recipe.next_run = self._scheduled_runs(recipe)
             if due and os.path.realpath(recipe.file) not in busy:
                 self._start(recipe, due.pop(0))
             recipe.due = due
+            recipe.is_schedule_paused = not recipe.next_run and recipe.has_paused_schedule(self.client)
         self.publish()
 
     def publish(self) -> None:
@@ -75,7 +79,7 @@ class Supervisor:
         for run_id, (_, child) in self.children.items():
             if (run_id, child.pid) not in self.terminated:
                 with suppress(Exception):  # the server may be what has stopped
-                    self.client.set_flow_run_state(run_id, Cancelling())
+                    self.client.set_flow_run_state(run_id, Cancelling(message=SERVE_STOPPED))
                 child.terminate()
         for _, child in self.children.values():
             child.wait()
@@ -137,17 +141,20 @@ class Supervisor:
                 os.kill(run.pid, signal.SIGTERM)
 
     def _report(self, recipe: ServedRecipe, run_id: UUID) -> None:
+        """Record and announce how a run ended. One that is paused is asked about until it no longer is."""
+        was_paused = run_id in recipe.paused
+        recipe.paused.discard(run_id)
         try:
             run = self.client.read_flow_run(run_id)
         except ObjectNotFound:
             return
-        recipe.failure = None
-        if run.state and (run.state.is_failed() or run.state.is_crashed()):
-            if not (found := places.find_entry(str(run_id))):
-                recipe.failure = entry_of(run, self.client.read_flow(run.flow_id).name)
-            elif run.state.is_crashed():
-                write_report(found[0].store)
-        announce(recipe, run, f"{self.monitor}/runs/{run_id}")
+        assert run.state
+        if run.state.is_paused():
+            recipe.paused.add(run_id)
+        if run.state.is_final():
+            record_ending(self.client, recipe, run)
+        if run.state.is_final() or not was_paused:
+            announce(recipe, run, f"{self.monitor}/runs/{run_id}")
 
     def _as_served(self, recipe: ServedRecipe) -> Served:
         started = [run_id for run_id, (of, _) in self.children.items() if of is recipe]
@@ -161,5 +168,7 @@ class Supervisor:
             problem=recipe.problem,
             next_run=recipe.next_run,
             under_way=[*started, *recipe.due],
+            paused=sorted(recipe.paused),
+            is_schedule_paused=recipe.is_schedule_paused,
             failure=recipe.failure,
         )

@@ -1,6 +1,6 @@
 """`lmcore promote` and `lmcore rollback`: changing the model or the dataset by hand."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -78,10 +78,10 @@ def roll_back_dataset(output: str) -> Switched:
     return _recorded(store, switched)
 
 
-def record(store: Store, command: journal.Command, summary: str, message: str) -> str:
+def record(store: Store, command: journal.Command, summary: str, message: str, **fields: Any) -> str:
     """Add what was done by hand to the journal and the report, and return the entry's id."""
     entry = journal.Entry(
-        command=command, ended=journal.now(), state="completed", summary=summary, message=message
+        command=command, ended=journal.now(), state="completed", summary=summary, message=message, **fields
     )
     journal.save(store, entry)
     write_report(store)
@@ -92,7 +92,13 @@ def _recorded(store: Store, switched: Switched) -> Switched:
     if switched.current == switched.previous:
         return switched
     done = "promoted" if switched.action == "promote" else "rolled back"
-    entry = record(store, switched.action, f"{switched.what.capitalize()} {done}", switched.sentence)
+    entry = record(
+        store,
+        switched.action,
+        f"{switched.what.capitalize()} {done}",
+        switched.sentence,
+        switched=switched.what,
+    )
     return switched.model_copy(update={"entry": entry})
 
 

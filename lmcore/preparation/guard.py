@@ -6,6 +6,7 @@ from lmcore.base.errors import LmcoreError
 from lmcore.dataset.manifest import Manifest
 from lmcore.dataset.versions import current_id, intact_manifest
 from lmcore.preparation.build import Build
+from lmcore.preparation.changes import Change
 from lmcore.runs import promotions
 from lmcore.runs.run import all_runs
 from lmcore.storage import layout
@@ -25,6 +26,8 @@ class Held(Stored):
 
     after: str | None  # the version that stayed current
     amounts: Amounts
+    reason: str
+    changes: list[Change]  # that may have caused the loss
 
 
 class HeldBackError(LmcoreError):
@@ -33,32 +36,27 @@ class HeldBackError(LmcoreError):
     held: Held | None = None
 
 
-def guard(build: Build, now: Manifest, max_loss: float) -> None:
+def guard(build: Build, now: Manifest, changes: list[Change], max_loss: float) -> None:
     """Raise HeldBackError if a source has lost too much, against each size that counts as right."""
-    held = Held(after=current_id(build.store), amounts=_amounts(now))
-    problem = "The last version's manifest is damaged, so a loss of documents would not show"
+    current, amounts = current_id(build.store), _amounts(now)
+    reason = "The last version's manifest is damaged, so a loss of documents would not show."
     if build.previous:
-        if not (losses := _losses(_amounts(build.previous), held.amounts, max_loss)):
+        if not (losses := _losses(_amounts(build.previous), amounts, max_loss)):
             return
-        problem = (
-            f"In the new version, {'; '.join(losses[:MAX_LISTED])}, which is more than schedule.max_loss"
+        reason = (
+            f"In the new version, {'; '.join(losses[:MAX_LISTED])}, which is more than schedule.max_loss."
         )
-    if any(
-        not _losses(right, held.amounts, max_loss) for right in _other_right_sizes(build.store, held.after)
-    ):
+    if any(not _losses(right, amounts, max_loss) for right in _other_right_sizes(build.store, current)):
         return
-    error = HeldBackError(f"{problem}. {WAY_OUT}")
-    error.held = held
+    error = HeldBackError(f"{reason} {WAY_OUT}")
+    causes = [change for change in changes if change.change not in ("new", "renamed")]
+    error.held = Held(after=current, amounts=amounts, reason=reason, changes=causes[: MAX_LISTED + 1])
     raise error
 
 
 def accept(store: Store, held: Held) -> None:
     """Agree to a loss. Until another version is published, runs are measured against what was left then."""
     store.save_record(layout.ACCEPTED, held, scratch=layout.LOCKS)
-
-
-def is_accepted(store: Store, held: Held) -> bool:
-    return store.load_record(layout.ACCEPTED, Held) == held
 
 
 def _other_right_sizes(store: Store, current: str | None) -> Iterator[Amounts]:

@@ -69,11 +69,11 @@ def publish_dataset(
     """Make the new version current, unless it was rolled back, or a source has lost more than `max_loss`."""
     store, recipe = build.store, build.recipe
     manifest, cached = assemble(build, kept, vocabulary, shards, samples)
-    is_rejected = versions.is_rejected(store, manifest.id)
-    if max_loss is not None and not is_rejected and versions.current_id(store) not in (None, manifest.id):
-        guard(build, manifest, max_loss)
     inputs = inputs_of(recipe, kept)
     changes = differences(store.load_record(layout.LAST_INPUTS, Inputs), inputs)
+    is_rejected = versions.is_rejected(store, manifest.id)
+    if max_loss is not None and not is_rejected and versions.current_id(store) not in (None, manifest.id):
+        guard(build, manifest, changes, max_loss)
     retention.note_used_keys(build, manifest.id)
     save_catalog(store, manifest.id, kept, samples)
     take_ownership(store, recipe)

@@ -17,7 +17,7 @@ IDLE_ENTRIES_KEPT = 500  # an entry that changed nothing goes once this many are
 TIDIED_AT_ONCE = 20
 LOCK_PREFIX = "entry-"
 
-Command = Literal["pipeline", "prepare", "train", "sweep", "promote", "rollback", "accept"]
+Command = Literal["pipeline", "prepare", "train", "sweep", "promote", "rollback", "accept", "dismiss"]
 State = Literal[
     "waiting",
     "running",
@@ -77,19 +77,24 @@ class Entry(Stored):
     id: str = Field(default_factory=lambda: str(uuid.uuid4()))  # of the flow run, if Prefect ran it
     command: Command
     name: str | None = None
+    overrides: list[str] = Field(default_factory=list)
     started_by: Literal["schedule", "dashboard", "command", "python"] = "command"
     started: datetime = Field(default_factory=now)
     ended: datetime | None = None
     state: State = "running"
     summary: str = ""  # such as "+290 documents, model 3% better"
-    message: str = ""  # why it failed or stopped, with the way out
+    message: str = ""  # the outcome in sentences. For a failure, its cause and the way out
     stages: list[Stage] = Field(default_factory=list)
     progress: Progress | None = None
     notes: list[str] = Field(default_factory=list)
     dataset: DatasetEntry | None = None
     held: Held | None = None
-    runs: list[str] = Field(default_factory=list)  # that it trained or decided on; a sweep has several
+    runs: list[str] = Field(
+        default_factory=list
+    )  # that it trained or decided on. Of a sweep's, the best is last
     model: ModelEntry | None = None
+    switched: Literal["model", "dataset"] | None = None
+    settles: str | None = None  # the file of the entry whose trouble was accepted or dismissed
 
     @property
     def file(self) -> str:
@@ -102,7 +107,8 @@ class Entry(Stored):
 
     @property
     def is_switch(self) -> bool:
-        return self.command in ("promote", "rollback", "accept")
+        """Whether it is something that a person did, and no run."""
+        return self.command in ("promote", "rollback", "accept", "dismiss")
 
     @property
     def changed_nothing(self) -> bool:

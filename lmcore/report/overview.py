@@ -5,19 +5,19 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
-from operator import attrgetter
 from typing import NamedTuple
 
+from lmcore.base.errors import DamagedError
 from lmcore.dataset import versions
 from lmcore.dataset.manifest import Health, Manifest, health_of, read_manifest
 from lmcore.dataset.summary import DatasetSummary, summarize
-from lmcore.preparation.guard import is_accepted
 from lmcore.report import journal
 from lmcore.report.charts import Chart
 from lmcore.report.curves import history_charts, run_charts
 from lmcore.report.journal import Entry
 from lmcore.report.preview import Preview
 from lmcore.report.samples import Samples, read_samples
+from lmcore.report.trouble import ended_runs, find_trouble
 from lmcore.runs import promotions
 from lmcore.runs.results import status_of
 from lmcore.runs.run import Run
@@ -102,35 +102,11 @@ class Overview:
     @cached_property
     def last(self) -> Entry | None:
         """The run that ended last."""
-        return next(iter(self._ended_runs), None)
+        return next(iter(ended_runs(self.entries)), None)
 
     @cached_property
     def trouble(self) -> Entry | None:
-        """The run that needs a person. Cancelling settles nothing, and only publishing settles the data."""
-        runs = [entry for entry in self._ended_runs if entry.state != "cancelled"]
-        about_data = [
-            entry
-            for entry in runs
-            if entry.dataset or (entry.command in ("pipeline", "prepare") and entry.state != "completed")
-        ]
-        candidates = runs[:1] + [entry for entry in about_data[:1] if not entry.dataset]
-        return next(filter(self._is_unsettled, candidates), None)
-
-    @cached_property
-    def _ended_runs(self) -> list[Entry]:
-        runs = [entry for entry in self.entries if entry.ended and not entry.is_switch]
-        # A run that was tried again counts as its last try.
-        latest = {entry.id: entry for entry in reversed(self.entries)}
-        return sorted((run for run in runs if latest[run.id] is run), key=attrgetter("ended"), reverse=True)
-
-    def _is_unsettled(self, entry: Entry) -> bool:
-        if entry.state == "not promoted":
-            return not any(switch.run in entry.runs for switch in self.switches)
-        if entry.held:
-            return entry.held.after == versions.current_id(self.store) and not is_accepted(
-                self.store, entry.held
-            )
-        return entry.state in ("failed", "crashed") or (entry.state == "paused" and not self.running)
+        return find_trouble(self.entries)
 
     @cached_property
     def charts(self) -> list[Chart]:
@@ -138,9 +114,19 @@ class Overview:
 
     @cached_property
     def version(self) -> Version | None:
-        """The current version, or None if there is none. Raises DamagedError if its manifest is."""
+        """The current version, or None if there has been none. Raises DamagedError if it is lost or damaged."""
         id = versions.current_id(self.store)
-        return _read_version(self.store.root, id) if id and versions.has_version(self.store, id) else None
+        if id and versions.has_version(self.store, id):
+            return _read_version(self.store.root, id)
+        if id or any(entry.dataset for entry in self.entries):
+            raise DamagedError(
+                f"{self.store.path(layout.CURRENT)} is missing. `lmcore prepare` makes it again."
+            )
+        return None
+
+    @property
+    def has_earlier_version(self) -> bool:
+        return len(set(versions.history(self.store)) - set(self.store.names(layout.REJECTED))) > 1
 
     @cached_property
     def preview(self) -> Preview | None:

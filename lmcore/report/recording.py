@@ -107,9 +107,18 @@ class Recorder:
         )
         self.update(model=model, runs=[training.id])
 
+    def ranked(self, runs: list[str], message: str) -> None:
+        """Record a sweep's runs, best first."""
+        self.update(runs=runs[::-1], message=message)
+
     def end(self, state: State, message: str = "") -> None:
         """Give the entry its last state, and write the report."""
-        self.update(state=state, message=message, ended=journal.now(), summary=summary_of(self.entry, state))
+        self.update(
+            state=state,
+            message=message or self.entry.message,
+            ended=journal.now(),
+            summary=summary_of(self.entry, state),
+        )
         if self._save():
             with suppress(Exception):  # the next run tidies up again
                 journal.tidy(self.store)
@@ -164,11 +173,13 @@ def summary_of(entry: Entry, state: State) -> str:
         words.append(
             f"{'+' if added > 0 else '−'}{counted(abs(added), 'document')}" if added else "new version"
         )
+    if entry.dataset and entry.dataset.rejected:
+        words.append("rolled-back version not published")
     if entry.model:
         words.append(entry.model.verdict)
     if entry.command == "sweep" and state == "completed":
-        words.append(f"{counted(len(entry.runs), 'trial')} trained")
-    if not words or state not in ("completed", "not promoted"):
+        words.append(f"{counted(len(entry.runs), 'trial')} ranked")
+    if not words or state not in ("completed", "unchanged", "not promoted"):
         words.append(state)
     text = ", ".join(words)
     return text[0].upper() + text[1:]

@@ -97,4 +97,6 @@ def _prose(context: jinja2.runtime.Context, message: str) -> Markup:
 
 
 def _setting(value: object) -> str:
+    if value is None:
+        return "not set"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

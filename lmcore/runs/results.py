@@ -60,7 +60,9 @@ def status_of(run: Run, history: list[promotions.Switch]) -> tuple[str, str]:
     if active and active[0].run == record.id:
         if history[-1].action == "rollback":
             return "model", "A rollback returned to it."
-        return "model", "It was promoted by hand." if active[0].by_hand else verdict or "It finished last."
+        return "model", "It was promoted by hand." if active[
+            0
+        ].by_hand else verdict or "It was the last run to finish."
     if any(switch.run == record.id for switch in active):
         return "replaced", f"It was the model, and run {active[0].run} is now."
     if any(switch.run == record.id for switch in history):
@@ -75,8 +77,10 @@ def status_of(run: Run, history: list[promotions.Switch]) -> tuple[str, str]:
         return (
             ("training", "It is training now.")
             if run.is_running
-            else ("interrupted", "Its recipe resumes it.")
+            else ("interrupted", "The recipe's next run resumes it.")
         )
     if record.is_trial:
         return "trial", "It is a trial of a sweep."
+    if record.awaits_decision and not verdict:
+        return "finished", "It awaits a decision."
     return ("not promoted", verdict) if verdict else ("finished", "No decision was made on it.")

@@ -46,7 +46,7 @@ def stage(name: str, retry: bool = True) -> Callable[[Callable[P, T]], Callable[
             reporter().recorder.begin_stage(name)
             started = time.monotonic()
             result = unwrap(as_task(*arguments, **keywords, return_state=True).result(raise_on_failure=False))
-            log(f"{name.capitalize()}: done in {duration(time.monotonic() - started)}")
+            log(f"{name.capitalize()}: done in {duration(max(0.1, time.monotonic() - started))}")
             return result
 
         return call

@@ -10,8 +10,8 @@ import pytest
 import lmcore
 from lmcore.base.errors import InputError
 from lmcore.report import journal
-from lmcore.report.journal import Entry
 from lmcore.report.overview import Overview
+from lmcore.report.page import write_report
 from lmcore.storage.store import Store
 
 from support import TINY_MODEL, prepare, sentences, words_of, write_jsonl, write_recipe
@@ -111,25 +111,6 @@ def test_a_damaged_entry_is_left_out(tmp_path):
     assert [entry.summary for entry in entries(tmp_path)] == ["Unchanged"]
 
 
-def test_only_publishing_settles_trouble_with_the_data(tmp_path):
-    def trouble_after(command, state, **fields):
-        journal.save(
-            Store(tmp_path / "out"), Entry(command=command, state=state, ended=journal.now(), **fields)
-        )
-        trouble = Overview(Store(tmp_path / "out")).trouble
-        return trouble and trouble.message
-
-    write_jsonl(tmp_path / "data/a.jsonl", sentences(10))
-    prepare(write_recipe(tmp_path))
-    assert trouble_after("pipeline", "failed", message="data") == "data"
-    assert trouble_after("train", "failed", message="training") == "training"
-    assert trouble_after("train", "cancelled") == "training"
-    assert trouble_after("train", "unchanged") == "data"
-    assert trouble_after("prepare", "completed") == "data"  # as with --until vocab
-    prepare(write_recipe(tmp_path))
-    assert trouble_after("train", "unchanged") is None
-
-
 def test_a_report_that_cannot_be_written_does_not_fail_the_run(tmp_path):
     write_jsonl(tmp_path / "data/a.jsonl", sentences(10))
     prepare(write_recipe(tmp_path))
@@ -145,3 +126,11 @@ def test_an_excerpt_shows_no_part_of_a_secret(tmp_path, monkeypatch):
     write_jsonl(tmp_path / "data/a.jsonl", ["x" * 345 + " sk-live-0123456789abcdef and more"])
     prepare(write_recipe(tmp_path, split={"validation": 0}))
     assert "x" * 345 in report(tmp_path) and "sk-l" not in report(tmp_path)
+
+
+def test_a_lost_dataset_is_not_taken_for_a_fresh_start(tmp_path):
+    write_jsonl(tmp_path / "data/a.jsonl", sentences(10))
+    prepare(write_recipe(tmp_path))
+    (tmp_path / "out/versions").rename(tmp_path / "moved")
+    write_report(Store(tmp_path / "out"))
+    assert "out/dataset is missing" in report(tmp_path)

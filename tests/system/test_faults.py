@@ -175,7 +175,6 @@ def state(place):
     }
 
 
-@pytest.mark.filterwarnings("ignore:.*report.html was not updated")
 @pytest.mark.parametrize("command", ["prepare", "train", "decide", "gc"])
 @pytest.mark.parametrize("kind", ["folder", "bucket"])
 def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, command):

@@ -57,6 +57,10 @@ def watched(serving):
         return Watched(serving)
 
 
+def report_of(watched):
+    return words_of((watched.output / "report.html").read_text())
+
+
 def shows(page, *texts):
     for text in texts:
         expect(page.locator("main")).to_contain_text(text)
@@ -148,7 +152,8 @@ def test_a_search_that_runs_out_of_time_goes_on_by_itself(serving, watched, brow
     monkeypatch.setattr("flows.monitor.pages.SEARCH_SECONDS", 0)  # so each answer has one match at most
     server = uvicorn.Server(uvicorn.Config(create_monitor("a:b", ""), log_level="error"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=server.run, args=([listener],), daemon=True).start()
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
         page = browser.new_page(extra_http_headers={"Authorization": "Basic YTpi"})
         page.goto(f"http://127.0.0.1:{listener.getsockname()[1]}{watched.url}/data?q=says+that+10")
         numbers = [10, *range(100, 110), *range(1000, 1030)]
@@ -160,6 +165,7 @@ def test_a_search_that_runs_out_of_time_goes_on_by_itself(serving, watched, brow
         expect(page.get_by_role("link", name="Next")).to_have_count(0)
         page.close()
         server.should_exit = True
+        thread.join()
 
 
 def test_a_run_by_hand_shows_with_its_pictures(serving, page, tmp_path):
@@ -259,7 +265,8 @@ def test_promoting_and_rolling_back_say_what_they_will_do_and_did(serving, watch
     shows(page, "Dataset rolled back", "and not on the current one")
     assert lmcore.Dataset.open(watched.output).manifest.sources["docs"].kept == 301
     assert "Dataset rolled back" in (watched.output / "report.html").read_text()
-    page.get_by_role("link", name="Roll back the dataset").click()
+    expect(page.get_by_role("link", name="Roll back the dataset")).to_have_count(0)
+    page.goto(f"{serving.url}{watched.url}/do/roll-back-dataset")
     shows(page, "That cannot be done", "there is none to return to")
 
 
@@ -270,10 +277,38 @@ def test_a_held_version_is_accepted(serving, watched, page):
     notice = page.locator(".notice", has_text="watched: the new data was held back")
     notice.get_by_role("link", name="Accept the loss").click()
     assert os.readlink(watched.output / "dataset") == before
-    confirm(page, "Accept the loss", "docs has lost 23% of its documents (301 to 232)")
+    confirm(
+        page, "Accept the loss", "docs has lost 23% of its documents (301 to 232)", "Removed docs: b.jsonl"
+    )
     expect(page.get_by_role("heading", level=1)).to_contain_text("−69 documents")
     notices, _, history = words_of(serving.get(watched.url).text).partition("Latest runs")
     assert "held back" not in notices and "Loss accepted" in history
+
+
+def test_a_night_with_a_wrong_recipe_is_in_the_history_and_can_be_dismissed(serving, watched, page):
+    right = serving.watched.read_text()
+    serving.watched.write_text(right.replace('"train"', '"trian"'))
+    shows(page, "watched: the recipe is wrong", "Did you mean 'train'?")
+    serving.end_of(serving.ask_for("prepare", recipe="watched", overrides=["workers=1"]))
+    wait_for(lambda: "'trian'" in report_of(watched).partition("Documents")[0])
+    assert "\\n" not in report_of(watched)
+    serving.watched.write_text(right)
+    notice = page.locator(".notice", has_text="watched: the run failed")
+    notice.get_by_role("link", name="Run again").click()
+    shows(page, "publishes the dataset", "the same overrides as before: workers=1")
+    page.go_back()
+    notice.get_by_role("link", name="Dismiss").click()
+    confirm(page, "Dismiss", "stay as they are")
+    shows(page, "Notice dismissed")
+    expect(page.locator(".notice.bad")).to_have_count(0)
+    expect(page.locator(".history li", has_text="Failed")).to_contain_text("unknown key 'trian'")
+
+
+def test_a_paused_schedule_shows(serving, watched):
+    deployment = serving.api("deployments/name/pipeline/watched")["id"]
+    serving.api(f"deployments/{deployment}/pause_deployment", {})
+    wait_for(lambda: "but that is paused" in serving.get(watched.url).text)
+    serving.api(f"deployments/{deployment}/resume_deployment", {})
 
 
 def test_a_double_click_starts_one_run(serving, watched):
@@ -331,11 +366,25 @@ def test_run_now_then_cancel_retry_cancel_retry_pause_and_resume(serving, watche
         resumes_from(step)
         press_in_prefect(item, button)
         step = stops_as(state)
-    assert "The run is paused" in serving.get(watched.url).text
-    press_in_prefect("Resume", "Resume")
+    page.goto(serving.url + watched.url)
+    wait_for(lambda: serving.get(f"{watched.url}/do/resume?target={run}").is_success)
+    page.locator(".notice", has_text="The run is paused").get_by_role("link", name="Resume").click()
+    confirm(page, "Resume", "carries on from the step")
     resumes_from(step)
-    assert serving.get(f"{watched.url}/do/cancel?target={run}", "POST").status_code == 303
-    stops_as("Cancelled")
+
+    queued = serving.ask_for("prepare", recipe="watched")
+    wait_for(lambda: "Waiting to start" in serving.get("/lmcore").text)
+    assert serving.get(f"{watched.url}/do/cancel?target={queued}", "POST").status_code == 303
+    assert serving.end_of(queued)["type"] == "CANCELLED"
+
+    # A run that is cancelled while it is paused has no process to say so.
+    paused = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
+    serving.api(f"flow_runs/{run}/set_state", {"state": paused})
+    stops_as("Suspended")
+    page.get_by_role("link", name="Cancel").click()
+    confirm(page, "Cancel the run")
+    shows(page, "The run was cancelled")
+    wait_for(lambda: serving.api(f"flow_runs/{run}")["name"] == "watched: Cancelled")
 
     def trainings():
         tasks = serving.api("task_runs/filter", {"flow_runs": {"id": {"any_": [run]}}})
