@@ -68,7 +68,7 @@ def cancel(place: Place, target: str) -> Proposal:
                 client.set_flow_run_state(
                     target, Cancelling() if is_working else Cancelled(), force=not is_working
                 )
-        return f"{PREFIX}/runs/{target}"
+        return f"{PREFIX}/runs/{target}?cancelled"
 
     effect = "It is not running now, and will not be started."
     if has_process:

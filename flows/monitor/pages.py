@@ -114,8 +114,8 @@ def run(request: Request) -> Response:
     id: UUID = request.path_params["id"]
     found = places.find_entry(str(id))
     flow_run, flow = None, ""
-    # Prefect knows of a run that is in no journal yet, or is being cancelled.
-    if not found or found[1].state == "running":
+    # Prefect knows of a run that is in no journal yet, or that this visitor has just cancelled.
+    if not found or (found[1].state == "running" and "cancelled" in request.query_params):
         with get_client(sync_client=True) as client, suppress(ObjectNotFound, httpx.HTTPError):
             flow_run = client.read_flow_run(id)
             flow = "" if found else client.read_flow(flow_run.flow_id).name
