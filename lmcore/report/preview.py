@@ -27,7 +27,7 @@ KEPT_DOCUMENTS = 8
 DROPPED_DOCUMENTS = 2  # for each reason
 MAX_REASONS = 12  # the commonest
 MAX_PICTURES = 24
-THUMBNAIL_PIXELS, CLIP_FRAMES = 224, 4
+THUMBNAIL_PIXELS = 320
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ def take_in_turn(streams: Iterable[Iterable[T]], count: int) -> list[T]:
 
 
 def thumbnail(dataset: Dataset, place: MediaPlace) -> bytes:
-    """Return a JPEG of a picture as the model gets it, or of a few frames of a clip side by side."""
+    """Return a JPEG of a picture as the model gets it, or of four frames of a clip."""
     missing = InputError("This version has no such picture.")
     if not any(file.path == place.file for file in dataset.manifest.media):
         raise missing
@@ -89,9 +89,12 @@ def thumbnail(dataset: Dataset, place: MediaPlace) -> bytes:
         ):
             raise missing
         frames = visual_at(file.read_row_group(place.row_group, use_threads=False), place.row).pixels
-    shown = np.unique(np.linspace(0, len(frames) - 1, CLIP_FRAMES).round().astype(int))
-    picture = Image.fromarray(np.concatenate(frames[shown], axis=1))
-    picture.thumbnail((THUMBNAIL_PIXELS * CLIP_FRAMES, THUMBNAIL_PIXELS))
+    pixels = frames[0]
+    if len(frames) > 1:
+        shown = frames[np.linspace(0, len(frames) - 1, 4).round().astype(int)]
+        pixels = np.vstack([np.hstack(shown[:2]), np.hstack(shown[2:])])
+    picture = Image.fromarray(pixels)
+    picture.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
     jpeg = io.BytesIO()
     picture.save(jpeg, "JPEG", quality=85)
     return jpeg.getvalue()

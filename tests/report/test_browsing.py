@@ -1,17 +1,21 @@
 """Paging and searching give each document once, with what became of it."""
 
+import io
 import json
 import random
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from lmcore import Dataset
 from lmcore.base.errors import DamagedError
 from lmcore.report.browsing import Browser, Query
+from lmcore.report.preview import thumbnail
 from lmcore.storage.store import Store
 
-from support import prepare, sentences, write_jsonl, write_picture, write_recipe
+from support import prepare, sentences, write_clip, write_jsonl, write_picture, write_recipe
 
 
 def browser(folder):
@@ -109,3 +113,14 @@ def test_a_lost_cache_is_explained_and_prepare_brings_it_back(tmp_path, lost):
         browser(tmp_path).page(Query(), 0, 20)
     prepare(write_recipe(tmp_path))
     assert [one.text for one in browser(tmp_path).page(Query(), 0, 20).documents] == sentences(3)
+
+
+def test_a_clips_thumbnail_has_four_frames_in_reading_order(tmp_path):
+    (tmp_path / "clips").mkdir()
+    write_clip(tmp_path / "clips/a.mp4", [np.full((64, 64, 3), 6 * n, np.uint8) for n in range(40)])
+    prepare(write_recipe(tmp_path, sources={}, vision={"path": "clips", "size": 64}, split={"validation": 0}))
+    (sample,) = browser(tmp_path).page(Query(), 0, 20).documents
+    picture = Image.open(io.BytesIO(thumbnail(Dataset.open(tmp_path / "out"), sample.media[0])))
+    assert picture.size == (128, 128)
+    greys = [picture.getpixel((x, y))[0] for y in (32, 96) for x in (32, 96)]
+    assert greys == sorted(set(greys))

@@ -9,8 +9,11 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from starlette.testclient import TestClient
 
-from lmcore import Dataset
+from flows.monitor import places
+from flows.monitor.app import create_monitor
+from lmcore import Dataset, run
 from lmcore.base.errors import BusyError, InputError
 from lmcore.commands import switching
 from lmcore.commands.gc import collect
@@ -29,6 +32,7 @@ from support import (
     prepare,
     sentences,
     train_recipe,
+    words_of,
     write_jsonl,
     write_picture,
     write_recipe,
@@ -252,3 +256,21 @@ def test_pictures_from_a_bucket(s3, bucket, tmp_path):
 def test_a_key_with_a_doubled_slash_is_read(s3, bucket, tmp_path):
     s3.fs.pipe_file(f"{bucket}/data//b.txt", b"More.")
     assert prepare(tmp_path / "recipe.yaml")["documents"]["kept"] == 101
+
+
+def test_the_monitor_shows_an_output_in_a_bucket(s3, bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("LMCORE_HOME", str(tmp_path / "home"))
+    run(tmp_path / "recipe.yaml")
+    places.remember(load_recipe(tmp_path / "recipe.yaml"), None)
+    (place,) = places.all_places()
+    client = TestClient(
+        create_monitor("a:b", ""), "http://localhost", headers={"Authorization": "Basic YTpi"}
+    )
+    for path, expected in (
+        ("", "Generated samples"),
+        ("/data?q=that+7+", "line 8"),
+        ("/models", "Current model"),
+    ):
+        assert expected in words_of(client.get(place.url + path).text)
+    assert b"Gradient norm" in s3.fs.cat_file(f"{bucket}/data/out/report.html")
+    assert not s3.fs.glob(f"{bucket}/data/out/.locks/entry-*")
