@@ -64,9 +64,8 @@ def make_history(bench: Bench) -> Path:
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "data").mkdir(parents=True)
     (folder / "year.yaml").write_text(json.dumps(RECIPE))
-    texts = (
-        text for _ in range(2) for text in paragraphs(bench)
-    )  # if it comes round again, those are duplicates
+    # The corpus comes round a second time if it runs out, which gives duplicates.
+    texts = (text for _ in range(2) for text in paragraphs(bench))
     sizes = [2000] + [10] * (NIGHTS - FILES - 1) + [DOCUMENTS // FILES] * FILES
     with mock.patch("lmcore.training.metrics.plot", return_value=b""):  # which no page reads
         for night, size in enumerate(sizes):

@@ -117,9 +117,14 @@ def s3():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """With several test processes, one takes all that needs each shared server, so that it starts once."""
-    for item in items:
-        group = "prefect" if "home" in item.fixturenames else item.path.stem
+    """Group the tests so that each shared server starts in one process, and put the slowest groups first."""
+
+    def group(item):
         if "serving" in item.fixturenames:
-            group = "serving"
-        item.add_marker(pytest.mark.xdist_group(group))
+            return "serving"
+        return "prefect" if "home" in item.fixturenames else item.path.stem
+
+    first = ["prefect", "test_faults", "serving", "test_trainer"]
+    items.sort(key=lambda item: first.index(group(item)) if group(item) in first else len(first))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))

@@ -63,9 +63,8 @@ class Gate(BaseHTTPMiddleware):
                 return response
         if has_password or self._has_session(request) or path.startswith(f"{PREFIX}/static/"):
             return await call_next(request)
-        if "text/html" in request.headers.get(
-            "accept", ""
-        ):  # a challenge would open the browser's own dialog
+        # A browser gets a form, since a challenge would open its own dialog.
+        if "text/html" in request.headers.get("accept", ""):
             return _login_page(f"{path}?{request.url.query}".rstrip("?"), was_wrong=False)
         return PlainTextResponse("Unauthorized", 401, {"WWW-Authenticate": 'Basic realm="lmcore"'})
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from flows.monitor.places import Place
+from flows.monitor.places import Place, find_entry
 from lmcore.base.errors import explain, is_explainable
 from lmcore.report.journal import Entry
 from lmcore.report.overview import Overview
@@ -14,7 +14,7 @@ class Status:
     output: Overview
     is_readable: bool = True
     last: Entry | None = None  # the run that ended last
-    trouble: Entry | None = None  # that run, if it needs a person
+    trouble: Entry | None = None  # the run that needs a person
     under_way: list[Entry] = field(default_factory=list)
     problems: list[tuple[str, str]] = field(default_factory=list)  # each a title and a message
 
@@ -47,6 +47,8 @@ def status_of(place: Place) -> Status:
     if served.problem and status.trouble and not status.trouble.stages:  # which failed of just that
         status.trouble = None
     begun = {entry.id for entry in output.entries[:10]}
-    waiting = [id for id in map(str, served.under_way) if id not in begun]
-    status.under_way += [Entry(id=id, command="pipeline", state="waiting") for id in waiting[:1]]
+    for id in [id for id in map(str, served.under_way) if id not in begun][:2]:
+        found = find_entry(id)  # an override may have sent it to another output
+        status.under_way.append(found[1] if found else Entry(id=id, command="pipeline", state="waiting"))
+    status.under_way = [entry for entry in status.under_way if not entry.ended]
     return status

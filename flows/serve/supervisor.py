@@ -68,9 +68,8 @@ class Supervisor:
     def publish(self) -> None:
         """Tell the monitor how the recipes stand."""
         if (served := list(map(self._as_served, self.recipes))) != self.published:
-            with suppress(
-                LmcoreError, OSError
-            ):  # a full disk must not end the schedules; the next poll tries again
+            # A full disk must not end the schedules. The next poll tries again.
+            with suppress(LmcoreError, OSError):
                 write_served(served)
                 self.published = served
 
@@ -143,14 +142,16 @@ class Supervisor:
     def _report(self, recipe: ServedRecipe, run_id: UUID) -> None:
         """Record and announce how a run ended. One that is paused is asked about until it no longer is."""
         was_paused = run_id in recipe.paused
-        recipe.paused.discard(run_id)
         try:
             run = self.client.read_flow_run(run_id)
         except ObjectNotFound:
+            recipe.paused.discard(run_id)
             return
         assert run.state
         if run.state.is_paused():
             recipe.paused.add(run_id)
+        else:
+            recipe.paused.discard(run_id)
         if run.state.is_final():
             record_ending(self.client, recipe, run)
         if run.state.is_final() or not was_paused:

@@ -89,9 +89,8 @@ class Entry(Stored):
     notes: list[str] = Field(default_factory=list)
     dataset: DatasetEntry | None = None
     held: Held | None = None
-    runs: list[str] = Field(
-        default_factory=list
-    )  # that it trained or decided on. Of a sweep's, the best is last
+    # The training runs that it trained or decided on. Of a sweep's, the best is last.
+    runs: list[str] = Field(default_factory=list)
     model: ModelEntry | None = None
     switched: Literal["model", "dataset"] | None = None
     settles: str | None = None  # the file of the entry whose trouble was accepted or dismissed

@@ -44,11 +44,11 @@ def hold_once(store: Store, name: str, doing: str) -> Iterator[None]:
 
 def remove_abandoned(store: Store, prefix: str) -> None:
     """Remove what killed processes left of the locks that `hold_once` took under names like this."""
-    # A file's lock has no holder for a moment after it is taken, so it is the holders that are listed.
-    suffix = "" if isinstance(store, ObjectStore) else ".holder"
+    if isinstance(store, ObjectStore):  # a lease that has lapsed may be that of a laptop that is asleep
+        return
     for file in store.names(LOCKS):
-        name = file.removesuffix(suffix)
-        if file.startswith(prefix) and file.endswith(suffix) and not is_held(store, name):
+        name = file.removesuffix(".holder")
+        if file.startswith(prefix) and file != name and not is_held(store, name):
             _remove(store, name)
 
 

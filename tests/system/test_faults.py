@@ -183,8 +183,8 @@ def test_one_failed_call_loses_nothing(request, tmp_path, monkeypatch, kind, com
         place = Folder(tmp_path, faults, monkeypatch)
     else:
         place = Bucket(request.getfixturevalue("s3"), faults, monkeypatch)
-        # It only reads, in the same way as in a folder, and would nearly double this test's time.
-        monkeypatch.setattr("lmcore.report.recording.write_report", lambda store: None)
+        # The journal and the report would nearly double this test's time. The folder's turn covers them.
+        monkeypatch.setattr("lmcore.report.recording.Recorder._save", lambda recorder: False)
     monkeypatch.setattr(retrying, "PAUSES_SECONDS", ())  # so that the error gets as far as it can
     monkeypatch.setattr(metrics, "plot", lambda rows: b"")  # which takes longer than all else
     output = f"{place.url}/out"
