@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from lmcore.base.errors import REBUILD_HINT, DamagedError, InputError, LmcoreError, is_storage_client_error
+from lmcore.base.errors import REBUILD_HINT, DamagedError, InputError, LmcoreError, is_explainable
 from lmcore.base.redaction import redact
 from lmcore.base.terminal import printable
 from lmcore.base.urls import is_url
@@ -467,7 +467,7 @@ def main() -> None:
         print(f"lmcore: {printable(error)}", file=sys.stderr)
         sys.exit(error.exit_status)
     except Exception as error:
-        if not (isinstance(error, OSError) or is_storage_client_error(error)):
+        if not is_explainable(error):
             raise
         print(f"lmcore: {printable(redact(str(error)))}", file=sys.stderr)
         sys.exit(1)

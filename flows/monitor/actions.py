@@ -22,7 +22,6 @@ from lmcore.report import journal
 from lmcore.report.overview import Overview, TrainingRun
 from lmcore.report.words import moment
 from lmcore.runs import promotions
-from lmcore.storage import layout
 from tasks.runtime import live
 
 FLOWS = {
@@ -135,10 +134,7 @@ def dismiss(place: Place, target: str) -> Proposal:
 
 def promote(place: Place, target: str) -> Proposal:
     output = Overview(place.store)
-    model, shown = (
-        output.model,
-        output.training_run(target) if target in place.store.names(layout.RUNS) else None,
-    )
+    model, shown = output.model, output.training_run(target)
     if not (shown and shown.run.finished):
         raise InputError("That run has no model to promote. It is unfinished, or its weights were removed.")
     if model and model.run.record.id == target:

@@ -217,7 +217,7 @@ def _place(request: Request) -> Place:
 
 
 def _training_run(output: Overview, id: str) -> TrainingRun:
-    if id not in output.store.names(layout.RUNS) or not (shown := output.training_run(id)):
+    if not (shown := output.training_run(id)):
         raise HTTPException(404, "This output has no such training run.")
     return shown
 

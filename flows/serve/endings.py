@@ -12,6 +12,7 @@ from flows.serve.deployments import ServedRecipe
 from lmcore.report import journal
 from lmcore.report.page import write_report
 from lmcore.report.recording import summary_of
+from lmcore.report.trouble import ended_runs
 from lmcore.storage.opening import open_store
 
 
@@ -44,6 +45,6 @@ def paused_runs(recipe: ServedRecipe) -> list[UUID]:
     """Return the runs that the journal last knew as paused."""
     store = open_store(recipe.settings.output)
     with suppress(Exception):
-        last_tries = {entry.id: entry for entry in reversed(journal.read(store, journal.files(store)[:20]))}
-        return [UUID(id) for id, entry in last_tries.items() if entry.state == "paused"]
+        runs = ended_runs(journal.read(store, journal.files(store)[:20]))
+        return [UUID(run.id) for run in runs if run.state == "paused"]
     return []

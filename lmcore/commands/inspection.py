@@ -142,7 +142,7 @@ def inspect_dropped(
     dataset: Dataset, reason: str, amounts: Amounts, source: str | None = None
 ) -> DroppedInspection:
     """Return examples of what was dropped for a reason. A prefix, such as gopher, stands for all that have it."""
-    counts = drop_reasons(dataset)
+    counts = drop_reasons(dataset.manifest)
     reasons = [reason] if reason in counts else [known for known in counts if known.startswith(reason)]
     if not reasons:
         raise InputError(

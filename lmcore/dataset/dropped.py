@@ -8,6 +8,7 @@ from typing import Self
 from pydantic import Field
 
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.manifest import Manifest
 from lmcore.storage.layout import BAD_RECORDS, DROPPED
 from lmcore.storage.store import Stored
 
@@ -46,5 +47,5 @@ def dropped_examples(dataset: Dataset, reason: str) -> Iterator[DroppedExample]:
                     yield DroppedExample.model_validate(entry)
 
 
-def drop_reasons(dataset: Dataset) -> Counter[str]:
-    return sum((Counter(entry.dropped) for _, entry, _ in dataset.manifest.by_source()), Counter())
+def drop_reasons(manifest: Manifest) -> Counter[str]:
+    return sum((Counter(entry.dropped) for _, entry, _ in manifest.by_source()), Counter())

@@ -1,7 +1,6 @@
 """Paging through and searching the documents that a version kept and dropped."""
 
 import functools
-import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,12 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmcore.base.arrays import offsets_of, open_parquet
-from lmcore.base.errors import DamagedError, InputError, is_decoding_error
+from lmcore.base.arrays import offsets_of
+from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.redaction import without_cut_secrets
 from lmcore.cleaning.merging import FATE
 from lmcore.cleaning.reasons import BAD_RECORD, KEPT
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.dropped import dropped_examples
+from lmcore.dataset.windows import open_shard
 from lmcore.preparation.catalog import Catalog, ListedPart, MediaPlace, ShownMedia
 from lmcore.storage import layout
 from lmcore.storage.opening import open_store
@@ -123,17 +124,11 @@ class Browser:
                 yield int(starts[part] + bounds[group + 1]), None
 
     def _scan_broken(self, query: Query, start: int) -> Iterator[tuple[int, Document | None]]:
-        records = (record for record in self._broken_records() if query.takes(record["source"], BAD_RECORD))
-        for end, record in enumerate(records, 1):
+        examples = dropped_examples(self.dataset, BAD_RECORD)
+        for end, broken in enumerate((one for one in examples if query.takes(one.source, BAD_RECORD)), 1):
             if end > start:
-                matches = query.text.lower() in f"{record['path']}\n{record['reason']}".lower()
-                fields = record | {"text": record["reason"], "reason": BAD_RECORD}
-                yield end, Document(**fields) if matches else None
-
-    def _broken_records(self) -> Iterator[dict]:
-        if any(file.path == layout.BAD_RECORDS for file in self.dataset.manifest.other_files):
-            with self.dataset.store.open(layout.BAD_RECORDS) as file:
-                yield from map(json.loads, file)
+                matches = query.text.lower() in f"{broken.path}\n{broken.text}".lower()
+                yield end, Document(**broken.model_dump()) if matches else None
 
     def _document(self, part: int, row: int, chars: int, wanted: str = "") -> Document:
         listed, (code, copy_part, copy_row) = self.catalog.parts[part], self._fates(part)[row].tolist()
@@ -158,12 +153,10 @@ class Browser:
         listed = self.catalog.parts[part]
         columns = ["path", "line", "text", *(["media_set"] if listed.has_samples else [])]
         try:
-            with self.store.open(listed.file) as stream:
-                return open_parquet(stream).read_row_group(group, columns, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            if isinstance(error, FileNotFoundError | pa.ArrowException) or is_decoding_error(error):
-                raise DamagedError(NOT_CACHED) from None
-            raise
+            with open_shard(self.store, listed.file) as file:
+                return file.read_row_group(group, columns, use_threads=False)
+        except DamagedError:
+            raise DamagedError(NOT_CACHED) from None
 
     def _read_fates(self, part: int) -> np.ndarray:
         """Return a FATE for every row of a part."""

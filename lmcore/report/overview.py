@@ -1,7 +1,6 @@
 """An output as its pages show it. Each fact is read when a template first asks for it."""
 
 import functools
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from lmcore.base.errors import DamagedError
 from lmcore.dataset import versions
+from lmcore.dataset.dropped import drop_reasons
 from lmcore.dataset.manifest import Health, Manifest, health_of, read_manifest
 from lmcore.dataset.summary import DatasetSummary, summarize
 from lmcore.report import journal
@@ -41,9 +41,8 @@ class Version:
     summary: DatasetSummary
     sources: list[SourceRow]
     dropped: list[tuple[str, int]]  # by reason, the commonest first
-    lengths: list[
-        tuple[int, int]
-    ]  # how many documents have that many tokens or more, and under twice as many
+    # How many documents have that many tokens or more, and under twice as many.
+    lengths: list[tuple[int, int]]
 
     @property
     def id(self) -> str:
@@ -142,7 +141,8 @@ class Overview:
         return self.described(model.run) if model else None
 
     def training_run(self, id: str) -> TrainingRun | None:
-        run = Run.load(self.store, id)
+        """Return a stored run. The id may come from a request, so it must be a name in runs/."""
+        run = Run.load(self.store, id) if id in self.store.names(layout.RUNS) else None
         return self.described(run) if run else None
 
     def described(self, run: Run) -> TrainingRun:
@@ -153,8 +153,8 @@ class Overview:
 def _read_version(root: str, id: str) -> Version:
     """A version never changes, and a large manifest takes seconds to parse."""
     manifest = read_manifest(open_store(root), layout.version(id))
-    dropped = sum((Counter(entry.dropped) for _, entry, _ in manifest.by_source()), Counter[str]())
-    return Version(summarize(manifest), _sources(manifest), dropped.most_common(), _lengths(manifest))
+    dropped = drop_reasons(manifest).most_common()
+    return Version(summarize(manifest), _sources(manifest), dropped, _lengths(manifest))
 
 
 def _sources(manifest: Manifest) -> list[SourceRow]:

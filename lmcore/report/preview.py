@@ -58,7 +58,7 @@ class PreviewJob(Job[None]):
         kept = take_in_turn(of_each, KEPT_DOCUMENTS)
         dropped = [
             document
-            for reason, _ in drop_reasons(dataset).most_common(MAX_REASONS)
+            for reason, _ in drop_reasons(dataset.manifest).most_common(MAX_REASONS)
             for document in browser.page(Query(reason=reason), 0, DROPPED_DOCUMENTS).documents
         ]
         places = list(dict.fromkeys(place for document in kept + dropped for place in document.media))

@@ -10,7 +10,7 @@ import threading
 from contextlib import suppress
 
 from lmcore.base import stopping
-from lmcore.base.errors import LmcoreError, is_storage_client_error
+from lmcore.base.errors import LmcoreError, is_explainable
 from lmcore.base.redaction import redact
 from lmcore.base.settings import parse
 from lmcore.evaluation.promoting import free_old_runs, promote_run
@@ -91,7 +91,7 @@ def main(arguments: argparse.Namespace) -> int:
         # A stop is no failure, or the main process would be ended while it is still saving.
         return 0 if isinstance(error, stopping.Stopped) else error.exit_status
     except Exception as error:
-        if not (isinstance(error, OSError) or is_storage_client_error(error)):
+        if not is_explainable(error):
             raise
         code = getattr(error, "errno", None) or errno.EIO
         text = redact(str(error)).removeprefix(f"[Errno {code}] ")
