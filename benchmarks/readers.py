@@ -16,7 +16,7 @@ import tokenizers
 
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers import read_records, tfrecord
-from lmcore.sources.readers.archives import zstd
+from lmcore.sources.readers.compression import zstd
 from lmcore.sources.readers.fields import document_text
 from lmcore.sources.readers.records import Record, Request
 

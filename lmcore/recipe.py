@@ -22,6 +22,7 @@ from lmcore.export.settings import TEXT_ONLY, ExportSettings
 from lmcore.models.settings import ModelSettings
 from lmcore.runs.schedule import ScheduleSettings
 from lmcore.runs.settings import OptimizerSettings, PromoteSettings, SchedulerSettings, TrainSettings
+from lmcore.sources.kinds import leads_into_container
 from lmcore.sources.settings import EvaluationSet, FileSettings, Source, SplitSettings
 from lmcore.storage import layout
 from lmcore.tokenizer.settings import TokenizerSettings
@@ -73,6 +74,11 @@ class Recipe(Settings):
         return self.workers or available_cores()
 
     @property
+    def extraction_processes(self) -> int:
+        """How many child processes may extract text for one process's jobs. A cluster has a process for each core."""
+        return 1 if self.cluster else min(self.worker_count, available_cores())
+
+    @property
     def all_sources(self) -> dict[str, Source | VisionSettings]:
         """The text sources in the order of their names, and then the vision samples."""
         sources: dict[str, Source | VisionSettings] = dict(sorted(self.sources.items()))
@@ -93,7 +99,9 @@ class Recipe(Settings):
 
         source = self.sources[name]
         metadata = self.clean.metadata_fields if source.filters else ()
-        return Request.of(source, source.text, separator=source.separator, metadata=metadata)
+        return Request.of(
+            source, source.text, separator=source.separator, metadata=metadata, keep=source.keep
+        )
 
     def for_run(self, settings: Mapping[str, Any]) -> Self:
         """Return the recipe with an earlier run's recorded settings for its model, on this recipe's device."""
@@ -105,7 +113,8 @@ class Recipe(Settings):
         """Refuse a local path that is not there. This is the commonest mistake, and needs no listing."""
         for key, source in self.inputs.items():
             for path in source.path:
-                if not is_url(path) and not glob.has_magic(path) and not os.path.lexists(path):
+                is_plain = not (is_url(path) or glob.has_magic(path) or leads_into_container(path))
+                if is_plain and not os.path.lexists(path):
                     raise InputError(f"{key}.path: {matches_nothing(path)}")
 
     def check_prefect_can_name_it(self) -> None:

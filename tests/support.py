@@ -141,3 +141,25 @@ def rows_of(output):
     """All that a version holds, for comparing two."""
     files = sorted((output / "dataset").rglob("*.parquet"))
     return [(str(file.relative_to(output)), pq.read_table(file).to_pylist()) for file in files]
+
+
+def prepare_folder(folder, files, source=(), **keys):
+    """Write files into folder/data and prepare them, all for training."""
+    write_files(folder / "data", files)
+    sources = {"docs": {"path": "data", **dict(source)}}
+    return prepare(write_recipe(folder, **{"sources": sources, "split": {"validation": 0}} | keys))
+
+
+def texts_by_path(folder):
+    dataset = Dataset.open(folder / "out")
+    return {row["path"]: text for row, text in zip(dataset.rows(), dataset.documents(), strict=True)}
+
+
+def why_passed_over(summary, folder):
+    return {path.removeprefix(f"{folder}/data/"): why for path, why in summary["passed_over_because"].items()}
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)

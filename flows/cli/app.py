@@ -381,13 +381,32 @@ def trace(
 
 
 @app.command()
+def find(
+    output: Output,
+    text: Annotated[
+        str, typer.Argument(metavar="TEXT", help="In any letter case. - reads it from standard input.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Say where a text is, in which versions, and which runs trained on them."""
+    from flows.cli.views.find import describe_found
+    from lmcore.commands import find as finding
+    from tasks.runtime.home import home
+
+    result = finding.find(_output_folder(output), sys.stdin.read() if text == "-" else text, [str(home())])
+    show(result, describe_found(result), as_json)
+
+
+@app.command()
 def export(
     output: Output,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A new folder, or an earlier export.")],
-    format: Annotated[str, typer.Option(help="bin (nanoGPT), megatron or tfrecord.")],
+    format: Annotated[
+        str, typer.Option(help="jsonl or parquet for text; bin (nanoGPT), megatron or tfrecord for ids.")
+    ],
     as_json: AsJson = False,
 ) -> None:
-    """Write the dataset in another trainer's format."""
+    """Write the cleaned text, or the ids in another trainer's format."""
     from flows.cli.views.run import describe_result
     from lmcore import Dataset
     from lmcore.commands.results import Result

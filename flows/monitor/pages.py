@@ -21,9 +21,9 @@ from flows.monitor.status import status_of
 from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.settings import flatten
 from lmcore.commands.runs import differences_between, scores_on_shared_text
+from lmcore.dataset.catalog import MediaPlace
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.versions import has_version
-from lmcore.preparation.catalog import MediaPlace
 from lmcore.report import journal
 from lmcore.report.browsing import Browser, Query
 from lmcore.report.charts import COLOURS

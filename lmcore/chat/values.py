@@ -8,24 +8,8 @@ from typing import Any, NamedTuple
 
 from lmcore.chat.names import public_name
 from lmcore.chat.turns import Kind
+from lmcore.sources.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
-IMAGE_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".gif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".avif",
-    ".heic",
-    ".ppm",
-    ".pgm",
-    ".jp2",
-}
-VIDEO_SUFFIXES = {".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".flv", ".ogv", ".wmv"}
 DATA_URL = re.compile(r"data:[\w/+.-]+;base64,")
 FILE_KEYS = ("bytes", "path", "url")  # Hugging Face's {bytes, path}, and OpenAI's {url}
 

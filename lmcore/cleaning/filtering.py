@@ -1,4 +1,4 @@
-"""Filtering one part: the recipe's filters in order, then its limits on length, then the check for leaks."""
+"""Filtering one part: by language, by the recipe's filters in order, by length, and then for leaks."""
 
 import pkgutil
 from collections import Counter
@@ -15,11 +15,20 @@ from lmcore.base.errors import InputError
 from lmcore.base.hashing import digest
 from lmcore.cleaning import custom, leaks
 from lmcore.cleaning.english import as_numpy, may_be_english
-from lmcore.cleaning.reasons import CONTAMINATED, EMPTY, FILTER_VERSION, KEPT, ReasonCodes
+from lmcore.cleaning.language import UNKNOWN, languages_of
+from lmcore.cleaning.reasons import (
+    CONTAMINATED,
+    FILTER_VERSION,
+    KEPT,
+    LANGUAGE,
+    ReasonCodes,
+    reasons_before_filters,
+)
 from lmcore.cleaning.rules import RULES
 from lmcore.cleaning.settings import CleanSettings, Filter
 from lmcore.cleaning.user_code import Code, load_function
-from lmcore.documents.parts import Part, PartJob, metadata_column, read_part, table_of, write_parts
+from lmcore.documents.parts import Part, PartJob, metadata_column, read_part, with_text, write_parts
+from lmcore.sources.kinds import CODE_SUFFIXES, suffix_of
 from lmcore.storage.jobs import JobResult
 from lmcore.storage.store import Store, StoredFile
 
@@ -32,6 +41,7 @@ class Filtered(JobResult):
     reasons: list[str]
     unchecked: dict[str, int]  # documents that a filter could not judge, by why
     tested: dict[str, int]  # documents that each condition could be tested on
+    languages: dict[str, int]  # documents in each, kept or not
     kept_media_sets: list[int]  # those of the part that a remaining sample shows
 
 
@@ -47,9 +57,9 @@ class FilterJob(PartJob[Filtered]):
     def key(self) -> str:
         filters = [(filter.rule, filter.where, filter.function) for filter in self.settings.filters]
         code = [(code.source, code.helpers, code.libraries) for code in self.code.values()]
-        lengths = self.settings.min_chars, self.settings.max_chars
+        limits = self.settings.min_chars, self.settings.max_chars, self.settings.language
         index = self.leak_index.file.checksum if self.leak_index else None
-        return digest(FILTER_VERSION, self.part.file.path, self.part.content, lengths, filters, code, index)
+        return digest(FILTER_VERSION, self.part.file.path, self.part.content, limits, filters, code, index)
 
     def run(self, store: Store) -> Filtered:
         chain = _FilterChain(self, store)
@@ -70,6 +80,7 @@ class FilterJob(PartJob[Filtered]):
             reasons=chain.codes.names,
             unchecked=+chain.unchecked,
             tested=+chain.tested,
+            languages=chain.languages,
             kept_media_sets=sorted(chain.media_sets),
         )
 
@@ -80,17 +91,19 @@ class _FilterChain:
     def __init__(self, job: FilterJob, store: Store) -> None:
         self.job, self.store = job, store
         self.codes, self.verdicts = ReasonCodes(), bytearray()
-        self.unchecked, self.tested = Counter[str](), Counter[str]()
+        self.unchecked, self.tested, self.languages = Counter[str](), Counter[str](), Counter[str]()
         self.media_sets: set[int] = set()
 
     def rewritten_batches(self) -> Iterator[pa.Table]:
         for batch in read_part(self.store, self.job.part):
-            yield table_of(as_array(batch["path"]), batch["line"].to_numpy(), self.apply(batch))
+            yield with_text(batch, self.apply(batch))
 
     def apply(self, batch: pa.Table) -> pa.Array:
         """Record a batch's verdicts, and return its new text. A filter sees only what those before it kept."""
         settings, text = self.job.settings, as_array(batch["text"])
-        reasons = np.where(batch["empty"].to_numpy(), EMPTY, KEPT).astype(object)
+        reasons = reasons_before_filters(batch)
+        if settings.language:
+            self._check_language(batch, reasons)
         english = None
         for filter in settings.filters:
             rows = reasons == KEPT
@@ -99,6 +112,8 @@ class _FilterChain:
                     english = may_be_english(text)
                     self.unchecked[NOT_ENGLISH] += int((rows & ~english).sum())
                 rows &= english
+            if filter.rule and (kind := RULES[filter.rule].only_for):
+                rows &= ~batch["is_file"].to_numpy() | (_is_code(batch) == (kind == "code"))
             if not rows.any():
                 continue
             reasons[rows], new_text = self._run_filter(filter, batch, text, rows)
@@ -121,6 +136,13 @@ class _FilterChain:
         self.verdicts.extend(self.codes[reason] for reason in reasons)
         return text
 
+    def _check_language(self, batch: pa.Table, reasons: np.ndarray) -> None:
+        """Mark the documents that are in a language that is not listed. Source code is in none."""
+        rows = np.flatnonzero((reasons == KEPT) & ~_is_code(batch))
+        codes = languages_of(as_array(batch["text"]).take(rows))
+        self.languages.update(codes.tolist())
+        reasons[rows[~np.isin(codes, [*self.job.settings.language, UNKNOWN])]] = LANGUAGE
+
     def _run_filter(
         self, filter: Filter, batch: pa.Table, text: pa.Array, rows: np.ndarray
     ) -> tuple[np.ndarray, pa.Array | None]:
@@ -137,3 +159,9 @@ class _FilterChain:
         rule = RULES[filter.name]
         result = pkgutil.resolve_name(rule.function)(text.filter(rows), **rule.options)
         return result if rule.rewrites else (result, None)
+
+
+def _is_code(batch: pa.Table) -> np.ndarray:
+    paths = as_array(batch["path"]).dictionary_encode()
+    is_code = np.array([suffix_of(path) in CODE_SUFFIXES for path in paths.dictionary.to_pylist()])
+    return is_code[paths.indices] & batch["is_file"].to_numpy()

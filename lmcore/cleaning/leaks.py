@@ -22,6 +22,7 @@ from lmcore.sources.files import InputFile
 from lmcore.sources.readers import fault, file_format, never_found, read_records, with_optional_fields
 from lmcore.sources.readers.fields import document_text, lookup
 from lmcore.sources.readers.records import Absent, Broken, Record, Request
+from lmcore.sources.units import READER_VERSION
 from lmcore.storage.jobs import CachedJob, JobResult
 from lmcore.storage.opening import open_store
 from lmcore.storage.store import Store, StoredFile
@@ -58,7 +59,10 @@ class IndexJob(CachedJob[Index]):
     def key(self) -> str:
         settings = self.settings.model_dump(exclude={"path"}) if self.settings else None
         sets = [file.checksum for file in self.sets]
-        return digest("leaks", FILTER_VERSION, sorted(self.checksums), settings, sorted(sets))
+        members = [file.members for file in self.inputs if file.members]
+        return digest(
+            "leaks", FILTER_VERSION, READER_VERSION, sorted(self.checksums), members, settings, sorted(sets)
+        )
 
     @property
     def size(self) -> int:

@@ -24,22 +24,21 @@ from lmcore.cleaning.reasons import (
     BAD_RECORD,
     CONTAMINATED,
     DUPLICATE,
-    EMPTY,
     FILTER_VERSION,
     HELD_OUT,
     NEAR_DUPLICATE,
     ReasonCodes,
+    reasons_before_filters,
 )
 from lmcore.cleaning.settings import CleanSettings
-from lmcore.documents.parts import Part, read_column, start_of
+from lmcore.documents.parts import FATE, Part, read_column, read_part, start_of
 from lmcore.documents.splits import SplitRule, validation_starts
+from lmcore.sources.extraction.failures import CAUSES
 from lmcore.storage.jobs import UNWRITTEN, CachedJob, JobResult
 from lmcore.storage.store import Store, Stored, StoredFile
 from lmcore.vision.media import StoredMedia
 
 EXAMPLES, EXAMPLE_CHARS = 50, 400  # for each source and reason
-# What became of a dropped row: its reason's code, and the candidate and row of the copy that stayed, or -1.
-FATE = np.dtype([("reason", "u1"), ("copy_part", "<i4"), ("copy_row", "<i4")])
 
 
 class Candidate(NamedTuple):
@@ -189,7 +188,8 @@ class Verdicts:
         excerpt = functools.partial(self._excerpt, functools.lru_cache(maxsize=4)(self._read_group))
         for candidate, rows in self._parts():
             for code in (np.flatnonzero(np.bincount(self.reasons[rows])[1:]) + 1).tolist():
-                wanted = EXAMPLES - shown[candidate.source, code]
+                # Every scan and locked file is named, since someone may want to mend it.
+                wanted = None if names[code] in CAUSES else EXAMPLES - shown[candidate.source, code]
                 for row in rows.start + np.flatnonzero(self.reasons[rows] == code)[:wanted]:
                     shown[candidate.source, code] += 1
                     example = {"reason": names[code], **excerpt(row)}
@@ -205,7 +205,13 @@ class Verdicts:
     def _filter_reasons(self, candidate: Candidate) -> np.ndarray | int:
         part, filtered = candidate.part, candidate.filtered
         if not filtered:
-            return np.where(read_column(self.store, part, "empty"), self.codes[EMPTY], 0) if part.empty else 0
+            if not part.empty:
+                return 0
+            names = reasons_before_filters(
+                pa.concat_tables(read_part(self.store, part, ["empty", "no_text"]))
+            )
+            distinct = pa.array(names, pa.string()).dictionary_encode()
+            return np.array([self.codes[name] for name in distinct.dictionary.to_pylist()])[distinct.indices]
         codes = np.array([self.codes[reason] for reason in filtered.reasons], np.uint8)
         reasons = codes[np.frombuffer(self.store.read(filtered.verdicts.path), np.uint8)]
         # Only training documents can leak an evaluation set.

@@ -1,13 +1,23 @@
 """Why a document is dropped, as one byte."""
 
-FILTER_VERSION = 3  # raise it when the same documents would be dropped differently
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+FILTER_VERSION = 4  # raise it when the same documents would be dropped differently
 
 KEPT = ""
 EMPTY, CONTAMINATED, HELD_OUT = "empty", "contaminated", "held_out"
 DUPLICATE, NEAR_DUPLICATE = "duplicate", "near_duplicate"
-BAD_RECORD, OTHER = "bad_record", "other"
+BAD_RECORD, OTHER, LANGUAGE = "bad_record", "other", "language"
 OWN_REASONS = (KEPT, EMPTY, CONTAMINATED, HELD_OUT, DUPLICATE, NEAR_DUPLICATE, BAD_RECORD, OTHER)
 MAX_REASONS = 256
+
+
+def reasons_before_filters(documents: pa.Table) -> np.ndarray:
+    """Return why each document has no text, or KEPT."""
+    reasons = pc.coalesce(documents["no_text"], pc.if_else(documents["empty"], EMPTY, KEPT))
+    return reasons.to_numpy().astype(object)
 
 
 class ReasonCodes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Rule:
     options: Mapping[str, object] = field(default_factory=dict)  # its keyword arguments
     rewrites: bool = False
     english_only: bool = False  # so text in other scripts is kept, and counted as unchecked
+    # It then leaves the other kind of file alone. Records may be either, and are always judged.
+    only_for: Literal["code", "prose"] | None = None
 
 
 RULES = {
@@ -22,4 +25,6 @@ RULES = {
     "gopher_quality": Rule("lmcore.cleaning.gopher:judge", {"repetition": False}, english_only=True),
     "gopher_repetition": Rule("lmcore.cleaning.gopher:judge", {"quality": False}, english_only=True),
     "c4": Rule("lmcore.cleaning.c4:clean", rewrites=True, english_only=True),
+    "docs": Rule("lmcore.cleaning.documentation:judge", only_for="prose"),
+    "code": Rule("lmcore.cleaning.code:judge", only_for="code"),
 }

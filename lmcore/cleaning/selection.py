@@ -16,7 +16,7 @@ from lmcore.documents.samples import read_turns
 from lmcore.documents.splits import SplitRule, split_batches
 from lmcore.sources.settings import Split
 from lmcore.sources.units import Unit
-from lmcore.storage.store import Store
+from lmcore.storage.store import Store, StoredFile
 from lmcore.vision.geometry import timestamp
 from lmcore.vision.media import StoredMedia
 
@@ -27,6 +27,7 @@ class Selection:
 
     unit: Unit
     part: Part
+    loaded: StoredFile  # the same rows before the filters
     rule: SplitRule
     drops: Drops
     rows_file: str  # which lists the dropped rows

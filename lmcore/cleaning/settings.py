@@ -9,9 +9,18 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from lmcore.base.errors import unknown_name
 from lmcore.base.settings import OneOrMany, Settings
 from lmcore.cleaning.rules import RULES
+from lmcore.masking.settings import SECRET_KINDS, Masks, PersonalKind
 from lmcore.sources.settings import FileSettings
 
 DEFAULT_NGRAM = 13
+# The codes that language.py gives. They are listed here since its model takes a second to load.
+LANGUAGE_CODES = """
+ace af am an ar as az ba bcl be bg bn br bs ca crh cs cy da de dz el en eo es et eu ext fa fi fo fr fuv fy
+ga gcf gcr gd gl gom grc gu gug guw ha hbo he hi hr ht hu hy id ig is it ja jv ka kab kik kk km kn ko ku ky
+la lb lg lij ln lo lt ltg lv mg mk ml mn mr ms mt my ne nl no nso oc om or pa pl ps pt qu ro ru rw sa sdh se
+si sk sl sn so sq sr st sv sw ta te tg th tk tl tr tt ug uk ur uz uzs vec vi vo wa xh yo zh zu
+"""
+LANGUAGES = LANGUAGE_CODES.split()
 CONDITION = re.compile(r"\s*(?P<field>[^<>=!]+?)\s*(?P<operator><=|>=|==|!=|<|>)\s*(?P<value>[^<>=\s].*?)\s*")
 NUMBER = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 DATE = re.compile(r"\d{4}-\d\d(-\d\d([T ]\d\d:\d\d(:\d\d)?)?)?")
@@ -91,6 +100,30 @@ class CleanSettings(Settings):
     max_chars: int | None = Field(None, ge=1)
     filters: Annotated[tuple[Filter, ...], OneOrMany] = ()
     decontaminate: DecontaminateSettings | None = None
+    language: Annotated[tuple[str, ...], OneOrMany] = ()
+    secrets: Literal["auto", "mask", "off"] = "auto"  # `auto` masks in loose files, and not in records
+    pii: Annotated[tuple[PersonalKind, ...], OneOrMany] = ()
+
+    @field_validator("language")
+    @classmethod
+    def _known_languages(cls, codes: tuple[str, ...]) -> tuple[str, ...]:
+        for code in codes:
+            if code.lower() not in LANGUAGES:
+                raise ValueError(unknown_name("language code", code, LANGUAGES))
+        return tuple(sorted({code.lower() for code in codes}))
+
+    @field_validator("secrets", mode="before")
+    @classmethod
+    def _true_or_false(cls, given: object) -> object:
+        return ("mask" if given else "off") if isinstance(given, bool) else given
+
+    @property
+    def masks(self) -> Masks:
+        personal = tuple(sorted(set(self.pii)))
+        return Masks(
+            in_loose_files=personal + (SECRET_KINDS if self.secrets != "off" else ()),
+            in_records=personal + (SECRET_KINDS if self.secrets == "mask" else ()),
+        )
 
     @field_validator("decontaminate", mode="before")
     @classmethod
@@ -103,4 +136,4 @@ class CleanSettings(Settings):
 
     @property
     def has_filters(self) -> bool:
-        return bool(self.min_chars or self.max_chars or self.filters)
+        return bool(self.min_chars or self.max_chars or self.filters or self.language)

@@ -24,7 +24,7 @@ from lmcore.runs.run import Run, all_runs, find_run
 from lmcore.runs.settings import TrainSettings
 from lmcore.sources.files import shown_location
 from lmcore.sources.listing import list_files
-from lmcore.sources.readers.archives import COMPRESSED_NAME
+from lmcore.sources.readers.compression import COMPRESSED_NAME
 from lmcore.sources.settings import EvaluationSet
 from lmcore.storage import layout
 from lmcore.storage.opening import open_store

@@ -1,6 +1,7 @@
 """`lmcore gc`: remove old versions, unused cache, spent checkpoints and, if asked, old runs' weights."""
 
 from lmcore.base.retrying import retrying
+from lmcore.export.writing import remove_old_exports
 from lmcore.preparation.retention import find_garbage, remove
 from lmcore.runs import freeing
 from lmcore.runs.run import all_runs
@@ -34,6 +35,7 @@ def _collect(output: str, keep: int, dry_run: bool, keep_runs: int | None) -> Co
         weights = {run.record.id: names for run in old_runs if (names := freeing.bulky_files(run))}
         files = {*garbage.files, *spent, *(name for names in weights.values() for name in names)}
         freed = store.freed_bytes(files)
+        exported = remove_old_exports(store, garbage.kept, dry_run)
         if not dry_run:
             store.remove_files(spent)
             for run in old_runs:
@@ -45,6 +47,6 @@ def _collect(output: str, keep: int, dry_run: bool, keep_runs: int | None) -> Co
         versions=garbage.versions,
         kept=kept,
         runs=list(weights),
-        files=len(files),
+        files=len(files) + exported,
         bytes=freed,
     )

@@ -15,11 +15,13 @@ from lmcore.dataset.dropped import DroppedExample, Excerpt, drop_reasons, droppe
 from lmcore.dataset.samples import SampleReader, StoredSample
 from lmcore.dataset.summary import DatasetSummary, summarize
 from lmcore.dataset.windows import WindowStream
+from lmcore.documents.loading import is_loose
+from lmcore.masking.masker import masker_for
 from lmcore.preparation.listing import list_input, list_sources
 from lmcore.recipe import Recipe
 from lmcore.report.preview import take_in_turn
 from lmcore.sources.files import Listing
-from lmcore.sources.readers import fault, read_records
+from lmcore.sources.readers import fault, read_files
 from lmcore.sources.readers.fields import document_text
 from lmcore.sources.readers.records import Broken, Record, Texts
 from lmcore.sources.settings import Split
@@ -173,7 +175,7 @@ def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) 
         name: SourceFiles(
             files=len(listing.files),
             bytes=sum(file.size for file in listing.files),
-            passed_over=listing.passed_over,
+            passed_over=list(listing.passed_over),
         )
         for name, listing in listings.items()
     }
@@ -184,15 +186,16 @@ def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) 
 
 def _read(recipe: Recipe, source: str, listing: Listing) -> Iterator[Document]:
     request = recipe.request_for(source)
-    for file in listing.files:
-        for item in read_records(file, request):
-            if isinstance(item, Texts):
-                rows = list(zip(item.lines.tolist(), item.text.to_pylist(), strict=True))
-            else:
-                text = document_text(item, request.fields) if isinstance(item, Record) else item
-                if isinstance(text, Broken) and recipe.bad_records == "stop":
-                    raise fault(file, *text)
-                rows = [] if isinstance(text, Broken) else [(item.line, text.decode())]
-            yield from (
-                Document(source=source, path=file.name, line=n, text=text) for n, text in rows if text.strip()
-            )
+    for file, format, item in read_files(listing.files, request):
+        rows = []
+        result = document_text(item, request.fields) if isinstance(item, Record) else item
+        if isinstance(result, Texts):
+            rows = list(zip(result.lines.tolist(), result.text.to_pylist(), strict=True))
+        elif isinstance(item, Record) and isinstance(result, bytes):
+            rows = [(item.line, result.decode())]
+        elif isinstance(result, Broken) and recipe.bad_records == "stop":
+            raise fault(file, *result)
+        masker = masker_for(recipe.clean.masks.kinds(is_loose(format)))
+        for line, text in rows:
+            if text.strip():
+                yield Document(source=source, path=file.name, line=line, text=masker.mask_text(text)[0])

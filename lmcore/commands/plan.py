@@ -26,7 +26,7 @@ from lmcore.preparation.changes import (
 from lmcore.preparation.tables import TableJob
 from lmcore.recipe import Recipe
 from lmcore.runs.choosing import next_run
-from lmcore.sources.readers.archives import COMPRESSED_NAME
+from lmcore.sources.readers.compression import COMPRESSED_NAME
 from lmcore.sources.units import Unit
 from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored

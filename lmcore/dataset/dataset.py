@@ -30,8 +30,9 @@ if TYPE_CHECKING:
 class Dataset:
     """One version of a dataset. It stays the same when a newer one is published."""
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
+    def __init__(self, store: Store, manifest: Manifest, output: Store) -> None:
         self.store, self.manifest = store, manifest
+        self.output = output  # which has the cache, where `store` has only this version's files
 
     @classmethod
     def open(cls, output: str | os.PathLike[str], version: str | None = None) -> "Dataset":
@@ -48,9 +49,9 @@ class Dataset:
         if os.path.islink(store.path(folder)) and not store.exists(manifest_name):
             raise DamagedError(f"{store.path(manifest_name)} is missing. `lmcore prepare` writes it again.")
         try:
-            store, folder = store.find_version(folder)
-            manifest = read_manifest(store, folder)
-            return cls(store.with_locations(manifest.locations), manifest)
+            version_store, folder = store.find_version(folder)
+            manifest = read_manifest(version_store, folder)
+            return cls(version_store.with_locations(manifest.locations), manifest, store)
         except (FileNotFoundError, NotADirectoryError):
             raise InputError(
                 f"There is no dataset in {output}. Make one with `lmcore prepare RECIPE`."

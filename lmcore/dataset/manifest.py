@@ -11,6 +11,7 @@ from pydantic import Field, PlainSerializer, PlainValidator, ValidationError
 
 from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.hashing import digest
+from lmcore.documents.kept_fields import FieldType
 from lmcore.sources.settings import Split
 from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored, StoredFile
@@ -75,6 +76,11 @@ class SourceEntry(Stored):
     files: int
     unchecked: dict[str, int] = Field(default_factory=dict)  # kept, though a filter could not judge them
     rewritten: int = 0  # kept, with text that a filter changed
+    masked: dict[str, int] = Field(default_factory=dict)  # values in all that was read, by kind
+    languages: dict[str, int] = Field(
+        default_factory=dict
+    )  # documents, kept or not, if the recipe lists languages
+    members: int = 0  # the files in its archives, and the sheets of its workbooks
     weight: float | None = None
     split: Split | None = None
 
@@ -97,6 +103,7 @@ class Manifest(Stored):
     media: list[StoredFile]
     other_files: list[StoredFile]
     evaluate: dict[str, str] = Field(default_factory=dict)  # each fixed set's path among other_files
+    kept_fields: dict[str, FieldType] = Field(default_factory=dict)  # the shards' further columns
     locations: dict[str, str] = Field(default_factory=dict)  # on object storage: where each path really is
 
     @property

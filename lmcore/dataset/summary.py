@@ -1,6 +1,7 @@
 """A version's counts, as --json prints them under `dataset`."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from pydantic import Field
 
@@ -14,6 +15,8 @@ class DocumentCounts(Stored):
     kept: int
     dropped: dict[str, int]
     rewritten: int = Field(0, exclude_if=lambda count: not count)
+    masked: dict[str, int] = Field({}, exclude_if=lambda counts: not counts)
+    languages: dict[str, int] = Field({}, exclude_if=lambda counts: not counts)
 
 
 class SourceSummary(SourceEntry):
@@ -68,6 +71,8 @@ def summarize(manifest: Manifest) -> DatasetSummary:
             kept=sum(entry.kept for entry in entries),
             dropped=dropped,
             rewritten=sum(entry.rewritten for entry in entries),
+            masked=_added(entry.masked for entry in entries),
+            languages=_added(entry.languages for entry in entries),
         ),
         tokens=tokens(),
         sources={
@@ -79,3 +84,8 @@ def summarize(manifest: Manifest) -> DatasetSummary:
             type=manifest.vocabulary.type, now=health_of(manifest.tokens), at_first=manifest.first_health
         ),
     )
+
+
+def _added(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    """Return the totals, the largest first."""
+    return dict(sum(map(Counter, counts), Counter[str]()).most_common())

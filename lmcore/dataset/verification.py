@@ -98,6 +98,6 @@ def _check_counts(dataset: Dataset) -> Iterator[str]:
         if counts.read != counts.kept + (dropped := sum(counts.dropped.values())):
             yield f"{name}: {counts.read:,} read is not {counts.kept:,} kept plus {dropped:,} dropped"
         # A split by tail may cut one document of each file in two.
-        extra_rows = counts.files if manifest.settings["split"]["by"] == "tail" else 0
+        extra_rows = counts.files + counts.members if manifest.settings["split"]["by"] == "tail" else 0
         if not counts.kept <= rows <= counts.kept + extra_rows:
             yield f"{name}: {counts.kept:,} were kept, but its shards have {rows:,} rows"

@@ -1,27 +1,41 @@
-"""Loading a unit: its documents are parsed once and cached as Parquet, in parts that suit one job each."""
+"""Loading a unit: its documents are parsed and masked once, and cached as Parquet in parts that suit one job each."""
 
-from collections.abc import Generator, Iterator
+import json
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
 from lmcore.base.arrays import offsets_of
+from lmcore.base.hashing import digest
 from lmcore.documents.bad_records import BadRecords, SetAside
-from lmcore.documents.parts import (
-    Part,
-    metadata_column,
-    table_of,
-    write_parts,
-)
+from lmcore.documents.kept_fields import FieldType, kept_values, type_of
+from lmcore.documents.masks import Masked, Masking
+from lmcore.documents.parts import Part, metadata_column, table_of, write_parts
+from lmcore.masking.settings import MASK_VERSION, Masks
 from lmcore.sources.files import InputFile, one_thread_for_tiny_files
-from lmcore.sources.readers import fault, joined_files, read_records
+from lmcore.sources.readers import fault, joined_files, read_files
 from lmcore.sources.readers.fields import document_text, metadata_text
-from lmcore.sources.readers.records import BATCH_BYTES, UNDECODABLE, Absent, Broken, Record, Texts
+from lmcore.sources.readers.members import Member
+from lmcore.sources.readers.reading import Found
+from lmcore.sources.readers.records import (
+    BATCH_BYTES,
+    UNDECODABLE,
+    Absent,
+    Broken,
+    Dropped,
+    PassedOver,
+    Record,
+    Texts,
+)
+from lmcore.sources.registry import READERS
 from lmcore.sources.units import Unit
 from lmcore.storage.jobs import CachedJob, JobResult
 from lmcore.storage.store import Store, StoredFile
@@ -33,8 +47,12 @@ BATCH_ROWS = 1 << 16
 class LoadedUnit(JobResult):
     parts: list[Part]
     set_aside: SetAside
+    masked: Masked = Field(default_factory=Masked)
     # By file, for those that lack one of several fields.
     absent: dict[str, Absent] = Field(default_factory=dict)
+    passed_over: dict[str, str] = Field(default_factory=dict)  # why, by name, for what listing could not tell
+    members: int = 0  # the files in archives and the sheets that were read
+    kept_fields: list[tuple[str, FieldType]] = Field(default_factory=list)  # each with every type that it had
     # Only a table of samples has these.
     pack: StoredFile | None = None  # the pictures and clips that it holds as bytes
     columns: tuple[str, ...] = ()
@@ -47,10 +65,12 @@ class LoadJob(CachedJob[LoadedUnit]):
 
     unit: Unit
     skip_bad_records: bool
+    masks: Masks
+    processes: int  # that may extract text at once, for all jobs together
 
-    @property
+    @cached_property
     def key(self) -> str:
-        return self.unit.key
+        return digest(self.unit.key, MASK_VERSION, self.masks)
 
     @property
     def size(self) -> int:
@@ -63,15 +83,27 @@ class LoadJob(CachedJob[LoadedUnit]):
     def can_reuse(self, result: LoadedUnit) -> bool:
         return self.skip_bad_records or not result.set_aside.count
 
+    def open_lists(self, store: Store, stack: ExitStack) -> tuple[BadRecords, Masking]:
+        masking = Masking(self.masks, self.unit.source, store, self.file("-masks.jsonl"), stack)
+        return BadRecords(store, self.file("-bad.jsonl"), self.skip_bad_records, stack), masking
+
     def run(self, store: Store) -> LoadedUnit:
-        absent: dict[str, Absent] = {}  # by file
         with ExitStack() as stack:
-            bad = BadRecords(store, self.file("-bad.jsonl"), self.skip_bad_records, stack)
+            loader = _Loader(self.unit, self.processes, *self.open_lists(store, stack))
             # A tail split needs each file's size, so a group of files stays in one part.
             limit = PART_BYTES if len(self.unit.files) == 1 else float("inf")
-            batches = stack.enter_context(closing(_batches(self.unit, bad, absent)))
-            parts = list(write_parts(store, self.file(""), batches, limit))
-        return LoadedUnit(parts=parts, set_aside=bad.result(), absent=_worth_keeping(absent))
+            parts = list(
+                write_parts(store, self.file(""), stack.enter_context(closing(loader.batches())), limit)
+            )
+        return LoadedUnit(
+            parts=parts,
+            set_aside=loader.bad.result(),
+            masked=loader.masking.result(),
+            absent=_worth_keeping(loader.absent),
+            passed_over=loader.passed_over,
+            members=loader.members,
+            kept_fields=sorted(loader.kept_fields),
+        )
 
 
 def _worth_keeping(absent: dict[str, Absent]) -> dict[str, Absent]:
@@ -81,66 +113,120 @@ def _worth_keeping(absent: dict[str, Absent]) -> dict[str, Absent]:
     return lacking | ({whole: absent[whole]} if whole else {})
 
 
-def _documents(
-    unit: Unit, file: InputFile, bad: BadRecords, absent: dict[str, Absent]
-) -> Iterator[Record | Texts]:
-    """Yield a file's usable documents. A Record's value is its text as UTF-8, then its metadata."""
-    usable, undecodable, first_undecodable = 0, 0, 0
-    absent_here = absent.setdefault(file.name, {}) if len(unit.request.fields) > 1 else None
-    try:
-        for item in read_records(file, unit.request, unit.span, absent_here):
-            if isinstance(item, Record):
-                text = document_text(item, unit.request.fields)
-                metadata = [metadata_text(item, field) for field in unit.request.metadata]
-                item = text if isinstance(text, Broken) else Record(item.line, (text, *metadata))
-            if isinstance(item, Broken):
-                bad.add(unit.source, file, item)
-                if item.reason == UNDECODABLE:
-                    undecodable, first_undecodable = undecodable + 1, first_undecodable or item.line
-            else:
-                usable += len(item.lines) if isinstance(item, Texts) else 1
-                yield item
+def is_loose(format: str) -> bool:
+    return format not in READERS or READERS[format].is_loose
+
+
+class _Row(NamedTuple):
+    path: str
+    line: int
+    text: bytes
+    no_text: str | None = None
+    kept_fields: str | None = None
+    metadata: Sequence[str | None] = ()
+
+
+@dataclass
+class _Loader:
+    unit: Unit
+    processes: int
+    bad: BadRecords
+    masking: Masking
+    absent: dict[str, Absent] = field(default_factory=dict)
+    passed_over: dict[str, str] = field(default_factory=dict)
+    members: int = 0
+    kept_fields: set[tuple[str, FieldType]] = field(default_factory=set)
+
+    def batches(self) -> Generator[pa.Table, None, None]:
+        files = self.unit.files
+        batch_of_each = (offsets_of([file.size for file in files])[:-1] // BATCH_BYTES).tolist()
+        for _, run in groupby(zip(batch_of_each, files, strict=True), itemgetter(0)):
+            some = [file for _, file in run]
+            if joined := joined_files.read(some, self.unit.request):
+                yield self._from_texts(*joined)
+                continue
+            try:
+                with one_thread_for_tiny_files(some):
+                    yield from self._file_by_file(some)
+            finally:
+                for file in some:
+                    file.check_unchanged()  # a file caught half written also looks broken, which would mislead
+
+    def _file_by_file(self, files: list[InputFile]) -> Iterator[pa.Table]:
+        rows: list[tuple[str, _Row]] = []  # each with its format
+        size = 0
+        with closing(
+            read_files(files, self.unit.request, self.unit.span, self.absent, self.processes)
+        ) as found:
+            for _, of_a_file in groupby(found, lambda one: one.file.name):
+                for file, format, item in self._usable(of_a_file):
+                    if isinstance(item, _Row):
+                        rows.append((format, item))
+                        size += len(item.text)
+                    if rows and (isinstance(item, Texts) or size >= BATCH_BYTES or len(rows) >= BATCH_ROWS):
+                        yield self._from_rows(rows)
+                        rows, size = [], 0
+                    if isinstance(item, Texts) and len(item.lines):
+                        yield self._from_texts(pa.repeat(file.name, len(item.lines)), item)
+        if rows:
+            yield self._from_rows(rows)
+
+    def _usable(self, of_a_file: Iterator[Found]) -> Iterator[tuple[InputFile, str, _Row | Texts]]:
+        """Yield one file's documents, and set its broken records aside."""
+        usable, undecodable, first_undecodable = 0, 0, 0
+        for file, format, item in of_a_file:
+            result = self._row(file.name, format, item) if isinstance(item, Record) else item
+            if isinstance(result, Dropped):
+                result = _Row(file.name, result.line, b"", result.reason)
+            if isinstance(result, _Row | Texts):
+                usable += len(result.lines) if isinstance(result, Texts) else 1
+                yield file, format, result
+            elif isinstance(result, PassedOver):
+                self.passed_over[file.name] = result.reason
+            elif isinstance(result, Broken):
+                self.bad.add(self.unit.source, file, Broken(result.line, self.masking.message(result.reason)))
+                if result.reason == UNDECODABLE:
+                    undecodable, first_undecodable = undecodable + 1, first_undecodable or result.line
+        if usable and isinstance(file, Member):
+            self.members += 1
         # In another encoding, the few records that do decode are garbled, not good.
         if undecodable > usable > 0:
             raise fault(file, first_undecodable, UNDECODABLE)
-    finally:
-        file.check_unchanged()  # a file caught half written also looks broken, which would mislead
 
+    def _row(self, path: str, format: str, record: Record) -> _Row | Broken:
+        request = self.unit.request
+        text = document_text(record, request.fields)
+        if isinstance(text, Broken):
+            return text
+        kept_fields = None
+        fields = (*request.keep, "url") if format == "warc" else request.keep
+        if fields and (values := kept_values(record.value, fields)):
+            values = self.masking.value(values, path, record.line, is_loose(format))
+            self.kept_fields.update((name, type_of(value)) for name, value in values.items())
+            kept_fields = json.dumps(values, ensure_ascii=False)
+        return _Row(
+            path,
+            record.line,
+            text,
+            None,
+            kept_fields,
+            [metadata_text(record, name) for name in request.metadata],
+        )
 
-def _batches(unit: Unit, bad: BadRecords, absent: dict[str, Absent]) -> Generator[pa.Table, None, None]:
-    batch_of_each = (offsets_of([file.size for file in unit.files])[:-1] // BATCH_BYTES).tolist()
-    for _, run in groupby(zip(batch_of_each, unit.files, strict=True), itemgetter(0)):
-        files = [file for _, file in run]
-        if joined := joined_files.read(files, unit.request):
-            yield table_of(joined[0], *joined[1])
-            continue
-        with one_thread_for_tiny_files(files):
-            yield from _file_by_file(unit, files, bad, absent)
+    def _from_texts(self, paths: pa.Array, texts: Texts) -> pa.Table:
+        no = np.zeros(len(paths), bool)
+        return table_of(paths, texts.lines, self.masking.texts(texts.text, paths, texts.lines, no, no))
 
-
-def _file_by_file(
-    unit: Unit, files: list[InputFile], bad: BadRecords, absent: dict[str, Absent]
-) -> Iterator[pa.Table]:
-    rows: list[tuple] = []
-    size = 0
-    for file in files:
-        for item in _documents(unit, file, bad, absent):
-            if isinstance(item, Record):
-                rows.append((file.name, item.line, *item.value))
-                size += len(item.value[0])
-            if rows and (isinstance(item, Texts) or size >= BATCH_BYTES or len(rows) >= BATCH_ROWS):
-                yield _from_rows(rows, unit)
-                rows, size = [], 0
-            if isinstance(item, Texts) and len(item.lines):
-                yield table_of(pa.repeat(file.name, len(item.lines)), item.lines, item.text)
-    if rows:
-        yield _from_rows(rows, unit)
-
-
-def _from_rows(rows: list[tuple], unit: Unit) -> pa.Table:
-    paths, lines, texts, *metadata = zip(*rows, strict=True)
-    text = pa.array(texts, pa.large_binary()).view(pa.large_string())
-    table = table_of(pa.array(paths, pa.string()), np.array(lines), text)
-    for field, values in zip(unit.request.metadata, metadata, strict=True):
-        table = table.append_column(metadata_column(field), pa.array(values, pa.string()))
-    return table
+    def _from_rows(self, rows: list[tuple[str, _Row]]) -> pa.Table:
+        formats = np.array([format for format, _ in rows])
+        names, numbers, texts, no_text, kept_fields, of_each = zip(*(row for _, row in rows), strict=True)
+        paths, lines = pa.array(names, pa.string()), np.array(numbers)
+        text = pa.array(texts, pa.large_binary()).view(pa.large_string())
+        loose = np.isin(formats, [format for format in set(formats.tolist()) if is_loose(format)])
+        is_file = loose & (formats != "warc")
+        text = self.masking.texts(text, paths, lines, loose, is_file)
+        table = table_of(paths, lines, text, is_file, no_text, kept_fields)
+        for number, name in enumerate(self.unit.request.metadata):
+            values = [metadata[number] if metadata else None for metadata in of_each]
+            table = table.append_column(metadata_column(name), pa.array(values, pa.string()))
+        return table

@@ -1,6 +1,6 @@
 """Parts: the Parquet files in which loaded documents are cached, each small enough for one job."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,6 +13,7 @@ import xxhash
 
 from lmcore.base import stopping
 from lmcore.base.arrays import open_parquet, string_bytes
+from lmcore.base.hashing import digest
 from lmcore.chat.turns import Kind
 from lmcore.sources.units import Unit
 from lmcore.storage.jobs import CachedJob, JobResult, R
@@ -28,8 +29,14 @@ SCHEMA = pa.schema(
         ("text_bytes", pa.int64()),
         ("empty", pa.bool_()),
         ("text", pa.large_string()),
+        ("is_file", pa.bool_()),  # all or a piece of a file's text, and not a record of one
+        ("no_text", pa.string()),  # why none could be extracted, as from a scan
+        ("kept_fields", pa.large_string()),  # as a JSON object
     ]
 )
+EXTRAS = ["no_text", "kept_fields"]  # most parts have none
+# What became of a dropped row: its reason's code, and the part and row of the copy that stayed, or -1.
+FATE = np.dtype([("reason", "u1"), ("copy_part", "<i4"), ("copy_row", "<i4")])
 
 
 class MediaRef(NamedTuple):
@@ -117,12 +124,40 @@ def split_hashes(text: pa.LargeStringArray, hashes: np.ndarray) -> np.ndarray:
     return hashes
 
 
-def table_of(paths: pa.Array, lines: np.ndarray, text: pa.LargeStringArray) -> pa.Table:
+def table_of(
+    paths: pa.Array,
+    lines: np.ndarray,
+    text: pa.LargeStringArray,
+    is_file: np.ndarray | None = None,
+    no_text: Sequence[str | None] | None = None,
+    kept_fields: Sequence[str | None] | None = None,
+) -> pa.Table:
     """Return documents as a table of SCHEMA."""
-    sizes = np.diff(string_bytes(text).offsets)
-    empty = pc.or_(sizes == 0, pc.utf8_is_space(text))
-    hashes = text_hashes(text)
-    return pa.table([paths, lines, hashes, split_hashes(text, hashes), sizes, empty, text], schema=SCHEMA)
+    columns = {
+        "path": paths,
+        "line": lines,
+        **_text_columns(text),
+        "is_file": np.zeros(len(text), bool) if is_file is None else is_file,
+        "no_text": no_text or pa.nulls(len(text), pa.string()),
+        "kept_fields": kept_fields or pa.nulls(len(text), pa.large_string()),
+    }
+    return pa.table(columns, schema=SCHEMA)
+
+
+def with_text(documents: pa.Table, text: pa.LargeStringArray) -> pa.Table:
+    """Return the same documents with other texts, as a table of SCHEMA."""
+    return pa.table({name: documents[name] for name in SCHEMA.names} | _text_columns(text), schema=SCHEMA)
+
+
+def _text_columns(text: pa.LargeStringArray) -> dict[str, object]:
+    sizes, hashes = np.diff(string_bytes(text).offsets), text_hashes(text)
+    return {
+        "text_hash": hashes,
+        "split_hash": split_hashes(text, hashes),
+        "text_bytes": sizes,
+        "empty": pc.or_(sizes == 0, pc.utf8_is_space(text)),
+        "text": text,
+    }
 
 
 def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: float) -> Iterator[Part]:
@@ -144,6 +179,8 @@ def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: flo
                 columns = (np.diff(offsets), paths, batch["line"].to_numpy(), batch["text_hash"].to_numpy())
                 for hasher, column in zip(hashers, columns, strict=True):
                     hasher.update(column.data)
+                if any(batch[extra].null_count < len(batch) for extra in EXTRAS):
+                    hashers[0].update(digest(batch.select(EXTRAS).to_pydict()).encode())
                 groups.append(len(batch))
                 empty += pc.sum(batch["empty"]).as_py()
                 size += int(batch["text_bytes"].to_numpy().sum())

@@ -73,6 +73,7 @@ def _row(sample: Conversation, media_set: int) -> dict[str, object]:
         "empty": not sample.turns,
         # Filters see this. The system turn is left out, since all samples may share it.
         "text": "\n".join(text for role, text in spoken if role != "system" and text),
+        "is_file": False,
         "turns": turns,
         "media_set": media_set,
         "answer_hashes": [split_hash(answer) for answer in answers],

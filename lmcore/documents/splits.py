@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from lmcore.base.arrays import as_array, offsets_of
-from lmcore.documents.parts import SCHEMA, Part, read_column, read_part, table_of
+from lmcore.documents.parts import SCHEMA, Part, read_column, read_part, with_text
 from lmcore.sources.settings import Split, SplitSettings
 from lmcore.storage.store import Store
 
@@ -125,7 +125,7 @@ def _cut_at_line_end(row: pa.Table, near: int) -> tuple[pa.Table, pa.Table] | No
 
     def half(piece: bytes) -> pa.Table:
         array = pa.array([piece], pa.large_binary()).view(pa.large_string())
-        table = table_of(as_array(row["path"]), row["line"].to_numpy(), array)
+        table = with_text(row, array)
         return table.set_column(
             SCHEMA.get_field_index("split_hash"), "split_hash", pa.array([CUT_HASH], pa.uint64())
         )

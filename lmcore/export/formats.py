@@ -5,9 +5,9 @@ import json
 import pickle
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 
@@ -19,7 +19,9 @@ from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import TokenFile
 from lmcore.dataset.mixture import source_shares
 from lmcore.dataset.windows import read_ids
-from lmcore.export.settings import TEXT_ONLY
+from lmcore.export.pieces import Piece
+from lmcore.export.settings import TEXT_FORMATS, TEXT_ONLY
+from lmcore.export.text import text_pieces
 from lmcore.sources.readers.tfrecord import example_class, frame
 from lmcore.sources.settings import SPLITS
 from lmcore.sources.units import grouped
@@ -29,14 +31,6 @@ MEGATRON_TYPE_CODES = {"<u2": 8, "<i4": 4}
 MEGATRON_UINT16_BELOW = 65500  # Megatron's own rule
 MAX_UNBUNDLED_SHARDS = 256
 SHARDS_PER_BUNDLE = 64
-
-
-class Piece(NamedTuple):
-    """Files that are written together. The same key always gives the same bytes."""
-
-    names: list[str]
-    key: str
-    write: Callable[..., object]  # takes an open file for each name
 
 
 def check_fits(format: str, vocab_size: int) -> None:
@@ -52,6 +46,8 @@ def pieces(dataset: Dataset, format: str, folder: str) -> list[Piece]:
     if not dataset.manifest.tokens:
         raise InputError(TEXT_ONLY)
     check_fits(format, dataset.manifest.vocabulary.size)
+    if format in TEXT_FORMATS:
+        return list(text_pieces(dataset, format))
     if format == "megatron":
         return list(_megatron(dataset, folder))
     return list(_nanogpt(dataset) if format == "bin" else _tfrecord(dataset))

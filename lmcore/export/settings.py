@@ -8,7 +8,8 @@ from lmcore.base.errors import InputError
 from lmcore.base.settings import RecipePath, Settings, one_of
 from lmcore.base.urls import is_url
 
-EXPORT_FORMATS = ("bin", "megatron", "tfrecord")
+TEXT_FORMATS = ("jsonl", "parquet")  # the others hold ids
+EXPORT_FORMATS = (*TEXT_FORMATS, "bin", "megatron", "tfrecord")
 TEXT_ONLY = "An export holds text only, and this dataset has no text sources."
 
 

@@ -2,28 +2,29 @@
 
 import os
 import re
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
 from itertools import chain
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from lmcore.base.errors import InputError, unknown_name
 from lmcore.base.hashing import digest
 from lmcore.base.redaction import public_url
 from lmcore.base.urls import is_url
 from lmcore.dataset.dataset import Dataset
-from lmcore.export.formats import Piece, pieces
+from lmcore.export.formats import pieces
+from lmcore.export.pieces import Piece
 from lmcore.export.settings import EXPORT_FORMATS, ExportSettings
-from lmcore.storage import locks
+from lmcore.storage import layout, locks
 from lmcore.storage.integrity import Integrity
 from lmcore.storage.opening import open_store
 from lmcore.storage.store import Store, Stored, StoredFile
 
 RECORD, SCRATCH = ".export", ".scratch"
 FILE_NAME = re.compile(
-    r"(train|val)\.bin|meta\.pkl|blend(-validation)?\.txt|blend\.json|(train|validation)-\d{5,}-.*\.(bin|idx|tfrecord)"
+    r"(train|val)\.bin|meta\.pkl|blend(-validation)?\.txt|blend\.json|(train|validation)-\d{5,}-.*\.(bin|idx|tfrecord|jsonl|parquet)"
 )
 
 
@@ -117,6 +118,7 @@ def keep_current(
     """Switch the link at `settings.path` to an export of `dataset`, sharing the files that have not changed."""
     check_destination(settings, output)
     store = _versions_store(settings)
+    dataset.output.write_if_changed(layout.EXPORT, settings.model_dump_json().encode())
     version = _version(dataset.id, settings)
     planned = pieces(dataset, settings.format, store.path(version))
     store.claim()
@@ -149,14 +151,51 @@ def keep_current(
         store.point(f"../{os.path.basename(settings.path)}", f"{os.path.basename(store.root)}/{version}")
         pinned_versions = [_version(id, settings) for id in pinned]
         kept = [name for age, name in enumerate(history) if age < keep or name in pinned_versions]
-        for old_version in set(history) - set(kept):
-            store.remove_files(
-                [f"{old_version}/{name}" for name in store.names(old_version) if FILE_NAME.fullmatch(name)]
-            )
+        store.remove_files(_files_of(store, set(history) - set(kept)))
         store.save_record(RECORD, _ExportRecord(pieces=now, older=kept, output=_output_from(store, output)))
         integrity.save()
     names = [name for piece in planned for name in piece.names]
     return ExportResult(format=settings.format, path=settings.path, files=names, written=written)
+
+
+def export_folders(output: Store) -> list[str]:
+    """Return the folder that holds the versions of the recipe's export, if it has one."""
+    settings = _last_export(output)
+    return [_versions_store(settings).root] if settings else []
+
+
+def remove_old_exports(output: Store, kept_ids: Collection[str], dry_run: bool) -> int:
+    """Remove the recipe's exports of the versions that are not kept, and return how many files that is."""
+    if not (settings := _last_export(output)):
+        return 0
+    store = _versions_store(settings)
+    kept = {os.path.basename(os.path.realpath(settings.path)), *(_version(id, settings) for id in kept_ids)}
+    with locks.hold(store, "export", "removing old exports"):
+        written = store.load_record(RECORD, _ExportRecord)
+        files = _files_of(store, set(written.older) - kept) if written else []
+        if not dry_run:
+            store.remove_files(files)
+    return len(files)
+
+
+def _last_export(output: Store) -> ExportSettings | None:
+    """Return the settings of the output's export, unless that is gone or now follows another output."""
+    with suppress(FileNotFoundError, ValidationError):
+        settings = ExportSettings.model_validate_json(output.read(layout.EXPORT))
+        holder = _versions_store(settings)
+        written = holder.load_record(RECORD, _ExportRecord)
+        if written and written.output == _output_from(holder, output.root):
+            return settings
+    return None
+
+
+def _files_of(store: Store, versions: Collection[str]) -> list[str]:
+    return [
+        f"{version}/{name}"
+        for version in versions
+        for name in store.names(version)
+        if FILE_NAME.fullmatch(name)
+    ]
 
 
 def _write(store: Store, names: list[str], piece: Piece) -> None:

@@ -41,8 +41,15 @@ def assemble(
     set_aside = [loaded.set_aside for _, loaded in kept.documents.units] + [
         shard.set_aside for *_, shard in samples
     ]
-    if bad_records := [bad.file for bad in set_aside if bad and bad.file]:
-        other_files.append(place(_join(store, bad_records, layout.JOINED_BAD_RECORDS), layout.BAD_RECORDS))
+    masked = [loaded.masked for _, loaded in kept.documents.units]
+    for lists, joined, name in (
+        ([bad.file for bad in set_aside if bad and bad.file], layout.JOINED_BAD_RECORDS, layout.BAD_RECORDS),
+        ([masks.file for masks in masked if masks.file], layout.JOINED_MASKS, layout.MASKS),
+    ):
+        if lists:
+            other_files.append(place(_join(store, lists, joined), name))
+        elif store.exists(joined):  # it may quote a record that has since been deleted
+            store.remove(joined)
     if kept.merged.examples.bytes:
         other_files.append(place(kept.merged.examples, layout.DROPPED))
     evaluation_sets = {}
@@ -65,13 +72,19 @@ def assemble(
         vision = VisionEntry(
             **dict(_count(recipe, VISION, kept, samples)), columns=columns, settings=settings
         )
+    revisions = {
+        path: url
+        for listing in kept.documents.files.listings.values()
+        for path, url in listing.pinned.items()
+    }
     first_health = health_of(token_files)
     if previous and previous.vocabulary.fingerprint == vocabulary.fingerprint:
         first_health = previous.first_health
     manifest = Manifest(
         id="",
         settings=dataset_settings(recipe)
-        | {"tokenizer": recipe.tokenizer.model_dump(include=VOCABULARY_KEYS)},
+        | {"tokenizer": recipe.tokenizer.model_dump(include=VOCABULARY_KEYS)}
+        | ({"revisions": revisions} if revisions else {}),
         vocabulary=vocabulary,
         first_health=first_health,
         sources={name: _count(recipe, name, kept, shards) for name in sorted(recipe.sources)},
@@ -81,6 +94,7 @@ def assemble(
         media=[place(file, path) for path, file in kept.media.shards.items()],
         other_files=other_files,
         evaluate=evaluation_sets,
+        kept_fields=kept.documents.kept_fields,
     )
     id = _version_id(recipe, manifest, [encoded.key for encoded in (*shards, *samples)])
     update: dict[str, object] = {"id": id}
@@ -106,10 +120,11 @@ def _count(recipe: Recipe, name: str, kept: Kept, shards: Sequence[Encoded]) -> 
             dropped["bad_record"] += shard.set_aside.count if shard.set_aside else 0
             rows += shard.kept
             rewritten += selection.drops.rewritten
-    unchecked = Counter[str]()
+    unchecked, languages = Counter[str](), Counter[str]()
     for item in kept.filtered.parts:
         if item.filtered and item.unit.source == name:
             unchecked.update(item.filtered.unchecked)
+            languages.update(item.filtered.languages)
     media_files = 0 if name in recipe.sources else len(kept.media.checksums)
     return SourceEntry(
         read=unreadable + sum(part.rows for unit in units for part in unit.parts),
@@ -117,6 +132,9 @@ def _count(recipe: Recipe, name: str, kept: Kept, shards: Sequence[Encoded]) -> 
         dropped=dict(sorted((+dropped).items())),
         unchecked=unchecked,
         rewritten=rewritten,
+        masked=sum((Counter(unit.masked.counts) for unit in units), Counter()),
+        languages=dict(sorted(languages.items())),
+        members=sum(unit.members for unit in units),
         files=len(kept.documents.files.fingerprints[name]) + media_files,
         weight=source.weight,
         split=source.split,

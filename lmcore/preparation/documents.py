@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from lmcore.base.errors import InputError
+from lmcore.base.errors import InputError, quoted_names
+from lmcore.documents.kept_fields import FieldType, column_name, common_types
 from lmcore.documents.loading import LoadedUnit, LoadJob
 from lmcore.preparation.build import Build
 from lmcore.preparation.files import Files
@@ -27,6 +29,10 @@ class Documents:
     def of(self, source: str) -> list[LoadedUnit]:
         return [result for unit, result in self.units if unit.source == source]
 
+    @cached_property
+    def kept_fields(self) -> dict[str, FieldType]:
+        return common_types(field for _, result in self.units for field in result.kept_fields)
+
 
 def load_documents(build: Build, files: Files) -> Documents:
     recipe = build.recipe
@@ -37,15 +43,19 @@ def load_documents(build: Build, files: Files) -> Documents:
             units = plan_units(
                 name, files.listings[name].files, recipe.request_for(name), files.fingerprints[name]
             )
-            text_jobs += [LoadJob(unit, build.skip_bad_records) for unit in units]
+            text_jobs += [
+                LoadJob(unit, build.skip_bad_records, recipe.clean.masks, recipe.extraction_processes)
+                for unit in units
+            ]
         else:
             sample_jobs += table_jobs(recipe, source, files)
     results = build.cache.results(sample_jobs) | build.cache.results(text_jobs)
     loaded = [Loaded(job.unit, results[job.key]) for job in text_jobs + sample_jobs if job.key in results]
     documents = Documents(files, loaded)
     if not build.dry_run:
-        for name in recipe.sources:
+        for name, source in recipe.sources.items():
             _check_readable(name, documents.of(name))
+            _check_kept_fields(name, source.keep, documents.of(name))
     return documents
 
 
@@ -55,3 +65,12 @@ def _check_readable(source: str, units: Sequence[LoadedUnit]) -> None:
         raise InputError(f"Every record of the source {source!r} is broken. The first: {errors[0]}")
     if reason := never_found([fields for unit in units for fields in unit.absent.values()]):
         raise InputError(f"In the source {source!r}, {reason}.")
+
+
+def _check_kept_fields(source: str, keep: Sequence[str], units: Sequence[LoadedUnit]) -> None:
+    found = {field for unit in units for field, _ in unit.kept_fields}
+    if missing := [field for field in keep if column_name(field) not in found]:
+        raise InputError(
+            f"sources.{source}.keep: no record has the field {quoted_names(missing)}. Check its name; a nested one is "
+            "written as metadata.author."
+        )

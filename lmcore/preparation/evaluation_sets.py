@@ -29,7 +29,7 @@ class SetJob(CachedJob[LoadedSet]):
 
     @property
     def key(self) -> str:
-        names = [file.name for file in self.inputs]
+        names = [file.choices for file in self.inputs]
         settings = self.settings.model_dump(exclude={"path", "exclude"})
         return digest(READER_VERSION, ITEMS_VERSION, names, self.checksums, settings)
 

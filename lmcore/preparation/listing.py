@@ -1,17 +1,19 @@
 """The files of a recipe's inputs, with each file in one source."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 
 from lmcore.base.errors import InputError
 from lmcore.recipe import Recipe
 from lmcore.sources.files import Listing
-from lmcore.sources.listing import list_files, without
+from lmcore.sources.kinds import suffix_of
+from lmcore.sources.listing import list_files, without, without_members
 from lmcore.sources.readers import file_format
 from lmcore.sources.readers.fields import fold
 from lmcore.sources.readers.records import Request
-from lmcore.sources.registry import reader_for_suffix
+from lmcore.sources.registry import READERS, reader_for_suffix
+from lmcore.sources.settings import EvaluationSet, FileSettings, Source, Split
+from lmcore.vision.settings import VisionSettings
 
 
 def list_input(recipe: Recipe, key: str) -> Listing:
@@ -19,9 +21,18 @@ def list_input(recipe: Recipe, key: str) -> Listing:
     settings = recipe.inputs[key]
     try:
         never, base = [recipe.output, str(recipe.file)], str(recipe.file.parent)
-        return list_files(settings.path, never, settings.exclude, paired=key == "vision", base=base)
+        return list_files(settings.path, never, settings.exclude, key == "vision", base, _split_for(settings))
     except InputError as error:
         raise InputError(f"{key}.path: {error}") from None
+
+
+def _split_for(settings: FileSettings) -> Split | None:
+    """Return the split that an input takes of a dataset on the hub, or None for all."""
+    if isinstance(settings, Source):
+        return settings.split or "train"
+    if isinstance(settings, EvaluationSet):
+        return "validation"
+    return "train" if isinstance(settings, VisionSettings) else None
 
 
 def list_sources(recipe: Recipe) -> dict[str, Listing]:
@@ -31,7 +42,11 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
     No source reads a file of an evaluation set.
     """
     listings = {name: list_input(recipe, f"sources.{name}") for name in sorted(recipe.sources)}
-    for listing in (list_input(recipe, f"evaluate.{name}") for name in recipe.evaluate):
+    sets = [list_input(recipe, f"evaluate.{name}") for name in recipe.evaluate]
+    listings = {
+        name: without_members(listing, [*listings.values(), *sets]) for name, listing in listings.items()
+    }
+    for listing in sets:
         fixed = dict(zip(listing.identities, (file.location for file in listing.files), strict=True))
         listings = {name: without(listing, fixed) for name, listing in listings.items()}
     for name, listing in listings.items():
@@ -79,7 +94,9 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
         if path not in listings[name].passed_over
     )
     return {
-        name: replace(listing, passed_over=[path for path in listing.passed_over if path not in read])
+        name: replace(
+            listing, passed_over={path: why for path, why in listing.passed_over.items() if path not in read}
+        )
         for name, listing in listings.items()
     }
 
@@ -89,7 +106,9 @@ def _plain_text(listing: Listing, request: Request, taken: Iterable[dict[str, st
     found = {}
     for locations in taken:
         for identity, file in zip(listing.identities, listing.files, strict=True):
-            may_be_plain = identity in locations and not reader_for_suffix(os.path.splitext(file.name)[1])
-            if may_be_plain and file_format(file, request)[0] == "text":
+            if identity not in locations:
+                continue
+            reader = reader_for_suffix(suffix_of(file.name)) or READERS.get(file_format(file, request)[0])
+            if reader and reader.is_loose:
                 found[identity] = locations[identity]
     return found

@@ -1,6 +1,7 @@
 """The last stages: publish the new version, and bring the recipe's export up to it."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from lmcore.base.errors import DamagedError
 from lmcore.chat.keys import LOSS_FLAGS
@@ -8,13 +9,14 @@ from lmcore.chat.rows import names_for
 from lmcore.chat.turns import COLUMNS
 from lmcore.dataset import versions
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.dropped import drop_reasons, dropped_examples
 from lmcore.dataset.manifest import Manifest, Vocabulary
 from lmcore.dataset.summary import DatasetSummary, summarize
 from lmcore.export.writing import ExportResult, keep_current
 from lmcore.preparation import retention
 from lmcore.preparation.assembly import assemble
 from lmcore.preparation.build import Build
-from lmcore.preparation.catalog import save_catalog
+from lmcore.preparation.cataloguing import save_catalog
 from lmcore.preparation.changes import (
     Change,
     FileCounts,
@@ -32,16 +34,26 @@ from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded, ShardJob
 from lmcore.preparation.tables import columns_of
 from lmcore.recipe import Recipe
+from lmcore.sources.extraction.failures import CAUSES, NO_MAIN_TEXT
 from lmcore.sources.files import shown_location
 from lmcore.sources.readers.fields import fold
+from lmcore.sources.walking import public_location
 from lmcore.storage import layout
+from lmcore.storage.store import Stored
 from lmcore.vision.settings import VISION
 
-MAX_CHANGES_LISTED = 100
+MAX_LISTED = 100
 
 
 class UsedDataset(DatasetSummary):
     files: FileCounts
+
+
+class Unread(Stored):
+    """A document that gave no text, such as a scan."""
+
+    path: str
+    reason: str
 
 
 class Published(UsedDataset):
@@ -56,6 +68,8 @@ class Published(UsedDataset):
     missing_fields: dict[str, list[str]]
     unused_columns: list[str]
     passed_over: list[str]
+    passed_over_because: dict[str, str]
+    unread: list[Unread]  # the first few
 
 
 def publish_dataset(
@@ -75,7 +89,7 @@ def publish_dataset(
     if max_loss is not None and not is_rejected and versions.current_id(store) not in (None, manifest.id):
         guard(build, manifest, changes, max_loss)
     retention.note_used_keys(build, manifest.id)
-    save_catalog(store, manifest.id, kept, samples)
+    save_catalog(store, manifest.id, kept, [*shards, *samples])
     take_ownership(store, recipe)
     versions.add(store, manifest, cached)
     rejected = nothing_removed_because = None
@@ -90,6 +104,7 @@ def publish_dataset(
             nothing_removed_because = str(error)
     store.save_record(layout.LAST_INPUTS, inputs)
     build.cache.integrity.save()
+    passed_over = _passed_over(recipe, kept)
     return Published(
         **dict(summarize(manifest)),
         files=_file_counts(build, kept, manifest),
@@ -98,12 +113,14 @@ def publish_dataset(
         previous=build.previous.id if build.previous else None,
         growth=growth_of(build.previous, manifest),
         rejected=rejected,
-        changes=changes[:MAX_CHANGES_LISTED],
+        changes=changes[:MAX_LISTED],
         short_evaluation_items=kept.filtered.short_evaluation_items,
         nothing_removed_because=nothing_removed_because,
         missing_fields=_missing_fields(kept.documents),
         unused_columns=_unused_columns(recipe, kept.documents),
-        passed_over=_passed_over(recipe, kept),
+        passed_over=list(passed_over),
+        passed_over_because=passed_over,
+        unread=_unread(recipe, manifest),
     )
 
 
@@ -113,6 +130,7 @@ def add_trial_version(
     """Store the new version for a sweep to train on. The current one stays."""
     manifest, cached = assemble(build, kept, vocabulary, shards, samples)
     retention.note_used_keys(build, manifest.id)
+    save_catalog(build.store, manifest.id, kept, [*shards, *samples])
     versions.add_trial(build.store, manifest, cached)
     build.cache.integrity.save()
     return UsedDataset(**dict(summarize(manifest)), files=_file_counts(build, kept, manifest))
@@ -161,11 +179,30 @@ def _unused_columns(recipe: Recipe, documents: Documents) -> list[str]:
     return [column for column in columns_of(tables) if fold(column) not in used] + list(message_keys)
 
 
-def _passed_over(recipe: Recipe, kept: Kept) -> list[str]:
+def _unread(recipe: Recipe, manifest: Manifest) -> list[Unread]:
+    reasons = [reason for reason in (*CAUSES, NO_MAIN_TEXT) if drop_reasons(manifest)[reason]]
+    if not reasons:
+        return []
+    dataset = Dataset.open(recipe.output, manifest.id)
+    files = dict.fromkeys(
+        (one.path, reason) for reason in reasons for one in dropped_examples(dataset, reason)
+    )
+    return [Unread(path=path, reason=reason) for path, reason in islice(files, MAX_LISTED)]
+
+
+def _passed_over(recipe: Recipe, kept: Kept) -> dict[str, str]:
+    """Return why each file was passed over, whether its name or only its content showed that it should be."""
     listings = kept.documents.files.listings
-    paths = [path for name in recipe.all_sources for path in listings[name].passed_over]
+    reasons = {path: why for name in recipe.all_sources for path, why in listings[name].passed_over.items()}
+    read_elsewhere = tuple(f"{path}/" for source in recipe.sources.values() for path in source.path)
+    for unit, loaded in kept.documents.units:
+        for name, why in loaded.passed_over.items():
+            first = unit.files[0]
+            path = shown_location(public_location(first.location)).removesuffix(first.name) + name
+            if f"{path}/" not in read_elsewhere:
+                reasons[path] = why
     if recipe.vision:
         named = {file.stamp for file in kept.media.checksums}
-        unused = kept.documents.files.vision.unused
-        paths += [shown_location(file.location) for file in unused if file.stamp not in named]
-    return paths
+        unused = [file for file in kept.documents.files.vision.unused if file.stamp not in named]
+        reasons |= {shown_location(file.location): "in no sample" for file in unused}
+    return reasons

@@ -36,7 +36,7 @@ def find_garbage(store: Store, keep: int, to_free: Collection[str] = ()) -> Garb
     `to_free` has the ids of runs that are about to be freed. Raises DamagedError if a record that says what is
     needed cannot be read.
     """
-    kept = _versions_to_keep(store, keep, to_free)
+    kept = versions_to_keep(store, keep, to_free)
     old_versions, files = [], []
     for id in filter(layout.VERSION_ID.fullmatch, store.names(layout.VERSIONS)):
         folder = layout.version(id)
@@ -59,7 +59,8 @@ def find_garbage(store: Store, keep: int, to_free: Collection[str] = ()) -> Garb
     return Garbage(old_versions, kept, files + [f"{layout.SCRATCH}/{name}" for name in unfinished])
 
 
-def _versions_to_keep(store: Store, keep: int, to_free: Collection[str]) -> dict[str, str]:
+def versions_to_keep(store: Store, keep: int, to_free: Collection[str] = ()) -> dict[str, str]:
+    """Return why each version that is needed stays."""
     current = current_id(store)
     if current is None and store.exists(layout.manifest()):
         raise DamagedError(f"{store.path(layout.manifest())} is damaged. `lmcore prepare` writes it again.")

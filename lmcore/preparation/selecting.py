@@ -51,7 +51,15 @@ def select_documents(build: Build, filtered: FilteredDocuments, media: Media) ->
     merged = build.cache.results([merge])[merge.key]
     drops = dict(zip(order, merged.drops, strict=True))
     selections = [
-        Selection(unit, candidate.part, candidate.rule, drops[n], merged.rows.path, candidate.media)
+        Selection(
+            unit,
+            candidate.part,
+            candidate.loaded.file,
+            candidate.rule,
+            drops[n],
+            merged.rows.path,
+            candidate.media,
+        )
         for n, (unit, candidate) in enumerate(zip(units, candidates, strict=True))
     ]
     if not build.dry_run:

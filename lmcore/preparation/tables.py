@@ -14,9 +14,9 @@ from lmcore.base.hashing import digest
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.names import URL, public_name
 from lmcore.chat.rows import USUAL_NAMES, Draft, names_for, parse_row
-from lmcore.chat.turns import Kind
+from lmcore.chat.turns import Kind, Turn
 from lmcore.chat.values import RowError, as_list, kind_of
-from lmcore.documents.bad_records import BadRecords, SetAside
+from lmcore.documents.bad_records import SetAside
 from lmcore.documents.loading import LoadedUnit, LoadJob
 from lmcore.documents.parts import MediaRef, Part
 from lmcore.documents.samples import Conversation, write_sample_part
@@ -26,10 +26,11 @@ from lmcore.sources.files import InputFile
 from lmcore.sources.fingerprints import files_label
 from lmcore.sources.readers import fault, file_format, read_records
 from lmcore.sources.readers.fields import MISSING, lookup, matching, metadata_text
-from lmcore.sources.readers.records import Broken, Record, Request
+from lmcore.sources.readers.records import Broken, PassedOver, Record, Request
 from lmcore.sources.units import READER_VERSION, Unit, grouped
 from lmcore.storage.jobs import UNWRITTEN
 from lmcore.storage.store import Store
+from lmcore.vision import webdataset
 from lmcore.vision.labels import class_names, named
 from lmcore.vision.layout import max_clip_tokens, with_instruction
 from lmcore.vision.settings import VISION, VisionSettings
@@ -71,6 +72,8 @@ class TableJob(LoadJob):
         return LoadedUnit(
             parts=parts,
             set_aside=reader.bad.result(),
+            masked=reader.masking.result(),
+            passed_over=reader.passed_over,
             pack=store.describe(self.file(".pack")) if reader.packed else None,
             columns=tuple(reader.columns),
             unused_keys=tuple(reader.unused_keys)[:MAX_COLUMNS],
@@ -107,15 +110,15 @@ def table_jobs(recipe: Recipe, settings: VisionSettings, files: Files) -> list[T
     tables, loose, _ = files.vision
     jobs = []
     for table in tables:
-        key = digest(reading, table.name, fingerprints[table.name].checksum)
+        key = digest(reading, table.choices, fingerprints[table.name].checksum)
         unit = Unit(key, VISION, files_label(VISION, [table]), (table,), table_request, table.size)
-        jobs.append(TableJob(unit, skip, settings))
+        jobs.append(TableJob(unit, skip, recipe.clean.masks, recipe.extraction_processes, settings))
     for pairs in grouped(loose, lambda pair: (pair[0].name, LOOSE_FILES_PER_JOB)):
         content = [(media.name, fingerprints[caption.name] if caption else None) for media, caption in pairs]
         captions = tuple(caption for _, caption in pairs if caption)
         label, size = files_label(VISION, [media for media, _ in pairs]), sum(file.size for file in captions)
         unit = Unit(digest(reading, content), VISION, label, captions, caption_request, size)
-        jobs.append(TableJob(unit, skip, settings, pairs))
+        jobs.append(TableJob(unit, skip, recipe.clean.masks, recipe.extraction_processes, settings, pairs))
     return jobs
 
 
@@ -136,7 +139,8 @@ class _Reader:
     def __init__(self, job: TableJob, store: Store, stack: ExitStack) -> None:
         self.job, self.store, self.stack = job, store, stack
         self.table, self.request = table_of_unit(job.unit), job.unit.request
-        self.bad = BadRecords(store, job.file("-bad.jsonl"), job.skip_bad_records, stack)
+        self.bad, self.masking = job.open_lists(store, stack)
+        self.passed_over: dict[str, str] = {}
         self.packed: dict[str, tuple[int, int]] = {}  # by checksum: offset, size
         self.columns: dict[str, None] = {}
         self.unused_keys: dict[str, None] = {}
@@ -145,19 +149,21 @@ class _Reader:
     def samples(self) -> Iterator[Conversation]:
         settings = self.job.settings
         try:
-            for file, item in self._table_rows(self.table) if self.table else self._loose_rows():
+            for file, item in self._rows():
                 try:
                     if isinstance(item, Broken):
                         raise RowError(item.reason)
                     drafts = self._drafts(item.value)
                 except RowError as error:
-                    self.bad.add(VISION, file, Broken(item.line, str(error)))
+                    self.bad.add(VISION, file, Broken(item.line, self.masking.message(str(error))))
                     continue
                 metadata = {field: metadata_text(item, field) for field in self.request.metadata}
                 if not drafts:
                     yield Conversation(file.name, item.line, [], [], metadata)
                 for turns, media in drafts:
-                    turns = with_instruction(turns, settings)
+                    turns = with_instruction(
+                        [self._masked(turn, file, item.line) for turn in turns], settings
+                    )
                     max_tokens = max_clip_tokens(turns, [kind for kind, _ in media], settings)
                     refs = [self._ref(kind, value, max_tokens) for kind, value in media]
                     yield Conversation(file.name, item.line, turns, refs, metadata)
@@ -165,9 +171,30 @@ class _Reader:
             for file in self.job.unit.files:
                 file.check_unchanged()
 
+    def _rows(self) -> Iterator[tuple[InputFile, Record | Broken]]:
+        if not self.table:
+            return self._loose_rows()
+        return self._archive_rows(self.table) if self._holds_media else self._table_rows(self.table)
+
+    @functools.cached_property
+    def _holds_media(self) -> bool:
+        return self.table is not None and webdataset.holds_media(self.table, self.request)
+
+    def _masked(self, turn: Turn, file: InputFile, line: int) -> Turn:
+        # A caption in a file of its own is loose text.
+        is_loose = not self.table or self._holds_media
+        return turn._replace(content=self.masking.value(turn.content, file.name, line, is_loose))
+
     def _drafts(self, row: dict[str, Any]) -> list[Draft]:
         if not self.table:
             return parse_row(row, {})
+        if self._holds_media:
+            # A sample's JSON has many other fields, which count only if the recipe names them.
+            named = {role: lookup(row, name) for role, name in self.job.settings.columns.items()}
+            usual = {role: row[role] for role in ("image", "video", "text") if role in row}
+            return parse_row(
+                usual | {role: value for role, value in named.items() if value is not MISSING}, {}
+            )
         keys = OtherKeys()
         drafts = parse_row(self._values_of(row), self.job.settings.columns, keys)
         if keys.refusals:
@@ -227,6 +254,13 @@ class _Reader:
             reason = f"vision.columns names {quoted_names(unseen.values())}. "
             reason += f"Columns found: {quoted_names(self.columns)}"
             raise fault(table, None, reason)
+
+    def _archive_rows(self, archive: InputFile) -> Iterator[tuple[InputFile, Record | Broken]]:
+        for member, item in webdataset.read_samples(archive, self.request):
+            if isinstance(item, PassedOver):
+                self.passed_over[member.name] = item.reason
+            else:
+                yield member, item
 
     def _loose_rows(self) -> Iterator[tuple[InputFile, Record | Broken]]:
         for media, caption in self.job.loose:

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from lmcore.base.arrays import Ragged, as_array
 from lmcore.base.hashing import digest
 from lmcore.dataset.manifest import TokenFile, Vocabulary
 from lmcore.dataset.vocabulary import tokenizer_of
+from lmcore.documents.kept_fields import FieldType, columns_of, schema_of
 from lmcore.preparation.build import Build
 from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded, Shard, ShardJob, encode
@@ -40,7 +42,8 @@ _loading_encoder = threading.Lock()
 
 def tokenize_shards(build: Build, kept: Kept, vocabulary: Vocabulary) -> list[Encoded]:
     texts = [selection for selection in kept.selections if not selection.part.has_samples]
-    return encode(build, [TokenizeJob(text, vocabulary, build.recipe.tokenizer.engine) for text in texts])
+    engine, fields = build.recipe.tokenizer.engine, kept.documents.kept_fields
+    return encode(build, [TokenizeJob(text, vocabulary, engine, fields) for text in texts])
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,11 @@ class TokenizeJob(ShardJob):
     name, folder = "tokenize", "tokens"
 
     engine: Engine
+    fields: Mapping[str, FieldType]  # the kept ones, of all sources
 
     @functools.cached_property
     def key(self) -> str:
-        return digest(SHARD_VERSION, self.selection.key, self.vocabulary.fingerprint)
+        return digest(SHARD_VERSION, self.selection.key, self.vocabulary.fingerprint, self.fields)
 
     def run(self, store: Store) -> Shard:
         with _loading_encoder:
@@ -62,7 +66,9 @@ class TokenizeJob(ShardJob):
             for split, batch in self.selection.batches(store):
                 if split not in writers:
                     name = self.file(f"-{split}.parquet")
-                    writers[split] = _TokenWriter(store, name, self.selection.source, encoder.dtype, stack)
+                    writers[split] = _TokenWriter(
+                        store, name, self.selection.source, self.fields, encoder.dtype, stack
+                    )
                 text = as_array(batch["text"])
                 ids = encoder.encode(text)
                 spot_checks.append(spot_check_sample(text))
@@ -77,9 +83,18 @@ class TokenizeJob(ShardJob):
 class _TokenWriter:
     """Gathers documents into row groups of about ROW_GROUP_TOKENS."""
 
-    def __init__(self, store: Store, name: str, source: str, dtype: np.dtype, stack: ExitStack) -> None:
-        self.store, self.name, self.source = store, name, source
-        self.schema = ORIGIN_COLUMNS.insert(0, pa.field("input_ids", pa.list_(pa.from_numpy_dtype(dtype))))
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        source: str,
+        fields: Mapping[str, FieldType],
+        dtype: np.dtype,
+        stack: ExitStack,
+    ) -> None:
+        self.store, self.name, self.source, self.fields = store, name, source, fields
+        ids = pa.field("input_ids", pa.list_(pa.from_numpy_dtype(dtype)))
+        self.schema = pa.schema([ids, *ORIGIN_COLUMNS, *schema_of(fields)])
         file = stack.enter_context(store.create(name, durable=True))
         self.parquet = stack.enter_context(shard_writer(file, self.schema))
         self.waiting: list[pa.Table] = []
@@ -93,7 +108,7 @@ class _TokenWriter:
         self.text_bytes += int(documents["text_bytes"].to_numpy().sum())
         self.fallback_tokens += fallback_tokens
         lists = pa.ListArray.from_arrays(ids.offsets.astype(np.int32), ids.values)
-        origins = documents.select(ORIGIN_COLUMNS.names[1:]).columns
+        origins = documents.select(ORIGIN_COLUMNS.names[1:]).columns + columns_of(documents, self.fields)
         table = pa.table([lists, pa.repeat(self.source, len(documents)), *origins], schema=self.schema)
         start = 0
         while start < len(table):

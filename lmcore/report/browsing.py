@@ -13,21 +13,16 @@ import pyarrow.compute as pc
 from lmcore.base.arrays import offsets_of
 from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.redaction import without_cut_secrets
-from lmcore.cleaning.merging import FATE
 from lmcore.cleaning.reasons import BAD_RECORD, KEPT
+from lmcore.dataset.catalog import NOT_CACHED, ListedPart, MediaPlace, ShownMedia, read_catalog
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import dropped_examples
 from lmcore.dataset.windows import open_shard
-from lmcore.preparation.catalog import Catalog, ListedPart, MediaPlace, ShownMedia
 from lmcore.storage import layout
-from lmcore.storage.opening import open_store
 from lmcore.storage.store import Store, Stored
 
 EXCERPT_CHARS, CHARS_BEFORE_MATCH = 360, 80
 WHOLE_CHARS = 200_000  # of a document that is shown by itself
-NOT_CACHED = (
-    "The cache does not have this version's documents. `lmcore prepare` on its recipe puts them there."
-)
 
 
 class Document(Stored):
@@ -71,13 +66,11 @@ class Browser:
 
     def __init__(self, store: Store, dataset: Dataset) -> None:
         self.store, self.dataset = store, dataset
-        try:
-            name = layout.catalog(dataset.id)
-            self.catalog = _read_catalog(store.root, name, store.stamp(name))
-        except FileNotFoundError:
-            raise DamagedError(NOT_CACHED) from None
+        self.catalog = read_catalog(store, dataset.id)
         self._group = functools.lru_cache(maxsize=4)(self._read_group)
-        self._fates = functools.lru_cache(maxsize=4)(self._read_fates)
+        self._fates = functools.lru_cache(maxsize=4)(
+            lambda part: self.catalog.fates(store, self.catalog.parts[part])
+        )
         self._media = functools.cache(self._read_media)
 
     def page(self, query: Query, start: int, size: int, seconds: float = float("inf")) -> Page:
@@ -98,7 +91,7 @@ class Browser:
         return Page(documents, total, total)
 
     def document(self, part: int, row: int) -> Document:
-        if not (0 <= part < len(self.catalog.parts) and 0 <= row < self.catalog.parts[part].rows):
+        if not (0 <= part < len(self.catalog.parts) and 0 <= row < self.catalog.parts[part].part.rows):
             raise InputError("This version has no such document.")
         return self._document(part, row, WHOLE_CHARS)
 
@@ -111,7 +104,7 @@ class Browser:
             taken = np.array([query.takes(listed.source, reason) for reason in self.catalog.reasons])
             taken[self.catalog.reasons.index(BAD_RECORD)] = False  # they came first, with what is wrong
             rows = np.flatnonzero(taken[self._fates(part)["reason"]])
-            group_starts = offsets_of(listed.row_groups)
+            group_starts = offsets_of(listed.part.row_groups)
             bounds = np.maximum(np.searchsorted(rows, group_starts), start - starts[part])
             for group in np.flatnonzero(np.diff(bounds)).tolist():
                 indices = np.arange(bounds[group], bounds[group + 1])
@@ -132,7 +125,7 @@ class Browser:
 
     def _document(self, part: int, row: int, chars: int, wanted: str = "") -> Document:
         listed, (code, copy_part, copy_row) = self.catalog.parts[part], self._fates(part)[row].tolist()
-        group_starts = offsets_of(listed.row_groups)
+        group_starts = offsets_of(listed.part.row_groups)
         group = int(np.searchsorted(group_starts, row, "right")) - 1
         table = self._group(part, group).slice(row - group_starts[group], 1)
         text, skips_start, skips_end = _excerpt(table["text"], chars, wanted)
@@ -153,28 +146,9 @@ class Browser:
         listed = self.catalog.parts[part]
         columns = ["path", "line", "text", *(["media_set"] if listed.has_samples else [])]
         try:
-            with open_shard(self.store, listed.file) as file:
+            with open_shard(self.store, listed.part.file.path) as file:
                 return file.read_row_group(group, columns, use_threads=False)
         except DamagedError:
-            raise DamagedError(NOT_CACHED) from None
-
-    def _read_fates(self, part: int) -> np.ndarray:
-        """Return a FATE for every row of a part."""
-        listed = self.catalog.parts[part]
-        fates = np.zeros(listed.rows, FATE)
-        fates["copy_part"] = -1
-        if count := sum(listed.dropped.values()):
-            rows = self._read_array(self.catalog.rows_file, np.dtype("<i4"), listed.drops_start, count)
-            fates[rows] = self._read_array(self.catalog.fates_file, FATE, listed.drops_start, count)
-        fates["reason"][list(listed.set_aside)] = self.catalog.reasons.index(BAD_RECORD)
-        return fates
-
-    def _read_array(self, name: str, dtype: np.dtype, start: int, count: int) -> np.ndarray:
-        try:
-            with self.store.open(name) as file:
-                file.seek(start * dtype.itemsize)
-                return np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
-        except (FileNotFoundError, ValueError):
             raise DamagedError(NOT_CACHED) from None
 
     def _read_media(self, part: int) -> list[list[MediaPlace]]:
@@ -183,16 +157,9 @@ class Browser:
         return shown.sets
 
 
-@functools.lru_cache(maxsize=2)
-def _read_catalog(root: str, name: str, stamp: str) -> Catalog:
-    if not (catalog := open_store(root).load_record(name, Catalog)):
-        raise DamagedError(NOT_CACHED)
-    return catalog
-
-
-def _count(part: ListedPart, query: Query) -> int:
-    counts = part.dropped | {KEPT: part.rows - sum(part.dropped.values()) - len(part.set_aside)}
-    return sum(count for reason, count in counts.items() if query.takes(part.source, reason))
+def _count(listed: ListedPart, query: Query) -> int:
+    counts = listed.dropped | {KEPT: listed.part.rows - sum(listed.dropped.values()) - len(listed.set_aside)}
+    return sum(count for reason, count in counts.items() if query.takes(listed.source, reason))
 
 
 def _holds(table: pa.Table, text: str) -> np.ndarray:

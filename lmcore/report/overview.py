@@ -1,6 +1,7 @@
 """An output as its pages show it. Each fact is read when a template first asks for it."""
 
 import functools
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
@@ -43,6 +44,7 @@ class Version:
     dropped: list[tuple[str, int]]  # by reason, the commonest first
     # How many documents have that many tokens or more, and under twice as many.
     lengths: list[tuple[int, int]]
+    masked: list[tuple[str, int]]  # by kind, the commonest first
 
     @property
     def id(self) -> str:
@@ -154,7 +156,8 @@ def _read_version(root: str, id: str) -> Version:
     """A version never changes, and a large manifest takes seconds to parse."""
     manifest = read_manifest(open_store(root), layout.version(id))
     dropped = drop_reasons(manifest).most_common()
-    return Version(summarize(manifest), _sources(manifest), dropped, _lengths(manifest))
+    masked = sum((Counter(entry.masked) for _, entry, _ in manifest.by_source()), Counter()).most_common()
+    return Version(summarize(manifest), _sources(manifest), dropped, _lengths(manifest), masked)
 
 
 def _sources(manifest: Manifest) -> list[SourceRow]:

@@ -11,11 +11,11 @@ import numpy as np
 from PIL import Image
 
 from lmcore.base.errors import InputError
+from lmcore.dataset.catalog import MediaPlace
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import drop_reasons
 from lmcore.dataset.windows import open_shard
 from lmcore.preparation.build import Build
-from lmcore.preparation.catalog import MediaPlace
 from lmcore.preparation.publishing import Published
 from lmcore.report.browsing import Browser, Document, Query
 from lmcore.storage import layout

@@ -51,6 +51,7 @@ def _environment() -> jinja2.Environment:
     environment.filters |= {
         "counted": words.counted,
         "drop_reason": words.drop_reason,
+        "mask_kind": words.mask_kind,
         "duration": words.duration,
         "from_now": words.from_now,
         "moment": words.moment,

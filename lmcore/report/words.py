@@ -12,6 +12,22 @@ DROP_REASONS = {
     "too_short": "Shorter than clean.min_chars",
     "too_long": "Longer than clean.max_chars",
     "other": "Another reason of one of your filters",
+    "language": "In a language that is not listed",
+    "scan": "A scan with no text in it, which needs OCR",
+    "locked": "Locked by a password or by DRM",
+    "too_large": "Past the limit on size or memory for one file",
+    "too_slow": "Past the limit on time for one file",
+    "no_main_text": "A page with no main text",
+    "not_a_page": "An error, a redirect or another kind of file in a crawl",
+    "bad_page": "A crawled page that cannot be decoded",
+    "code_data": "Mostly numbers or encoded data",
+    "code_few_letters": "Code with few letters or digits",
+    "code_generated": "Says that it is generated",
+    "code_long_lines": "Code with very long lines",
+    "docs_garbled": "Garbled, as by a wrong encoding",
+    "docs_links": "Little but links",
+    "docs_notice": "Only says that it has moved, is missing or is to come",
+    "docs_stub": "Headings with almost nothing under them",
     "c4_curly_bracket": "Has a curly bracket, as code does",
     "c4_few_sentences": "Too few sentences",
     "c4_lorem_ipsum": "Has placeholder text",
@@ -29,6 +45,21 @@ DROP_REASONS = {
     "gopher_top_ngram": "One phrase fills much of it",
     "gopher_word_length": "Its words are oddly short or long",
 }
+MASK_KINDS = {
+    "private_key": "Private keys",
+    "token": "Tokens and API keys",
+    "password": "Passwords",
+    "email": "Email addresses",
+    "phone": "Phone numbers",
+    "ip": "IP addresses",
+    "card": "Card numbers",
+    "ssn": "Social security numbers",
+    "iban": "Bank accounts",
+}
+
+
+def mask_kind(kind: str) -> str:
+    return MASK_KINDS.get(kind, kind)
 
 
 def drop_reason(reason: str) -> str:

@@ -96,7 +96,8 @@ def _same_records(earlier: Dataset, trained: Iterable[ShardFile], dataset: Datas
 def _shaping(settings: Mapping[str, Any], sources: Iterable[str]) -> object:
     """Return those of a version's settings that decide the text of these sources' records."""
     fields = {name: source["text"] for name, source in settings.get("sources", {}).items() if name in sources}
-    return fields, settings.get("clean", {}).get("filters"), tail_share(settings) is None
+    clean = settings.get("clean", {})
+    return fields, [clean.get(key) for key in ("filters", "secrets", "pii")], tail_share(settings) is None
 
 
 def _outside_its_split(run: Run, dataset: Dataset) -> np.ndarray:

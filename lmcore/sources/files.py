@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 from lmcore.base.errors import FileChangedError, InputError
 from lmcore.base.redaction import redact
 from lmcore.base.urls import is_url, is_web
+from lmcore.sources.patterns import MemberChoice
 from lmcore.storage.remote import UNRELIABLE, explaining_remote_errors, filesystem, remote_stamp
 from lmcore.storage.store import stamp_of
 
@@ -35,6 +36,13 @@ class InputFile:
     size: int
     stamp: str
     can_seek: bool = True
+    is_named: bool = False  # in `path` itself, so that it is never passed over
+    members: MemberChoice | None = None  # of an archive or a workbook, unless all are read
+
+    @property
+    def choices(self) -> tuple[object, ...]:
+        """What decides the file's documents, beside its content and the request."""
+        return self.name, self.is_named, self.members
 
     def open(self) -> IO[bytes]:
         if not is_url(self.location):
@@ -76,8 +84,11 @@ class InputFile:
 @dataclass(frozen=True)
 class Listing:
     files: list[InputFile]  # sorted by name
-    passed_over: list[str]
+    passed_over: dict[str, str]  # why, by location
     identities: list[str] = field(default_factory=list)  # what each of the files resolves to
+    pinned: dict[str, str] = field(
+        default_factory=dict
+    )  # each path on the hub, with the commit that was listed
 
 
 def changed(location: str) -> FileChangedError:

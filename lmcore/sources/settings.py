@@ -79,6 +79,7 @@ class Source(FileSettings):
     weight: float | None = Field(None, ge=0)
     split: Split | None = None
     filters: bool = True
+    keep: Annotated[tuple[str, ...], OneOrMany] = ()  # fields that go into the shards and exports
 
 
 class EvaluationSet(FileSettings):

@@ -12,7 +12,7 @@ from lmcore.sources.files import InputFile
 from lmcore.sources.fingerprints import Fingerprint, files_label
 from lmcore.sources.readers.records import Request, Span
 
-READER_VERSION = 2  # raise it when the same file would give other documents
+READER_VERSION = 3  # raise it when the same file would give other documents
 # For files under each size, how many make a group on average. Larger files stand alone.
 GROUP_LENGTHS = ((32 << 10, 1024), (256 << 10, 128), (1 << 20, 32))
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def plan_units(
     """Cut a text source into units, in the order of their first files' names."""
 
     def unit(files: Sequence[InputFile], content: object, size: int, span: Span | None = None) -> Unit:
-        key = digest(READER_VERSION, source, asdict(request), [file.name for file in files], content, span)
+        key = digest(READER_VERSION, source, asdict(request), [file.choices for file in files], content, span)
         label = files_label(source, files) + (f" from {span.first_line:,}" if span else "")
         return Unit(key, source, label, tuple(files), request, size, span)
 

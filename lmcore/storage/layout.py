@@ -30,17 +30,20 @@ CHECKSUMS = "cache/checked.json"
 FINGERPRINTS = "cache/fingerprints.json"
 MEDIA_FINGERPRINTS = "cache/media-fingerprints.json"
 JOINED_BAD_RECORDS = "cache/bad_records.jsonl"
+JOINED_MASKS = "cache/masks.jsonl"
+EXPORT = "cache/export.json"  # where the recipe's export is, for `gc` and `find`
 LAST_INPUTS = "cache/inputs.json"
 
 # Within a version.
 VOCAB = "vocab"
 DROPPED = "dropped.jsonl"
 BAD_RECORDS = "bad_records.jsonl"
+MASKS = "masks.jsonl"
 
 # Only files whose names match these are ever removed.
 VERSION_ID = re.compile(r"[0-9a-f]{16}")
 VERSION_FILE = re.compile(
-    r"manifest\.json|(bad_records|dropped)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
+    r"manifest\.json|(bad_records|dropped|masks)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
     r"|evaluate/[0-9a-f]{12}\.jsonl"
     r"|(tokens|vision)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
 )

@@ -70,7 +70,7 @@ def test_a_mixed_folder_becomes_several_sources(tmp_path):
         (5, ""),
         (5, "validation"),
     ]
-    assert "cover.png" in chosen.left_out[0]
+    assert chosen.passed_over_because == {str(tmp_path / "data/cover.png"): "a picture"}
 
 
 def test_init_refuses_to_guess_a_header_or_replace_a_recipe(tmp_path):

@@ -28,8 +28,8 @@ def write(folder, name, field="text"):
         write_jsonl(path, texts, field)
     elif name.endswith(".csv"):
         path.write_text(f"id,{field}\n" + "".join(f"1,{text}\n" for text in texts))
-    elif name.endswith(".pdf"):
-        path.write_bytes(b"%PDF-1.4")
+    elif name.endswith(".png"):
+        write_picture(path, 0)
     else:
         path.write_text(LOADING_SCRIPT if name.endswith(".py") else texts[0])
 
@@ -101,11 +101,11 @@ def test_files_that_arrive_later_are_read_by_the_source_that_suits_them(tmp_path
     first = {"a.txt": "text", "b.jsonl": "text", "c.csv": "body", "news/d.jsonl": "story"}
     later = {"new/e.txt": "text", "new/f.csv": "body", "news/2027/g.jsonl": "story", "new/h.md": "text"}
     for name, field in (
-        first | {"cover.pdf": "", "train-0.parquet": "text", "test-0.parquet": "text"}
+        first | {"cover.png": "", "train-0.parquet": "text", "test-0.parquet": "text"}
     ).items():
         write(tmp_path, name, field)
     init(tmp_path)
-    for name, field in (later | {"new/cover.pdf": "", "new/test-1.parquet": "text"}).items():
+    for name, field in (later | {"new/cover.png": "", "new/test-1.parquet": "text"}).items():
         write(tmp_path, name, field)
     sources = sources_by_file(tmp_path)
     assert {name: sources[name].text[0] for name in first | later} == first | later
@@ -119,7 +119,7 @@ def test_each_file_of_a_random_folder_goes_to_one_source_that_can_read_it(tmp_pa
 
     def some_files(count):
         folders, stems = ["", "a/", "a/b [1]/", "c/", "test/"], ["x", "y*", "#z", "train", "valid-1"]
-        suffixes = [".txt", ".jsonl", ".csv", ".pdf"]
+        suffixes = [".txt", ".jsonl", ".csv", ".so"]
         names = [choose(folders) + choose(stems) + choose(suffixes) for _ in range(count)]
         return {name: choose(["text", "body", "story"]) for name in names}
 
@@ -128,9 +128,9 @@ def test_each_file_of_a_random_folder_goes_to_one_source_that_can_read_it(tmp_pa
         write(tmp_path, name, field)
     init(tmp_path, choose(["data", "data", "data/**/*.*"]))
     sources = sources_by_file(tmp_path)
-    assert set(sources) == {name for name in files if not name.endswith(".pdf")}
+    assert set(sources) == {name for name in files if not name.endswith(".so")}
     assert all(name.endswith(".txt") or source.text == (files[name],) for name, source in sources.items())
-    later = [name for name in some_files(10) if not name.endswith(".pdf")]
+    later = [name for name in some_files(10) if not name.endswith(".so")]
     for name in later:
         write(tmp_path, name)
     assert set(sources_by_file(tmp_path)) == {*sources, *later}

@@ -51,14 +51,14 @@ def test_a_dict_is_a_recipe_whose_paths_start_at_the_current_folder(tmp_path, mo
 
 def test_a_file_that_changes_under_a_build_is_read_again(tmp_path, monkeypatch):
     monkeypatch.setattr("lmcore.preparation.build.RETRY_PAUSES_SECONDS", (0,))
-    path, read = write_jsonl(tmp_path / "data/a.jsonl", ["old"]), loading.read_records
+    path, read = write_jsonl(tmp_path / "data/a.jsonl", ["old"]), loading.read_files
 
     def overwrite_once(*arguments):
-        monkeypatch.setattr(loading, "read_records", read)
+        monkeypatch.setattr(loading, "read_files", read)
         write_jsonl(path, ["newer"])
         return read(*arguments)
 
-    monkeypatch.setattr(loading, "read_records", overwrite_once)
+    monkeypatch.setattr(loading, "read_files", overwrite_once)
     lmcore.prepare(write_recipe(tmp_path, split={"validation": 0}))
     assert list(lmcore.Dataset.open(tmp_path / "out").documents()) == ["newer"]
 

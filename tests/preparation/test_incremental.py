@@ -241,7 +241,7 @@ def test_many_tiny_files_make_few_groups_that_a_new_file_leaves_alone():
 
 
 def test_a_file_that_changes_while_it_is_read_is_not_published(built, tmp_path, monkeypatch):
-    path, read = write_jsonl(tmp_path / "data/d.jsonl", ["old", "old"]), loading.read_records
+    path, read = write_jsonl(tmp_path / "data/d.jsonl", ["old", "old"]), loading.read_files
 
     def overwritten_midway(*given):
         for item in read(*given):
@@ -249,7 +249,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_published(built, tmp_path, 
             yield item
 
     with monkeypatch.context() as patch, pytest.raises(FileChangedError, match=r"d\.jsonl"):
-        patch.setattr(loading, "read_records", overwritten_midway)
+        patch.setattr(loading, "read_files", overwritten_midway)
         built()
     assert "old" not in Dataset.open(tmp_path / "out").documents()
     built()

@@ -15,7 +15,7 @@ from lmcore.sources.readers import (
     read_records,
     tfrecord,
 )
-from lmcore.sources.readers.archives import zstd
+from lmcore.sources.readers.compression import zstd
 from lmcore.sources.readers.fields import document_text
 from lmcore.sources.readers.records import Broken, Record
 

@@ -22,12 +22,12 @@ def names(*paths):
 
 def test_companions_are_passed_over_and_listed_but_lookalikes_are_read(tmp_path):
     data = ["__local.tfrecord", "license_plates.csv", "notice/a.txt", "readme.jsonl", "state.json", "x/a.txt"]
-    companions = [".DS_Store", "LICENSE", "README.md", "_SUCCESS", "x/a.txt.crc", "~$book.csv"]
+    companions = [".DS_Store", "LICENSE", "_SUCCESS", "x/a.txt.crc", "~$book.csv"]
     make(tmp_path, *data, *companions, ".git/config")
     listing = list_files([str(tmp_path)])
     assert [file.name for file in listing.files] == data
-    assert listing.passed_over == sorted(str(tmp_path / name) for name in [*companions, ".git"])
-    assert names(tmp_path / "README.md") == ["README.md"]
+    assert list(listing.passed_over) == sorted(str(tmp_path / name) for name in [*companions, ".git"])
+    assert names(tmp_path / "LICENSE") == ["LICENSE"]
 
 
 def test_globs_lists_and_links(tmp_path):
@@ -40,11 +40,11 @@ def test_globs_lists_and_links(tmp_path):
 
 
 def test_nothing_to_read_is_an_error(tmp_path):
-    make(tmp_path, "only/README.md")
+    make(tmp_path, "only/LICENSE")
     (tmp_path / "links").mkdir()
     (tmp_path / "links/a.txt").symlink_to("gone")
     for path, expected in [
-        ("only", "Passed over.*README"),
+        ("only", "Passed over.*LICENSE"),
         ("*.csv", "matches no file"),
         ("links", "broken link"),
     ]:

@@ -12,7 +12,7 @@ from lmcore.base.errors import InputError
 from lmcore.sources import fingerprints
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers import read_records, streams
-from lmcore.sources.readers.archives import zstd
+from lmcore.sources.readers.compression import zstd
 from lmcore.sources.readers.records import BATCH_BYTES, Broken, Record, Request
 
 

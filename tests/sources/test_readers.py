@@ -142,7 +142,7 @@ def test_skipped_records_are_counted_and_set_aside(tmp_path):
         ("a.png", b"\x89PNG\r\n", {}, "a picture"),
         ("a.parquet", "version https://git-lfs.github.com/spec/v1", {}, "git lfs pull"),
         ("paper", b"%PDF-1.4", {}, "a PDF"),
-        ("a.xlsx", b"PK\x03\x04", {}, "a spreadsheet"),
+        ("a.xlsx", b"PK\x03\x04", {}, "damaged or cut short"),
         ("dump.xml.bz2", bz2.compress(b"<mediawiki xmlns="), {}, "wikiextractor.WikiExtractor"),
     ],
 )

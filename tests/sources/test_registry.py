@@ -53,9 +53,9 @@ def test_a_format_that_is_a_zip_inside_claims_no_other_zip(tmp_path, toy_file, m
     toy_file("a.toy", b"PK\x03\x04")
     recipe = write_recipe(tmp_path)
     assert prepare(recipe, "split.validation=0")["documents"]["kept"] == 2
-    (tmp_path / "data/a.toy").rename(tmp_path / "data/a.zip")
-    with pytest.raises(InputError, match="an archive of files"):
-        prepare(recipe)
+    (tmp_path / "data/a.toy").rename(tmp_path / "data/a.other")
+    with pytest.raises(InputError, match="an archive"):
+        prepare(recipe, "sources.docs.path=data/a.other")
 
 
 def test_init_knows_a_new_entry(tmp_path, toy_file):

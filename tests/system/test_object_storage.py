@@ -121,7 +121,7 @@ def test_paths_in_a_bucket_match_what_they_match_on_a_disk(s3, bucket, tmp_path)
         assert [(file.name, file.read()) for file in remote] == [
             (file.name, file.read()) for file in local
         ], path
-    assert list_files([f"{bucket}/tree"]).passed_over == [f"{bucket}/tree/.hid"]
+    assert list_files([f"{bucket}/tree"]).passed_over == {f"{bucket}/tree/.hid": "hidden"}
 
 
 def test_an_export_to_a_bucket_and_a_missing_bucket_are_refused(s3, bucket, lmcore, server, tmp_path):

@@ -10,7 +10,7 @@ MAX_LISTED = 10
 def describe_starter(starter: Starter) -> str:
     recipe = short_path(starter.recipe)
     lines = [f"Wrote {recipe}:", *(f"  {one_line(note)}" for note in starter.notes)]
-    passed_over = [short_path(path) for path in starter.passed_over]
+    passed_over = [f"{short_path(path)}: {starter.passed_over_because[path]}" for path in starter.passed_over]
     for title, items in (("Left out", starter.left_out), ("Passed over", passed_over)):
         if items:
             lines += [f"{title}:", *(f"  {one_line(item)}" for item in items[:MAX_LISTED])]

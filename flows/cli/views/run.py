@@ -1,7 +1,8 @@
 """The few lines that end `prepare`, `train` and `run`."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from flows.cli.views.common import short_path
 from flows.cli.views.scores import before_and_after, promote_command
@@ -11,7 +12,7 @@ from lmcore.commands.results import Result
 from lmcore.dataset.manifest import Health, SourceEntry
 from lmcore.dataset.summary import DatasetSummary, DocumentCounts, VisionSummary
 from lmcore.preparation.publishing import Published
-from lmcore.report.words import counted
+from lmcore.report.words import counted, drop_reason, share
 from lmcore.runs.results import TrainingResult
 from lmcore.storage import layout
 
@@ -90,6 +91,12 @@ def _dataset_rows(dataset: Published) -> Iterator[Row]:
         yield "tokens", f"{dataset.tokens['train']:,} train, {dataset.tokens['validation']:,} validation"
     if vision:
         yield "vision", describe_vision(vision)
+    if masked := Counter(dataset.documents.masked) + Counter(vision.masked if vision else {}):
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in masked.most_common())
+        yield "masked", f"{counts}; see {short_path(dataset.path)}/{layout.MASKS}"
+    if languages := dataset.documents.languages:
+        shares = [f"{code} {share(count, sum(languages.values()))}" for code, count in languages.items()]
+        yield "languages", f"{_first_few(shares)}, of those read"
     yield "vocabulary", describe_vocabulary(dataset)
     yield "files", f"{dataset.files.processed:,} processed, {dataset.files.reused:,} reused"
     sources: dict[str, SourceEntry | VisionSummary] = dict(dataset.sources)
@@ -108,11 +115,24 @@ def _dataset_rows(dataset: Published) -> Iterator[Row]:
         yield "old files", f"none was removed. {dataset.nothing_removed_because}"
     if dataset.unused_columns:
         yield "not used", f"the columns {quoted_names(dataset.unused_columns, MAX_NAMES)}; see vision.columns"
-    if paths := dataset.passed_over:
-        more = f" and {len(paths) - MAX_NAMES:,} more (see --json)" if len(paths) > MAX_NAMES else ""
-        yield "passed over", ", ".join(map(os.path.basename, paths[:MAX_NAMES])) + more
+    for reason, files in _grouped((one.reason, one.path) for one in dataset.unread):
+        yield "no text", f"{_first_few(files)}: {drop_reason(reason)}"
+    for why, paths in _grouped((why, path) for path, why in dataset.passed_over_because.items()):
+        yield "passed over", f"{_first_few(list(map(os.path.basename, paths)))}: {why}"
     if any(source.dropped.get("bad_record") for source in sources.values()):
         yield "set aside", f"see {short_path(dataset.path)}/{layout.BAD_RECORDS}"
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterable[tuple[str, list[str]]]:
+    groups: dict[str, list[str]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups.items()
+
+
+def _first_few(names: list[str]) -> str:
+    more = f" and {len(names) - MAX_NAMES:,} more (see --json)" if len(names) > MAX_NAMES else ""
+    return ", ".join(names[:MAX_NAMES]) + more
 
 
 def _training_rows(training: TrainingResult) -> Iterator[Row]:

@@ -12,10 +12,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from lmcore.commands.init.held_out import HELD_OUT_WORD, SHARD_MARK
 from lmcore.sources.files import InputFile
-from lmcore.sources.readers.archives import COMPRESSED_NAME
-from lmcore.sources.readers.formats import REFUSED_SUFFIXES
+from lmcore.sources.held_out import HELD_OUT_WORD, SHARD_MARK
+from lmcore.sources.kinds import COMPRESSED_NAME, is_container, leads_into_container
 
 PLAIN_NAME = re.compile(r"[\w.=*-]+")
 
@@ -52,9 +51,8 @@ def divide(path: str, parts: Sequence[Part], left_out: Collection[InputFile]) ->
     """Return the sources for `parts`, starting with that of the first, which must not be held out."""
     folder = _folder_of(path)
     is_whole_folder = folder == path.rstrip("/")  # beside a glob, a wider pattern would take other files
-    unread = _left_out_patterns(left_out, [file for part in parts for file in part.files])
-    unread_suffixes = [pattern for pattern in unread if pattern.anywhere]
-    unread_names = [file.name for file in left_out if _by_suffix(file) not in unread_suffixes]
+    unread_names = sorted(file.name for file in left_out)
+    unread = [_Pattern(name) for name in unread_names]
     owners = _suffix_owners(parts) if is_whole_folder else {}
 
     def select(
@@ -68,7 +66,9 @@ def divide(path: str, parts: Sequence[Part], left_out: Collection[InputFile]) ->
     remaining = {number: part.files for number, part in enumerate(parts) if number}
     for number in sorted(remaining, key=lambda number: not parts[number].held_out):
         part = parts[number]
-        names = [file.name for file in part.files if owners.get(_suffix(file)) != number]
+        names = [
+            file.name for file in part.files if owners.get(_suffix(file)) != number or _is_member(file.name)
+        ]
         if not names:
             continue
         # Where paths overlap, a source that validates wins, so other sources need not avoid its files.
@@ -81,9 +81,8 @@ def divide(path: str, parts: Sequence[Part], left_out: Collection[InputFile]) ->
         taken = {file for file in part.files if part.held_out or not paths.isdisjoint(_prefixes(file.name))}
         remaining[number] = [file for file in part.files if file not in taken]
         files = [file for file in part.files if file in taken]
-        folders = _matching_folders(patterns, files)
-        folder_patterns.update(folders)
-        by_name.append(select(number, files, patterns, unread_suffixes if folders else []))
+        folder_patterns.update(_matching_folders(patterns, files))
+        by_name.append(select(number, files, patterns, []))
         name_patterns += patterns
 
     # Then select the rest by suffix, and leave all else to the first source.
@@ -120,6 +119,8 @@ def _by_suffix(file: InputFile) -> _Pattern:
 def _folder_of(path: str) -> str:
     """Return the folder that the files' names start from: the last before a pattern."""
     path = path.rstrip("/")
+    if is_container(path) and not os.path.isdir(path):
+        return path.rpartition("/")[0]
     while glob.has_magic(path) and not os.path.isdir(path):
         path = path.rpartition("/")[0]
     return path
@@ -142,15 +143,9 @@ def _suffix_owners(parts: Sequence[Part]) -> dict[str, int]:
     return owners
 
 
-def _left_out_patterns(left_out: Collection[InputFile], readable: Sequence[InputFile]) -> list[_Pattern]:
-    """Match kinds that no reader takes by suffix, and other files by name, since the next may be sound."""
-    in_use = set(map(_suffix, readable))
-    patterns = set()
-    for file in left_out:
-        suffix = _suffix(file)
-        is_refused_kind = suffix.lower() in REFUSED_SUFFIXES and suffix not in in_use
-        patterns.add(_by_suffix(file) if is_refused_kind else _Pattern(file.name))
-    return sorted(patterns)
+def _is_member(name: str) -> bool:
+    """Whether a file is in an archive or a workbook, where `**` in a path does not lead."""
+    return leads_into_container(f"/{name}")
 
 
 def _prefixes(name: str) -> list[str]:
@@ -166,7 +161,7 @@ def _cover(names: Sequence[str], others: Sequence[str], held_out: bool) -> list[
     is_free: dict[str, bool] = {}
     patterns = []
     for name in names:
-        pattern = _split_pattern(name) if held_out else None
+        pattern = _split_pattern(name) if held_out and not _is_member(name) else None
         if pattern and pattern not in is_free:
             is_free[pattern] = not fnmatch.filter(other_names, pattern)
         if pattern and is_free[pattern]:

@@ -13,27 +13,29 @@ from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.redaction import public_url
 from lmcore.base.terminal import one_line
 from lmcore.base.urls import is_url
+from lmcore.commands.init.columns import CJK
 from lmcore.commands.init.credentials import credentials_as_variables, variables_set
 from lmcore.commands.init.dividing import Part, Selection, divide
-from lmcore.commands.init.held_out import held_out_names
 from lmcore.commands.init.media import vision_settings
 from lmcore.commands.init.probing import Probe
 from lmcore.commands.init.scripts import find_scripts
 from lmcore.commands.init.survey import Group, survey
+from lmcore.masking.settings import PERSONAL_KINDS
 from lmcore.recipe import load_recipe
 from lmcore.sources.files import InputFile, Listing, as_utf8_name, shown_location
+from lmcore.sources.held_out import held_out_names
 from lmcore.sources.listing import escape_bytes, list_files, unescape_bytes
 from lmcore.sources.readers.fields import fold
 from lmcore.vision.locating import sort_files
 
-CJK = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 TEXT_BYTES_PER_VOCAB_ENTRY = 500
 VALIDATION_SHARES = {1000: 0.1, 5000: 0.05, 10**7: 0.01, math.inf: 0.001}  # for under so many documents
 NEEDS_NO_QUOTES = re.compile(r"(?!(true|false|null)$)([^\W\d]|/|\.\./)[\w./*-]*", re.IGNORECASE)
+SUGGESTED = """\
+  # Exact copies waste training, and removing them is nearly free. To do it, uncomment this:
+  # dedup: exact
+"""
 TRAINING = """
-# Exact copies waste training, and removing them is nearly free. To do it, uncomment this:
-# clean: {dedup: exact}
-
 # A few million parameters, which train in minutes on a CPU. For more, try hidden_size: 512.
 model: {type: qwen3}
 optimizer: {type: adamw, lr: 2e-3}
@@ -61,12 +63,14 @@ class Starter:
     notes: list[str]
     left_out: list[str]  # each file with the reason
     passed_over: list[str]
+    passed_over_because: dict[str, str]
 
 
 @dataclass(frozen=True)
 class TextStarter(Starter):
     split: Section
     tokenizer: Section
+    clean: Section
 
 
 @dataclass(frozen=True)
@@ -81,8 +85,9 @@ class _Input(NamedTuple):
     path: str
     files: list[InputFile]
     scripts: set[InputFile]
-    passed_over: list[str]
+    passed_over: dict[str, str]
     recipe_file: Path
+    on_hub: bool
 
     def in_recipe(self, path: str) -> str:
         """Return a path as the recipe should spell it: relative if it is near, and with no credentials."""
@@ -110,12 +115,10 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> Star
     recipe_file = Path(os.path.abspath(recipe_file))
     path = os.path.expanduser(os.path.expandvars(path) if "${" in path else path).removeprefix("file://")
     path = path if is_url(path) else os.path.abspath(unescape_bytes(path))
-    listing = list_files([path], never=[str(recipe_file)])
-    files = [_with_name_on_disk(file) for file in listing.files]
-    scripts = find_scripts(files)
-    passed_over = sorted([*listing.passed_over, *(shown_location(file.location) for file in scripts)])
-    data = _Input(path, [file for file in files if file not in scripts], scripts, passed_over, recipe_file)
+    data = _look(path, recipe_file, with_media=True)
     vision = vision_settings(data.files)
+    if vision is None:
+        data = _look(data.path, recipe_file, with_media=False)
     text, starter = _text_recipe(data) if vision is None else _vision_recipe(data, vision)
     if secrets := credentials_as_variables(path)[1]:
         note = f"the URL's credentials are not written here, so set {' and '.join(secrets)} before a run"
@@ -129,6 +132,19 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> Star
     return starter
 
 
+def _look(path: str, recipe_file: Path, with_media: bool) -> _Input:
+    listing = list_files([path], never=[str(recipe_file)], with_media=with_media, split="train")
+    files = [_with_name_on_disk(file) for file in listing.files]
+    scripts = find_scripts(files)
+    passed_over = listing.passed_over | {
+        shown_location(file.location): "a dataset's script" for file in scripts
+    }
+    files = [file for file in files if file not in scripts]
+    return _Input(
+        listing.pinned.get(path, path), files, scripts, passed_over, recipe_file, bool(listing.pinned)
+    )
+
+
 def _with_name_on_disk(file: InputFile) -> InputFile:
     """Undo the escapes in a name that is not UTF-8, since patterns are made from names and must match."""
     if "\\x" not in file.name or is_url(file.location):
@@ -138,7 +154,7 @@ def _with_name_on_disk(file: InputFile) -> InputFile:
 
 
 def _vision_recipe(data: _Input, vision: Section) -> tuple[str, Starter]:
-    kinds = sort_files(Listing(data.files, []))
+    kinds = sort_files(Listing(data.files, {}))
     # `vision` cannot pin files to validation, so those that are named as held out are not read.
     samples = [*kinds.tables, *(file for pair in kinds.loose for file in pair if file)]
     names = held_out_names([file.name for file in samples])
@@ -154,16 +170,24 @@ def _vision_recipe(data: _Input, vision: Section) -> tuple[str, Starter]:
         note += "; none has a caption in a .txt file of its name, which training needs"
     left_out = [f"{shown_location(file.location)}: its name says that it is held out." for file in held_out]
     text = "vision:\n" + _yaml_lines(settings, "  ") + VISION_TRAINING
-    return text, VisionStarter(
-        str(data.recipe_file), {}, [note], left_out, data.passed_over, settings, trainable
-    )
+    passed_over = sorted(data.passed_over), data.passed_over
+    return text, VisionStarter(str(data.recipe_file), {}, [note], left_out, *passed_over, settings, trainable)
 
 
 def _text_recipe(data: _Input) -> tuple[str, Starter]:
-    groups, unreadable = survey(data.files)
+    groups, unreadable, by_content = survey(data.files)
+    probes = {file: probe for group in groups for file, probe in group.files.items()}
     left_out = [as_utf8_name(reason) for reason in unreadable.values()]
-    if not groups:
-        raise InputError(f"No file in {shown_location(data.path)} can be read. The first: {left_out[0]}")
+    # These stay in the source, where each is a counted drop, so that a better copy is read when it comes.
+    left_out += [
+        f"{shown_location(file.location)}: {probe.no_text}."
+        for file, probe in probes.items()
+        if probe.no_text
+    ]
+    passed_over = data.passed_over | by_content
+    if all(probe.no_text for probe in probes.values()):
+        first = left_out[0] if left_out else ": ".join(next(iter(passed_over.items()), ("it is empty",)))
+        raise InputError(f"No file in {shown_location(data.path)} can be read. The first: {first}")
 
     # The first group takes the files that no other does, so it should be the one that reads the most kinds.
     groups.sort(key=_narrowness)
@@ -178,15 +202,58 @@ def _text_recipe(data: _Input) -> tuple[str, Starter]:
         sources[name] = data.settings_for(selection) | settings
         notes.append(f"{name}: {note}")
         text += f"  # {one_line(note)}\n  {_yaml(name)}:\n" + _yaml_lines(sources[name], "    ")
-    probes = [probe for group in groups for probe in group.files.values()]
-    split, split_note = _choose_split(probes, any(part.held_out for part in parts))
-    tokenizer, tokenizer_note = _choose_tokenizer(probes)
+    if held_out := _validation_on_hub(data, sources):
+        sources["validation"] = held_out
+        notes.append("validation: the dataset's own validation or test split")
+        text += "  # The dataset's own validation or test split.\n  validation:\n" + _yaml_lines(
+            held_out, "    "
+        )
+    has_held_out_files = bool(held_out) or any(part.held_out for part in parts)
+    split, split_note = _choose_split(list(probes.values()), has_held_out_files)
+    tokenizer, tokenizer_note = _choose_tokenizer(list(probes.values()))
     for key, settings, note in (("split", split, split_note), ("tokenizer", tokenizer, tokenizer_note)):
         notes.append(f"{key}: {note}")
         text += f"\n{_comment(note)}{key}: {_yaml(settings)}\n"
-    notes.append("clean: nothing is dropped; `clean: {dedup: exact}` is suggested")
-    starter = TextStarter(str(data.recipe_file), sources, notes, left_out, data.passed_over, split, tokenizer)
-    return text + TRAINING, starter
+    clean, clean_note = _choose_masks(probes.values())
+    notes.append(f"clean: {clean_note}; `dedup: exact` is suggested")
+    text += f"\n{_comment(clean_note)}clean:\n" + "".join(
+        f"  {key}: {_yaml(value)}\n" for key, value in clean.items()
+    )
+    starter = TextStarter(
+        str(data.recipe_file),
+        sources,
+        notes,
+        left_out,
+        sorted(passed_over),
+        passed_over,
+        split,
+        tokenizer,
+        clean,
+    )
+    return text + SUGGESTED + TRAINING, starter
+
+
+def _validation_on_hub(data: _Input, sources: dict[str, Section]) -> Section | None:
+    """Return a source for the held-out split of a dataset on the hub, which the training source does not read."""
+    if not data.on_hub:
+        return None
+    try:
+        files = list_files([data.path], split="validation").files
+    except InputError:  # it has none
+        return None
+    is_the_same = {file.location for file in files} & {file.location for file in data.files}
+    return None if is_the_same else next(iter(sources.values())) | {"split": "validation"}
+
+
+def _choose_masks(probes: Collection[Probe]) -> tuple[Section, str]:
+    seen = [kind for kind in PERSONAL_KINDS if any(kind in probe.personal for probe in probes)]
+    note = "keys, tokens and passwords are masked"
+    if not seen:
+        return {"secrets": "mask"}, note
+    return {
+        "secrets": "mask",
+        "pii": seen,
+    }, f"{note}, and so are the kinds of personal data that were seen ({', '.join(seen)})"
 
 
 def _narrowness(group: Group) -> tuple[bool, bool, bool, int]:
@@ -199,7 +266,10 @@ def _source_name(selection: Selection, group: Group, taken: Collection[str]) -> 
     """Name a source after the last folder or file that its paths share."""
     shared = os.path.commonpath([public_url(path) for path in selection.paths])
     before_glob = re.split(r"/?[^/]*[*?\[]", shared)[0]
-    stem = re.sub(r"\W+", "_", os.path.basename(before_glob).partition(".")[0]).strip("_") or "text"
+    stem = (
+        re.sub(r"\W+", "_", os.path.basename(before_glob).partition(".")[0].partition("@")[0]).strip("_")
+        or "text"
+    )
     if stem == "vision":  # the name of the recipe's pictures and clips
         stem += "_text"
     if stem in taken:
@@ -282,6 +352,8 @@ def _yaml_lines(settings: Section, indent: str) -> str:
 def _yaml(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {_yaml(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_yaml, value))}]"
     if isinstance(value, str) and NEEDS_NO_QUOTES.fullmatch(value):
         return value
     return json.dumps(value, ensure_ascii=not str(value).isprintable())

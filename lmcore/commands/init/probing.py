@@ -1,21 +1,25 @@
 """Working out how a file should be read, from its first records."""
 
-import re
-from collections import Counter
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import charset_normalizer
 
-from lmcore.base.errors import quoted_names
+from lmcore.base.errors import InputError, quoted_names
+from lmcore.commands.init.columns import NoTextColumn, check_is_text, field_sizes, text_field
 from lmcore.commands.init.wrappers import Wrapper
+from lmcore.masking.masker import masker_for
+from lmcore.masking.settings import PERSONAL_KINDS
+from lmcore.sources.extraction.failures import CAUSES
 from lmcore.sources.files import InputFile
-from lmcore.sources.readers import delimited, fault, file_format, read_records
-from lmcore.sources.readers.archives import decompressed
-from lmcore.sources.readers.fields import document_text, field_names, fold, lookup
-from lmcore.sources.readers.formats import HEAD_BYTES, guess_reader, plain_name
-from lmcore.sources.readers.reading import opened
-from lmcore.sources.readers.records import UNDECODABLE, Broken, Record, Request
+from lmcore.sources.kinds import plain_name
+from lmcore.sources.readers import delimited, fault, read_files
+from lmcore.sources.readers.compression import decompressed
+from lmcore.sources.readers.fields import document_text
+from lmcore.sources.readers.formats import HEAD_BYTES, guess_reader
+from lmcore.sources.readers.members import Member
+from lmcore.sources.readers.reading import open_content, opened
+from lmcore.sources.readers.records import UNDECODABLE, Broken, Dropped, PassedOver, Record, Request
 from lmcore.sources.readers.streams import BAD_CHARACTER, count_non_ascii, decode
 from lmcore.tokenizer.settings import END_OF_TEXT
 
@@ -23,7 +27,7 @@ SAMPLE_RECORDS = 200
 SAMPLE_BYTES = 1 << 20
 COMPRESSION_RATIO = 3
 MIN_BYTES_TO_GUESS = 4096  # an encoding
-URL = re.compile(r"https?://\S+")
+PAGES_TEXT_SHARE = 0.1  # of a crawl's bytes
 # Python's name for each encoding that is worth guessing, and the recipe's.
 LIKELY_ENCODINGS = {
     "cp1252": "windows-1252",
@@ -54,6 +58,8 @@ class Probe:
     sample: str
     documents: float  # estimates for the whole file
     text_bytes: float
+    personal: frozenset[str]  # the kinds of personal data in the text that was read
+    no_text: str | None  # why it gives none, as a scan does
 
     @property
     def field(self) -> str | None:
@@ -92,30 +98,45 @@ def guess_encoding(head: bytes) -> str | None:
     return LIKELY_ENCODINGS.get(best or "", "utf-8")
 
 
-def probe_file(file: InputFile, likely_encoding: str | None = None) -> Probe:
+def probe_file(file: InputFile, likely_encoding: str | None = None) -> Probe | PassedOver:
     """Work out how to read a file, or raise InputError. `likely_encoding` is that of the files around it."""
+    if isinstance(file, Member) and isinstance(file.instead, PassedOver):
+        return file.instead
+    if isinstance(file, Member) and isinstance(file.instead, Dropped):
+        return Probe("text", None, {}, None, None, "", 0, 0, frozenset(), CAUSES[file.instead.reason])
     head = read_head(file)
     reader = guess_reader(plain_name(file.name), head)
-    encoding = None if reader and reader.is_binary else guess_encoding(head)
+    is_a_page = reader is not None and reader.name == "html"
+    if is_a_page:
+        with suppress(InputError):  # most pages say which encoding they are in
+            return _probe(file, head, None)
+    encoding = None if reader and reader.is_binary and not is_a_page else guess_encoding(head)
     is_doubtful = encoding and len(head) < MIN_BYTES_TO_GUESS and not _decodes(head, "utf-8")
     if is_doubtful and likely_encoding and _decodes(head, likely_encoding):
         encoding = likely_encoding
+    return _probe(file, head, encoding)
+
+
+def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | PassedOver:
     request = Request(fields=(), whole_rows=True, encoding=encoding or "utf-8")
-    format, is_compressed = file_format(file, request)
+    with open_content(file, request) as content:
+        format, is_compressed = content.format, content.is_compressed
+    if content.not_data:
+        return PassedOver(content.not_data)
     if format == "text" and END_OF_TEXT in "".join(decode([head], request.encoding)):
         request = replace(request, separator=END_OF_TEXT)
-    if format not in ("text", "json"):
+    if format in ("jsonl", "csv", "tsv"):
         request = replace(request, format=format)
 
     wrapper = Wrapper.of(file, request) if format == "json" else None
     path = wrapper.training_key if wrapper else None
-    records, is_whole = _first_records(file, replace(request, records=path))
+    records, is_whole, no_text = _first_records(file, replace(request, records=path))
     sizes = _field_sizes(file, records, format)
     field = text_field(sizes)
     if wrapper:
         path, sampled_others = wrapper.records_for(field)
         if sampled_others:
-            records, is_whole = _first_records(
+            records, is_whole, no_text = _first_records(
                 file, replace(request, fields=(field or "text",), records=path)
             )
     results = [document_text(record, [field or ""]) for record in records]
@@ -125,66 +146,72 @@ def probe_file(file: InputFile, likely_encoding: str | None = None) -> Probe:
     scale = 1.0  # from the sample to the whole file
     if not is_whole:
         size = file.size * COMPRESSION_RATIO if is_compressed or format == "parquet" else file.size
+        size = int(size * PAGES_TEXT_SHARE) if format == "warc" and ".wet" not in file.name else size
         scale = max(1, size / max(1, sum(len(str(record.value)) for record in records)))
     sample = b"\n".join(texts)[:20_000].decode(errors="ignore")
     text_bytes = sum(map(len, texts)) * scale
-    return Probe(format, encoding, sizes, request.separator, path, sample, len(texts) * scale, text_bytes)
+    personal = frozenset(
+        mask.kind for mask in masker_for(PERSONAL_KINDS).mask(b"\n".join(texts)[:SAMPLE_BYTES])[1]
+    )
+    return Probe(
+        format,
+        encoding,
+        sizes,
+        request.separator,
+        path,
+        sample,
+        len(texts) * scale,
+        text_bytes,
+        personal,
+        no_text,
+    )
 
 
 def _decodes(head: bytes, encoding: str) -> bool:
     return BAD_CHARACTER not in "".join(decode([head], encoding))
 
 
-def _first_records(file: InputFile, request: Request) -> tuple[list[Record], bool]:
-    """Return a sample of records, and whether it is the whole file."""
+def _first_records(file: InputFile, request: Request) -> tuple[list[Record], bool, str | None]:
+    """Return a sample of records, whether it is the whole file, and why it has none if it is a scan or the like."""
     records: list[Record] = []
     broken: list[Broken] = []
     size = 0
-    is_whole = True
-    for item in read_records(file, request):
-        if len(records) + len(broken) >= SAMPLE_RECORDS or size > SAMPLE_BYTES:
-            is_whole = False
-            break
-        if isinstance(item, Record):
-            records.append(item)
-            size += len(str(item.value))
-        elif isinstance(item, Broken):
-            broken.append(item)
+    is_whole, no_text = True, None
+    with closing(read_files([file], request)) as found:
+        for _, _, item in found:
+            if len(records) + len(broken) >= SAMPLE_RECORDS or size > SAMPLE_BYTES:
+                is_whole = False
+                break
+            if isinstance(item, Record):
+                records.append(item)
+                size += len(str(item.value))
+            elif isinstance(item, Broken):
+                broken.append(item)
+            elif isinstance(item, Dropped):
+                no_text = CAUSES.get(item.reason, "it has no main text")
     if len(broken) > len(records):
         raise fault(file, *broken[0])
-    return records, is_whole
-
-
-def text_field(sizes: dict[str, int]) -> str | None:
-    """Return the field with the most text, or `text` if that has a fair part of it."""
-    if any(fold(name) == "text" and size * 5 >= max(sizes.values()) for name, size in sizes.items()):
-        return "text"
-    return max(sizes, key=sizes.__getitem__).strip() if sizes else None
+    return records, is_whole, None if records else no_text
 
 
 def _field_sizes(file: InputFile, records: list[Record], format: str) -> dict[str, int]:
     rows = [record.value for record in records if isinstance(record.value, dict)]
-    sizes: Counter[str] = Counter()
-    for row in rows:
-        sizes.update({name: _text_size(lookup(row, name)) for name in field_names(row)})
-    if not sizes:
+    if not (sizes := field_sizes(rows)):
         return {}
     if any(BAD_CHARACTER in name for name in sizes):
         raise fault(file, None, UNDECODABLE)
-    best, best_size = sizes.most_common(1)[0]
-    if not best_size:
-        raise fault(file, None, f"no field holds text. Fields found: {quoted_names(sizes)}")
-    as_long_as_its_cells = len(best.split()) > 2 and len(best) * len(rows) * 2 > best_size
-    if format in ("csv", "tsv") and (delimited.NOT_A_NAME.fullmatch(best) or as_long_as_its_cells):
+    best = max(sizes, key=sizes.__getitem__)
+    as_long_as_its_cells = len(best.split()) > 2 and len(best) * len(rows) * 2 > sizes[best] > 0
+    if (
+        format in ("csv", "tsv", "excel")
+        and sizes[best]
+        and (delimited.NOT_A_NAME.fullmatch(best) or as_long_as_its_cells)
+    ):
         reason = f"its first row looks like data, not a header ({quoted_names(sizes)}). Add a header row"
         raise fault(file, None, reason)
-    return dict(sizes)
-
-
-def _text_size(value: Any) -> int:
-    """Count the characters of text in a field. Binary data is not text, and a URL counts as one."""
-    if isinstance(value, bytes) and "\ufffd" in value[:200].decode(errors="replace")[:-1]:
-        return 0
-    pieces = value if isinstance(value, list) else [value]
-    texts = [piece for piece in pieces if isinstance(piece, str | bytes)]
-    return sum(1 if isinstance(text, str) and URL.fullmatch(text) else len(text) for text in texts)
+    try:
+        if format != "warc":
+            check_is_text(rows, sizes, file.name)
+    except NoTextColumn as error:
+        raise fault(file, None, str(error)) from None
+    return sizes

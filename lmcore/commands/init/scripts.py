@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from lmcore.base.errors import InputError
-from lmcore.commands.init.held_out import TRAINING_WORD
 from lmcore.commands.init.probing import read_head
 from lmcore.sources.files import InputFile
+from lmcore.sources.held_out import TRAINING_WORD
+from lmcore.sources.passing_over import MAX_SCRIPTS, SCRIPT_SUFFIXES
 
-MAX_SCRIPTS = 5  # with more, the folder is one of source code
 DATA_NAME = re.compile(r"\.(jsonl?|ndjson|csv|tsv|parquet|arrow)(\.|$)|\.txt")
-SCRIPT_SUFFIXES = (".py", ".sh", ".ipynb")
 LOADING_SCRIPT = re.compile(rb"GeneratorBasedBuilder|ArrowBasedBuilder|DatasetBuilder|def _split_generators")
 
 

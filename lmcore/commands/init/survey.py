@@ -1,19 +1,32 @@
 """Sorting a folder's files into sources, each of which one set of settings reads."""
 
+import io
 import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, cast
 
 from lmcore.base.errors import InputError
-from lmcore.commands.init.held_out import held_out_names
+from lmcore.base.machine import available_cores
 from lmcore.commands.init.probing import MIN_BYTES_TO_GUESS, Probe, probe_file
-from lmcore.sources.files import InputFile
+from lmcore.sources.extraction.pool import pool_of
+from lmcore.sources.files import InputFile, shown_location
+from lmcore.sources.held_out import held_out_names
+from lmcore.sources.kinds import is_container, suffix_of
+from lmcore.sources.readers.members import Member
+from lmcore.sources.readers.reading import holds_members, open_content, open_members
+from lmcore.sources.readers.records import PassedOver, Request
+from lmcore.sources.registry import READERS
 
 MAX_PROBES = 1000  # with more files, some of each kind stand for the rest
+MAX_EXTRACTED_BYTES = 32 << 20  # of each kind of document, likewise
+MAX_TAR_BYTES = 256 << 20
+ALWAYS_PROBED = (".csv", ".tsv")
+Result = Probe | PassedOver | str  # a string says why the file cannot be read
 
 
 class ReadSettings(NamedTuple):
@@ -32,11 +45,18 @@ class Group:
     files: dict[InputFile, Probe]
 
 
-def survey(files: Sequence[InputFile]) -> tuple[list[Group], dict[InputFile, str]]:
-    """Return groups of files that the same settings read, and each unreadable file with the reason."""
-    probes, left_out = {}, {}
+class Survey(NamedTuple):
+    groups: list[Group]  # of files that the same settings read. A member of an archive counts as a file
+    left_out: dict[InputFile, str]  # each unreadable file, with a message
+    passed_over: dict[str, str]  # why, by location
+
+
+def survey(files: Sequence[InputFile]) -> Survey:
+    probes, left_out, passed_over = {}, {}, {}
     for file, result in _probe_all(files):
-        if isinstance(result, str):
+        if isinstance(result, PassedOver):
+            passed_over[shown_location(file.location)] = result.reason
+        elif isinstance(result, str):
             left_out[file] = result
         else:
             probes[file] = result
@@ -56,7 +76,7 @@ def survey(files: Sequence[InputFile]) -> tuple[list[Group], dict[InputFile, str
         else:
             groups.append(group := Group(settings, {}))
         group.files[file] = probe
-    return groups, left_out
+    return Survey(groups, left_out, passed_over)
 
 
 def _count_unset(probe: Probe) -> int:
@@ -69,9 +89,13 @@ def _pool_evidence(probes: dict[InputFile, Probe]) -> dict[InputFile, Probe]:
     if len(guesses) > 1:
         usual = guesses.most_common(1)[0][0]
         for file, probe in probes.items():
-            if probe.encoding not in (None, usual) and file.size < MIN_BYTES_TO_GUESS:
+            if (
+                probe.encoding not in (None, usual)
+                and file.size < MIN_BYTES_TO_GUESS
+                and not isinstance(file, Member)
+            ):
                 with suppress(InputError):
-                    probes[file] = probe_file(file, usual)
+                    probes[file] = again if isinstance(again := probe_file(file, usual), Probe) else probe
     pooled: dict[frozenset[str], Counter[str]] = {}
     for probe in probes.values():
         pooled.setdefault(frozenset(probe.sizes), Counter()).update(probe.sizes)
@@ -94,18 +118,54 @@ def _merge(first: ReadSettings, second: ReadSettings) -> ReadSettings | None:
     return ReadSettings(field, encoding, separator, first.records, first.held_out)
 
 
-def _probe_all(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, Probe | str]]:
-    """Yield each file with its probe, or with why it cannot be read."""
+def _probe_all(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, Result]]:
+    """Yield each file with its probe, or with why it is not read. Tables are all probed, since any may be a payroll."""
     stride = math.ceil(len(files) / MAX_PROBES)
-    seen: Counter[tuple[str, str]] = Counter()
-    latest: dict[tuple[str, str], Probe | str] = {}
+    seen, extracted_bytes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    latest: dict[tuple[str, str], Probe] = {}
     for file in files:
-        top_folder = os.path.dirname(file.name).partition("/")[0]
-        kind = (top_folder, os.path.splitext(file.name)[1])
-        if seen[kind] % stride == 0 or isinstance(latest[kind], str):
-            try:
-                latest[kind] = probe_file(file)
-            except InputError as error:
-                latest[kind] = str(error)
+        kind = (os.path.dirname(file.name).partition("/")[0], suffix_of(file.name))
+        is_due = seen[kind] % stride == 0 and extracted_bytes[kind] < MAX_EXTRACTED_BYTES
         seen[kind] += 1
-        yield file, latest[kind]
+        if kind in latest and not is_due and kind[1] not in ALWAYS_PROBED:
+            yield file, latest[kind]
+            continue
+        latest.pop(kind, None)
+        for found, result in _probe_within(file):
+            yield found, result
+            if found is file and isinstance(result, Probe) and not result.no_text:
+                latest[kind] = result
+                if READERS[result.format].is_loose and READERS[result.format].is_binary:
+                    extracted_bytes[kind] += min(file.size, MAX_EXTRACTED_BYTES // 8)
+
+
+def _probe_within(file: InputFile) -> list[tuple[InputFile, Result]]:
+    """Probe a file, or the members of an archive or workbook. Of a large tar file, only the first are reached."""
+    results: list[tuple[InputFile, Result]] = []
+    try:
+        if not _is_container(file):
+            return [(file, probe_file(file))]
+        request = Request(())
+        with (
+            open_content(file, request) as content,
+            open_members(file, content, request, pool_of(available_cores())) as members,
+        ):
+            for member in islice(members, MAX_PROBES):
+                # The results must not keep every member's content in memory.
+                found = _probe_within(member)
+                results += [(replace(cast(Member, one), opener=io.BytesIO), result) for one, result in found]
+                if content.format == "tar" and content.stream.tell() > MAX_TAR_BYTES:
+                    break
+    except InputError as error:
+        return [(file, str(error))]
+    return results
+
+
+def _is_container(file: InputFile) -> bool:
+    if isinstance(file, Member) and file.instead:
+        return False
+    if not (is_container(file.name) or (file.is_named and not suffix_of(file.name))):
+        return False
+    with suppress(InputError), open_content(file, Request(())) as content:  # probing explains any error
+        return holds_members(file, content)
+    return False

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from lmcore.commands.init.held_out import TRAINING_WORD
 from lmcore.sources.files import InputFile
+from lmcore.sources.held_out import TRAINING_WORD
 from lmcore.sources.readers.formats import declares_lines
 from lmcore.sources.readers.json_layout import find_layout
 from lmcore.sources.readers.json_shapes import ONE_RECORD, JsonObject, Layout

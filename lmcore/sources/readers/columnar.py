@@ -83,7 +83,7 @@ def _columns(schema: pa.Schema, request: Request) -> list[str]:
     if request.whole_rows:
         return schema.names
     columns = []
-    for field in (*request.fields, *request.metadata):
+    for field in (*request.fields, *request.metadata, *request.keep):
         names = matching(field, schema.names) or matching(field.partition(".")[0], schema.names)
         if len(names) != 1 and field in request.fields:
             raise Unreadable(no_such_field(field, [leaf.name for top in schema for leaf in top.flatten()]))

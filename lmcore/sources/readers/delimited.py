@@ -54,11 +54,9 @@ def read(content: Content, request: Request) -> Iterator[Record | Broken]:
             return
     header = find_header(top, request)
     if header is None:
-        raise Unreadable(_no_header(top, request))
+        raise Unreadable(no_header(top, request))
     names = header.names
-    for field in request.fields:
-        if len(matching(field, names)) > 1:
-            raise Unreadable(f"several columns are called {field!r}. Rename all but one", header.line)
+    check_one_column_each(header, request)
     # With one column, a comma is text: a spreadsheet that delimits by semicolons leaves it unquoted.
     delimiter = header.delimiter if len(names) > 1 else NO_DELIMITER
     # Typed by hand as "a, b", the spaces belong to the delimiter.
@@ -83,6 +81,12 @@ def read(content: Content, request: Request) -> Iterator[Record | Broken]:
             yield Broken(line, f"the row has {len(cells)} cells but the header has {len(names)}{cause}")
         else:
             yield Record(line, dict(zip(names, cells, strict=False)))
+
+
+def check_one_column_each(header: Header, request: Request) -> None:
+    for field in request.fields:
+        if len(matching(field, header.names)) > 1:
+            raise Unreadable(f"several columns are called {field!r}. Rename all but one", header.line)
 
 
 def find_header(top: Sequence[str], request: Request) -> Header | None:
@@ -165,7 +169,7 @@ def _likely_header(top: Sequence[str], request: Request) -> Header | None:
     return best
 
 
-def _no_header(top: Sequence[str], request: Request) -> str:
+def no_header(top: Sequence[str], request: Request) -> str:
     if any(BAD_CHARACTER in line for line in top):
         return UNDECODABLE
     likely = _likely_header(top, request)

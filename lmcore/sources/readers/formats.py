@@ -5,9 +5,19 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO
+from typing import IO, NamedTuple
 
-from lmcore.sources.readers.archives import COMPRESSED_NAME
+from lmcore.sources.files import InputFile
+from lmcore.sources.kinds import (
+    BINARY,
+    NOT_TEXT,
+    PROSE_SUFFIXES,
+    TAR_SUFFIXES,
+    ZIP_SUFFIXES,
+    plain_name,
+    suffix_of,
+)
+from lmcore.sources.readers import not_data
 from lmcore.sources.readers.delimited import is_table
 from lmcore.sources.readers.fields import fields_present
 from lmcore.sources.readers.records import MAX_RECORD_BYTES, Request, Unreadable
@@ -17,48 +27,38 @@ from lmcore.sources.registry import READERS, Reader, reader_for_suffix
 
 HEAD_BYTES = 1 << 16
 JSON_FORMATS = ("json", "jsonl")
-# What no reader takes: (what it is and the way out, suffixes, first bytes).
-REFUSED = [
-    (
-        "a picture",
-        ".jpg .jpeg .png .gif .webp .bmp .tif .tiff .heic .avif .ico .svg",
-        rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\x00|MM\x00\*",
-    ),
-    (
-        "sound or video",
-        ".mp4 .webm .mov .mkv .avi .mp3 .wav .flac .ogg",
-        rb"\x00...ftyp|\x1aE\xdf\xa3|OggS\x00",
-    ),
-    ("a Git LFS pointer; fetch its content with `git lfs pull`", "", rb"version https://git-lfs"),
-    ("a PDF; extract its text first", ".pdf", rb"%PDF-"),
-    ("a spreadsheet; save it as CSV", ".xlsx .xls .ods .numbers", None),
-    ("a word processor's file; save it as plain text", ".docx .doc .odt .rtf .epub .pptx", rb"\{\\rtf1"),
-    ("an archive of files; unpack it first", ".zip .tar .tgz .7z .rar", rb"PK\x03\x04|.{257}ustar(  )?\x00"),
-    (
-        "a database or an array",
-        ".sqlite .db .npy .npz .orc .pickle .pkl .pt .safetensors",
-        rb"SQLite format 3\x00",
-    ),
-]
-REFUSED_SUFFIXES = {suffix: kind for kind, suffixes, _ in REFUSED for suffix in suffixes.split()}
-REFUSED_STARTS = [(kind, re.compile(start, re.DOTALL)) for kind, _, start in REFUSED if start]
-ANY_REFUSED_START = re.compile(b"|".join(start.pattern for _, start in REFUSED_STARTS), re.DOTALL)
+ARCHIVES = ("zip", "tar")
+TAR_START = re.compile(rb".{257}ustar(  )?\x00", re.DOTALL)
+PAGE_START = re.compile(
+    r"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype html|html)\b", re.IGNORECASE | re.DOTALL
+)
 MEDIAWIKI = re.compile(r"(<\?xml[^>]*>\s*)?<mediawiki\b")
 OBJECT_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')
 
 
-def detect(name: str, stream: IO[bytes], request: Request) -> tuple[str, bool]:
-    """Return the format of a decompressed file, and whether it is JSON on a single line. Moves the stream."""
+class Detected(NamedTuple):
+    format: str
+    is_one_line: bool = False  # known for JSON only
+    not_data: str | None = None  # why the file is passed over, if it is
+
+
+def detect(file: InputFile, stream: IO[bytes], request: Request) -> Detected:
+    """Return the format of a decompressed file. Moves the stream."""
     head = stream.read(HEAD_BYTES)
-    name = plain_name(name)
+    name = plain_name(file.name)
     suffix = os.path.splitext(name)[1]
-    reader = guess_reader(name, head) if request.format == "auto" else READERS[request.format]
-    _check_not_refused(suffix, head, reader)
+    if archive := _archive_format(file, suffix, head):
+        return Detected(archive)
+    reader = _reader_for(name, head, request)
+    if kind := _kind_if_not_text(file, suffix, head, reader, request):
+        return Detected("", not_data=kind)
     if reader and reader.is_binary:
-        return reader.name, False
+        return Detected(reader.name)
 
     format = reader.name if reader else "auto"
     text = "".join(unix_line_ends(decode([head], request.encoding)))
+    if not file.is_named and (kind := not_data.kind_of_text(text, suffix)):
+        return Detected("", not_data=kind)
     _check_encoding(head, text, request.encoding)
     start = text.lstrip()
     if MEDIAWIKI.match(start) and format != "text":
@@ -67,24 +67,42 @@ def detect(name: str, stream: IO[bytes], request: Request) -> tuple[str, bool]:
             "`python -m wikiextractor.WikiExtractor DUMP --json -o FOLDER`, and point `path` at FOLDER"
         )
     if format == "wikiextractor" and start.startswith("{"):
-        return "jsonl", False
+        return Detected("jsonl")
     if format == "auto":
         format = _format_of_text(text, suffix, request)
     if format not in JSON_FORMATS:
-        return format, False
+        return Detected(format)
 
     expects_lines = declares_lines(name, request)
     if start.startswith("{") and not start.partition("\n")[2].strip():
         if len(head) < HEAD_BYTES:
-            return "json", True
+            return Detected("json", True)
         stream.seek(0)
         boundary = _around_first_line_end(decode(read_chunks(stream), request.encoding))
         if boundary is None:
-            return ("jsonl" if expects_lines else "json"), False
+            return Detected("jsonl" if expects_lines else "json")
         if not boundary.partition("\n")[2].strip():
-            return "json", True
+            return Detected("json", True)
         start = "{ " + boundary
-    return _json_or_lines(start, expects_lines), False
+    return Detected(_json_or_lines(start, expects_lines))
+
+
+def _archive_format(file: InputFile, suffix: str, head: bytes) -> str | None:
+    is_a_download = file.is_named and not suffix_of(file.name)
+    if suffix in ZIP_SUFFIXES or (is_a_download and head.startswith(b"PK\x03\x04")):
+        return "zip"
+    return "tar" if suffix in TAR_SUFFIXES or (is_a_download and TAR_START.match(head)) else None
+
+
+def _reader_for(name: str, head: bytes, request: Request) -> Reader | None:
+    guessed = guess_reader(name, head)
+    if request.format == "auto":
+        # Many programs that "export to Excel" write a table of text.
+        is_text = guessed and guessed.name == "excel" and head and not guessed.recognizes(head)
+        return READERS["tsv"] if is_text and b"\t" in head and b"<" not in head[:100] else guessed
+    # `format: text` is for markup and notebooks. A PDF beside them can be read in only one way.
+    is_document = guessed and (guessed.is_loose or guessed.name == "excel") and guessed.recognizes(head)
+    return guessed if is_document else READERS[request.format]
 
 
 def guess_reader(name: str, head: bytes) -> Reader | None:
@@ -92,7 +110,7 @@ def guess_reader(name: str, head: bytes) -> Reader | None:
     by_suffix = reader_for_suffix(os.path.splitext(name)[1])
     if by_suffix and by_suffix.recognizes(head):  # formats may share their first bytes, as zip and DOCX do
         return by_suffix
-    refused = ANY_REFUSED_START.match(head)
+    refused = not_data.ANY_START.match(head)
     for reader in READERS.values():
         match = reader.magic.match(head) if reader.magic else None
         if match and not (refused and refused.end() >= match.end()):  # so any zip is not taken for a DOCX
@@ -101,19 +119,23 @@ def guess_reader(name: str, head: bytes) -> Reader | None:
     return READERS["tfrecord"] if is_tfrecord(name, head) else by_suffix
 
 
-def _check_not_refused(suffix: str, head: bytes, reader: Reader | None) -> None:
+def _kind_if_not_text(
+    file: InputFile, suffix: str, head: bytes, reader: Reader | None, request: Request
+) -> str | None:
+    """Return what a file is that no reader takes. That is an error if its name or `path` says that it is data."""
     if reader and reader.recognizes(head):
-        return
-    kind = None if reader else REFUSED_SUFFIXES.get(suffix)
-    if not kind and ANY_REFUSED_START.match(head):
-        kind = next(kind for kind, start in REFUSED_STARTS if start.match(head))
-    if kind:
+        return None
+    if head.startswith(b"version https://git-lfs"):
+        raise Unreadable(
+            "no reader takes this file, which is a Git LFS pointer; fetch its content with `git lfs pull`"
+        )
+    is_called_text = suffix in PROSE_SUFFIXES or reader_for_suffix(suffix) is not None
+    kind = not_data.kind_by_start(head) or (None if reader else NOT_TEXT.get(suffix))
+    if not (kind or is_called_text or (reader and reader.is_binary) or request.encoding.startswith("utf-16")):
+        kind = BINARY if not_data.is_binary(head) else None
+    if kind and (file.is_named or is_called_text):
         raise Unreadable(f"no reader takes this file, which is {kind}. `exclude` can leave it out")
-
-
-def plain_name(name: str) -> str:
-    """Return a file's base name in lower case, without a suffix such as .gz."""
-    return COMPRESSED_NAME.sub("", os.path.basename(name)).lower()
+    return kind
 
 
 def declares_lines(name: str, request: Request) -> bool:
@@ -155,6 +177,8 @@ def _format_of_text(text: str, suffix: str, request: Request) -> str:
     start = text.lstrip()
     if start.startswith("<doc id="):
         return "wikiextractor"
+    if not suffix[1:].isalpha() and PAGE_START.match(start):  # as most addresses on the web have no suffix
+        return "html"
     if OBJECT_START.match(start):
         if request.records or not suffix[1:].isalpha():
             return "json"

@@ -101,7 +101,7 @@ def _from_columns(cursor: Cursor, layout: Layout, request: Request) -> Iterator[
     prefix = ".".join(field_prefix(layout.keys, request)) + "."
     steps = [
         split_field(dict.fromkeys(layout.names), field.removeprefix(prefix))
-        for field in (*request.fields, *request.metadata)
+        for field in (*request.fields, *request.metadata, *request.keep)
     ]
     wanted = [step[0] for step in steps if step]
     if request.whole_rows or not wanted or None in steps[: len(request.fields)]:

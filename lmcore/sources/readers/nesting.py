@@ -74,7 +74,9 @@ def field_prefix(keys: Keys, request: Request) -> Keys:
     """Return the end of the records' path that the request's fields start with, as `data` in `data.text`."""
     for start in range(len(keys)):
         prefix = fold(".".join(keys[start:])) + "."
-        if any(fold(field).startswith(prefix) for field in (*request.fields, *request.metadata)):
+        if any(
+            fold(field).startswith(prefix) for field in (*request.fields, *request.metadata, *request.keep)
+        ):
             return keys[start:]
     return ()
 

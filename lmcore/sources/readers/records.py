@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import pyarrow as pa
 
+from lmcore.sources.extraction.pool import Call
 from lmcore.sources.settings import FileSettings
 
 SKIP_HINT = ". Mend it, or set `bad_records: skip` to set it aside"
@@ -28,7 +29,8 @@ class Request:
     encoding: str = "utf-8"
     separator: str | None = None
     quotes: Quotes = True
-    metadata: tuple[str, ...] = ()  # fields to keep beside the text, where a record has them
+    metadata: tuple[str, ...] = ()  # fields that filters test, where a record has them
+    keep: tuple[str, ...] = ()  # fields for the shards and exports, likewise
     # Yield every field as Python values. A table then needs only one of `fields`, if any are named.
     whole_rows: bool = False
     records: str | None = None  # where a JSON file keeps its records, if the recipe says
@@ -47,7 +49,7 @@ class Request:
     @property
     def wants_one_field(self) -> bool:
         """Whether a reader may yield `Texts`, which hold nothing but one field's text."""
-        return len(self.fields) == 1 and not (self.whole_rows or self.metadata or self.records)
+        return len(self.fields) == 1 and not (self.whole_rows or self.metadata or self.keep or self.records)
 
 
 class Span(NamedTuple):
@@ -78,7 +80,32 @@ class Broken(NamedTuple):
     reason: str
 
 
-Item = Record | Texts | Broken
+class Pending(NamedTuple):
+    """A document whose text a child process has yet to extract."""
+
+    line: int
+    call: Call  # whose first argument is the document's bytes
+    fields: dict[str, Any] | None = None  # of a crawled page, which become a record with its text
+
+    @property
+    def size(self) -> int:
+        return len(self.call.arguments[0])
+
+
+class Dropped(NamedTuple):
+    """A sound document that has no text to give, such as a scan. It is counted, and stops nothing."""
+
+    line: int
+    reason: str  # one of those in extraction/failures.py
+
+
+class PassedOver(NamedTuple):
+    """All that a file yields if its content, or its name in an archive, shows that it is not data."""
+
+    reason: str
+
+
+Item = Record | Texts | Broken | Pending | Dropped | PassedOver
 
 
 class Unreadable(Exception):

@@ -30,6 +30,7 @@ class Content(NamedTuple):
     is_compressed: bool = False  # if so, seeking is slow, and seeking from the end may fail
     is_one_line: bool = False  # known for JSON only
     span: Span | None = None  # the part to read, for JSON Lines and Parquet only
+    not_data: str | None = None  # why the file is passed over, if it is
 
     def text(self, encoding: str) -> Iterator[str]:
         """Decode the file from its start, in chunks."""

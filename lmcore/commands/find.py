@@ -1,0 +1,147 @@
+"""`lmcore find`: where a text is, which versions have it, which runs trained on them, and what else holds it."""
+
+import html
+import json
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import re2
+
+from lmcore.base.errors import DamagedError, InputError
+from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.searching import KEPT_SAMPLE, Hit, Search, rows_with
+from lmcore.export.writing import export_folders
+from lmcore.preparation.retention import versions_to_keep
+from lmcore.runs.run import Run, all_runs
+from lmcore.storage import layout
+from lmcore.storage.opening import open_output
+from lmcore.storage.store import Store, Stored
+
+MAX_DOCUMENTS = 1000
+CHUNK_BYTES = 8 << 20
+MAX_TEXT_CHARS = 2000
+# These hold ids, weights and numbers, or are the pages of Prefect's UI.
+NOT_TEXT = (
+    ".parquet",
+    ".pack",
+    ".npy",
+    ".safetensors",
+    ".pt",
+    ".bin",
+    ".idx",
+    ".tfrecord",
+    ".png",
+    ".js",
+    ".css",
+)
+PART_FOLDERS = tuple(f"{layout.CACHE}/{folder}/" for folder in ("documents", "samples", "clean"))
+
+
+class FoundDocument(Stored):
+    source: str
+    path: str
+    line: int
+    fate: str  # train, validation, or why it is in neither
+    versions: list[str]
+
+
+class FoundVersion(Stored):
+    id: str
+    kept_because: str | None  # None if `lmcore gc` would remove it
+
+
+class FoundRun(Stored):
+    id: str
+    name: str | None
+    dataset: str
+    through: str | None  # the earlier run that trained on the text, if this one only began with its model
+
+
+class Found(Stored):
+    documents: list[FoundDocument]  # the first MAX_DOCUMENTS
+    count: int
+    versions: list[FoundVersion]
+    runs: list[FoundRun]
+    unknown_runs: list[str]  # whose versions have been removed, so that nothing tells what they trained on
+    other_files: list[str]
+
+
+def find(output: str, text: str, other_folders: Sequence[str] = ()) -> Found:
+    """Search an output, the exports that its recipe keeps, and `other_folders`."""
+    if not text.strip() or len(text) > MAX_TEXT_CHARS:
+        raise InputError(f"Give a text to find, of up to {MAX_TEXT_CHARS:,} characters.")
+    store = open_output(output)
+    search = Search(store, text)
+    kept_because = versions_to_keep(store, 1)
+    stored = [id for id in store.names(layout.VERSIONS) if store.exists(layout.manifest(layout.version(id)))]
+    versions: dict[Hit, list[str]] = {}
+    for id in stored:
+        for hit in dict.fromkeys(search.hits(Dataset.open(output, id))):
+            versions.setdefault(hit, []).append(id)
+    trained = {id for hit, ids in versions.items() if hit.fate in ("train", KEPT_SAMPLE) for id in ids}
+    runs = [run for run in all_runs(store) if run.has_begun or run.finished]
+    found_runs = list(_runs_that_trained(runs, trained))
+    folders = [store, *map(Store, [*export_folders(store), *other_folders])]
+    return Found(
+        documents=[
+            FoundDocument(**hit._asdict(), versions=versions[hit]) for hit in sorted(versions)[:MAX_DOCUMENTS]
+        ],
+        count=len(versions),
+        versions=[
+            FoundVersion(id=id, kept_because=kept_because.get(id))
+            for id in sorted({id for ids in versions.values() for id in ids})
+        ],
+        runs=found_runs,
+        unknown_runs=sorted(
+            {run.record.id for run in runs if run.record.dataset not in stored}
+            - {run.id for run in found_runs}
+        ),
+        other_files=[folder.path(name) for folder in folders for name in _other_files(folder, text, search)],
+    )
+
+
+def _runs_that_trained(runs: Sequence[Run], versions: Collection[str]) -> Iterator[FoundRun]:
+    records = {run.record.id: run.record for run in runs}
+    for record in records.values():
+        ancestor = record
+        while ancestor.dataset not in versions and ancestor.started_from in records:
+            ancestor = records[ancestor.started_from]
+        if ancestor.dataset in versions:
+            through = None if ancestor is record else ancestor.id
+            yield FoundRun(id=record.id, name=record.name, dataset=record.dataset, through=through)
+
+
+def _other_files(folder: Store, text: str, search: Search) -> Iterator[str]:
+    """Yield the files that hold a text and are no version's documents: reports, examples and spare cache."""
+    pattern = _pattern_in_files(text)
+    for name in sorted(folder.walk("")):
+        with suppress(FileNotFoundError, DamagedError):  # a run may be at work
+            if name.endswith(".parquet") and name not in search.searched:
+                has_text = name.startswith(PART_FOLDERS) if folder is search.store else True
+                if has_text and rows_with(folder, name, search.pattern):
+                    yield name
+            elif not name.endswith(NOT_TEXT) and _file_holds(folder, name, pattern):
+                yield name
+
+
+def _pattern_in_files(text: str) -> Any:
+    """Return a pattern for a text as it is, and as JSON and HTML escape it."""
+
+    def spellings(word: str) -> str:
+        as_json = (json.dumps(word, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False))
+        as_html = html.escape(word).replace("&quot;", "&#34;").replace("&#x27;", "&#39;")
+        return "|".join(map(re2.escape, {word, *as_json, as_html}))
+
+    words = (f"(?:{spellings(word)})" for word in text.split())
+    return re2.compile(("(?i)" + r"(?:[\s\pZ]|\\[nrt])+".join(words)).encode())
+
+
+def _file_holds(folder: Store, name: str, pattern: Any) -> bool:
+    end = b""
+    with folder.open(name) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            if pattern.search(end + chunk):
+                return True
+            end = chunk[-12 * MAX_TEXT_CHARS :]  # an escaped character takes up to 12 bytes
+    return False

@@ -1,0 +1,113 @@
+"""Finding a text among the documents of a version."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import re2
+
+from lmcore.base.arrays import list_values
+from lmcore.base.errors import DamagedError
+from lmcore.dataset.catalog import Catalog, ListedPart, read_catalog
+from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.windows import open_shard
+from lmcore.documents.splits import NEVER, split_batches, validation_starts
+from lmcore.sources.settings import SPLITS
+from lmcore.storage.store import Store
+from lmcore.vision.settings import VISION
+
+KEPT_SAMPLE = "kept"  # a vision sample, whose split the catalog does not have
+REWRITTEN = "rewritten"  # a filter took the text out, so only the cache has it
+
+
+class Hit(NamedTuple):
+    source: str
+    path: str
+    line: int  # the text's own in a plain file, and otherwise its record's
+    fate: str  # a split, one of the two above, or the reason for which it was dropped
+
+
+def pattern_for(text: str) -> str:
+    """Return a pattern that finds a text in any letter case, and however its lines are broken."""
+    return "(?i)" + r"[\s\pZ]+".join(map(re2.escape, text.split()))
+
+
+def rows_with(store: Store, file: str, pattern: str) -> dict[int, tuple[str, int]]:
+    """Return the path and line of each row of a cached part that holds a text."""
+    found, start = {}, 0
+    with open_shard(store, file) as parquet:
+        for group in range(parquet.num_row_groups):
+            table = parquet.read_row_group(group, use_threads=False)
+            starts = pc.find_substring_regex(table["text"], pattern).to_numpy()
+            is_file = table["is_file"].to_numpy() if "is_file" in table.column_names else np.zeros(len(table))
+            if "kept_fields" in table.column_names:
+                in_fields = (
+                    pc.match_substring_regex(table["kept_fields"], pattern).fill_null(False).to_numpy()
+                )
+                starts = np.where(in_fields & (starts < 0), 0, starts)
+            for row in np.flatnonzero(starts >= 0).tolist():
+                before = table["text"][row].as_buffer()[: starts[row] if is_file[row] else 0].to_pybytes()
+                found[start + row] = (
+                    table["path"][row].as_py(),
+                    table["line"][row].as_py() + before.count(b"\n"),
+                )
+            start += len(table)
+    return found
+
+
+class Search:
+    """Looks for one text in version after version. The parts that they share are read once."""
+
+    def __init__(self, store: Store, text: str) -> None:
+        self.store, self.pattern = store, pattern_for(text)
+        self.searched: dict[str, dict[int, tuple[str, int]]] = {}  # by the part's file
+
+    def hits(self, dataset: Dataset) -> list[Hit]:
+        try:
+            catalog = read_catalog(self.store, dataset.id)
+            return [hit for listed in catalog.parts for hit in self._in_part(catalog, listed)]
+        except (DamagedError, FileNotFoundError):  # the cache is gone, and the shards are all there is
+            return list(self._in_shards(dataset))
+
+    def _rows(self, file: str) -> dict[int, tuple[str, int]]:
+        if file not in self.searched:
+            self.searched[file] = rows_with(self.store, file, self.pattern)
+        return self.searched[file]
+
+    def _in_part(self, catalog: Catalog, listed: ListedPart) -> Iterator[Hit]:
+        loaded, filtered = self._rows(listed.loaded.path), self._rows(listed.part.file.path)
+        if not (places := filtered | loaded):  # before the filters, lines are still the file's
+            return
+        reasons = catalog.fates(self.store, listed)["reason"]
+        starts = validation_starts(self.store, listed.part, listed.rule)
+        for row, (path, line) in sorted(places.items()):
+            if reasons[row] or row not in filtered:
+                fates = [catalog.reasons[reasons[row]] or REWRITTEN]
+            elif listed.has_samples:
+                fates = [KEPT_SAMPLE]
+            elif starts[row] in (0, NEVER):
+                fates = ["train" if starts[row] else "validation"]
+            else:  # a tail split may have cut it, even through the text
+                pieces = split_batches(self.store, listed.part, listed.rule, np.arange(len(starts)) == row)
+                fates = [split for split, piece in pieces if self._holds(piece["text"]).any()] or list(SPLITS)
+            yield from (Hit(listed.source, path, line, fate) for fate in fates)
+
+    def _in_shards(self, dataset: Dataset) -> Iterator[Hit]:
+        for split in SPLITS:
+            for file in dataset.manifest.shards(split):
+                with open_shard(dataset.store, file.path) as parquet:
+                    for group in range(parquet.num_row_groups):
+                        table = parquet.read_row_group(group, ["input_ids", "path", "line"])
+                        offsets, ids = list_values(table["input_ids"])
+                        texts = [dataset.tokenizer.decode(ids[start:end]) for start, end in pairwise(offsets)]
+                        rows = table.filter(self._holds(pa.array(texts, pa.large_string()))).select(
+                            ["path", "line"]
+                        )
+                        for row in rows.to_pylist():
+                            yield Hit(getattr(file, "source", VISION), row["path"], row["line"], split)
+
+    def _holds(self, texts: pa.Array) -> np.ndarray:
+        return pc.match_substring_regex(texts, self.pattern).to_numpy(zero_copy_only=False)

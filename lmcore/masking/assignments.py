@@ -1,0 +1,133 @@
+"""Passwords and keys that only a setting's name gives away, as in `db_password: hunter2`.
+
+Code and prose have the same form, as in `password = read(path)` and "Password: 8 letters", so the value decides.
+"""
+
+import re
+
+from lmcore.masking.rule import Candidate, Rule
+
+PASSWORD_NAME = r"pass(?:word|wd|wort|phrase)|pwd|[_.-]pass|[_.-]pw|密码"
+KEY_NAME = r"secret|token|(?:api|access|secret|private|account|app|auth|signing|encryption|master)[_ -]?key(?:_base)?"
+AFTER_NAME = (
+    r"""(?:\\?["'`]|\*\*)?\]?(?:: ?(?:str|string|String))?"""  # its closing quote or emphasis, and a type
+)
+ASSIGNS = AFTER_NAME + r"""[ \t]*(?::=|=>|[=:：|]|["'] ?,| is:? | value=)(?:\*\* )?[ \t]*"""
+VALUE = r"""(?:[bru]?"([^"\n]+)"|[bru]?'([^'\n]+)'|`([^`\s]+)`|\\"([^"\\\n]+)|([^\s"'`]+))"""
+WHAT_FOLLOWS = re.compile(r"[;&]\w[\w -]*=.*|</\w+>.*|\\n.*|[,;.)\]}，。]+$")  # a value that has no quotes
+MIN_CHARS, MAX_CHARS = 4, 300
+MAX_NAME_CHARS = 50
+
+PLACEHOLDER = re.compile(
+    r"""\$[A-Za-z_]+$ | \$[A-Z_0-9]+$ | \$[{(] | %\w+%$   # a variable of the environment
+    | \#?\{.*\} | \{\{ | %\(\w+\) | %[sdr]$                # a template's field
+    | <.*> | \[[A-Za-z_ ]*\] | [*x.\#_•-]+$ | (?i:your[-_ ])  # a gap for the reader to fill""",
+    re.VERBOSE,
+)
+CODE = re.compile(
+    r"""[!&*@$]?[A-Za-z_]\w*((\.|->|::|\?\.)[A-Za-z_]\w*)*([(\[].*|<.*>.*)  # a call, an index or a generic type
+    | [!&*@$]?[A-Za-z_]\w*((\.|->|::|\?\.)[A-Za-z_]+)+\W*                   # an attribute
+    | [(\[{=/~\\].* | \.+/.* | \w+://.* | 0x[0-9a-f]+                       # an expression, a path or a constant""",
+    re.VERBOSE,
+)
+VARIABLE = re.compile(r"\w+(Key|Token|Secret|Password|_key|_token)|[a-z_]*(pass|pwd|_)[a-z_]*\d")
+NAMES_A_SECRET = re.compile(r"pass|pwd|secret|token|key|auth|cred", re.IGNORECASE)
+KEYWORD = re.compile(
+    r"none|null|nil|true|false|yes|off|str|string|bytes|text|any|bool|boolean|int|number|undefined|required|optional"
+    r"|empty|hidden|redacted|unknown|default|value|await|new|lambda|function|self|this|user|input|prompt|example",
+    re.IGNORECASE,
+)
+# What stands before a value that has its line to itself. Indented code with = is not among them.
+SHELL_LINE = re.compile(r"\s*(export |ENV |set |- )?[A-Z0-9_]+=")
+SETTINGS_LINE = re.compile(r"[\w.-]+ ?= ?|\s*(- )?[\w.-]+: +")
+# A comma, a bar or "is" may as well separate two names, so the value must look like a password.
+WEAK_ASSIGNMENT = re.compile(r"""(["'] ?,|\|| is:?) *.$""")
+
+
+def is_literal(found: Candidate) -> bool:
+    return not PLACEHOLDER.match(found.value)
+
+
+def looks_random(found: Candidate) -> bool:
+    """Whether a value could have been generated. A lexer's tokens and a dictionary's keys are words."""
+    if not re.fullmatch(r"[\w+/=.~!@#$%^&*-]{12,}", found.value, re.ASCII) or not is_literal(found):
+        return False
+    digits_beside_letters = len(re.findall(r"\d(?=[A-Za-z])|[A-Za-z](?=\d)", found.value))
+    case_changes = len(re.findall("[a-z][A-Z]", found.value))
+    return digits_beside_letters >= 2 or case_changes >= 7
+
+
+def _is_quoted(found: Candidate) -> bool:
+    return found.before.endswith(('"', "'", "`"))
+
+
+def _is_strong(value: str) -> bool:
+    """Whether a value has a digit or a symbol, as few names of variables and few words do."""
+    return bool(re.search(r"\d|\w[!@#$%^&*+]+(\w|$)", value))
+
+
+def _is_password(found: Candidate) -> bool:
+    value = found.value
+    if not (MIN_CHARS <= len(value) <= MAX_CHARS and value.isascii() and is_literal(found)):
+        return False
+    if KEYWORD.fullmatch(value):
+        return False
+    return _is_quoted_password(found) if _is_quoted(found) else _is_bare_password(found)
+
+
+def _is_quoted_password(found: Candidate) -> bool:
+    value = found.value
+    if " " in value:  # a prompt or a message, unless it is a row of plain words
+        return bool(re.fullmatch(r"[a-z]+( [a-z]+){3,}", value)) and not NAMES_A_SECRET.search(value)
+    if _is_strong(value):
+        return not value.startswith("/")
+    if WEAK_ASSIGNMENT.search(found.before) and not re.search(r"define\(|env", found.before):
+        return False
+    # As in PASSWORD_FIELD = "new_password".
+    is_a_name = re.fullmatch(r"[A-Z_]+|[a-z]+([_.-][a-z]+)+|(?i:password|passwd|secret):?", value)
+    return not (is_a_name and NAMES_A_SECRET.search(value)) and not value.startswith(("/", "--"))
+
+
+def _is_bare_password(found: Candidate) -> bool:
+    value, before, after = found
+    ends_its_line = after.lstrip(" \r")[:1] in ("", "#")
+    if ends_its_line and SHELL_LINE.fullmatch(before):
+        return _is_strong(value) or not CODE.fullmatch(value)
+    if CODE.fullmatch(value):
+        return False
+    is_a_setting = ends_its_line and bool(SETTINGS_LINE.fullmatch(before))
+    if _is_strong(value):
+        return is_a_setting or (len(value) >= 6 and not VARIABLE.fullmatch(value))
+    is_words = re.fullmatch(r"[A-Za-z][a-z]+([-A-Z][a-z]+)*", value)
+    return is_a_setting and bool(is_words) and not NAMES_A_SECRET.search(value)
+
+
+def _is_key(found: Candidate) -> bool:
+    """Whether it is the value of a token or key. One that a person chose counts only if the name means nothing else."""
+    is_code = CODE.fullmatch(found.value) or VARIABLE.fullmatch(found.value)
+    if is_code and not _is_quoted(found) and len(found.value) <= MAX_NAME_CHARS and found.value[0] != "/":
+        return False
+    if looks_random(found):
+        return True
+    is_surely_named = re.search(r"(?i)([\w.-]+secret|secret[_-]?key|api[_-]?key)\W+$", found.before)
+    return bool(is_surely_named) and len(found.value) >= 8 and _is_password(found)
+
+
+def _without_what_follows(found: Candidate) -> str:
+    return found.value if _is_quoted(found) else WHAT_FOLLOWS.sub("", found.value)
+
+
+RULES = [
+    Rule(
+        "password",
+        rf"(?i)(?:(?:{PASSWORD_NAME}){ASSIGNS}|--password ){VALUE}",
+        _is_password,
+        _without_what_follows,
+    ),
+    Rule(
+        "token",
+        rf"(?i)(?:(?:{KEY_NAME}){ASSIGNS}|--(?:token|api-key) ){VALUE}",
+        _is_key,
+        _without_what_follows,
+    ),
+]
