@@ -31,7 +31,7 @@ def test_an_article_loses_all_that_is_around_it():
 def test_documentation_comes_out_whole():
     assert main_text(MANUAL.encode(), "utf-8").split("\n\n") == [
         "# Install",
-        "Run `make`.",
+        "Run make.",
         "```\ndef f(x):\n    return  x < 2\n```",
         "1. One\n   - Inner\n2. Two",
         "| Key | Default |\n| --- | --- |\n| a\\|b |  |",

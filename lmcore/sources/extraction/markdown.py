@@ -1,4 +1,7 @@
-"""HTML as plain text that keeps headings, lists, tables and code in Markdown's notation, and escapes nothing."""
+"""HTML as plain text that keeps headings, lists, tables and code in Markdown's notation, and escapes nothing.
+
+Emphasis, links and code within a line become plain words. Their marks would count against a page in Gopher's rules.
+"""
 
 import re
 
@@ -62,9 +65,6 @@ def _blocks(parent: Element) -> list[str]:
                 blocks.extend(filter(None, _block(child)))
             elif child.tag == "br":
                 pieces.append("\0")  # which the parser lets through nowhere else
-            elif child.tag == "code" and next(child.iter(*BLOCKS, "br"), None) is None:
-                code = child.text_content()
-                pieces.append(f"`{code}`" if code.strip() and element.tag not in HEADINGS else code)
             elif child.tag not in NEVER_SHOWN and child.tag != "head":
                 add_content(child)
             pieces.append(child.tail or "")

@@ -213,6 +213,6 @@ def _title(root: Element) -> str:
 
 
 def _with_title(text: str, title: str) -> str:
-    if text and title and title not in " ".join(text.replace("`", "").split()):
+    if text and title and title not in " ".join(text.split()):
         return f"{heading(title, 1)}\n\n{text}"
     return text
