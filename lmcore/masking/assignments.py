@@ -7,16 +7,21 @@ import re
 
 from lmcore.masking.rule import Candidate, Rule
 
-PASSWORD_NAME = r"pass(?:word|wd|wort|phrase)|pwd|[_.-]pass|[_.-]pw|密码"
+PASSWORD_NAME = r"pass(?:word|wd|wort|phrase)|pwd|(?:[_.-]|\b|require)pass|[_.-]pw|密码"
 KEY_NAME = r"secret|token|(?:api|access|secret|private|account|app|auth|signing|encryption|master)[_ -]?key(?:_base)?"
 AFTER_NAME = (
     r"""(?:\\?["'`]|\*\*)?\]?(?:: ?(?:str|string|String))?"""  # its closing quote or emphasis, and a type
 )
-ASSIGNS = AFTER_NAME + r"""[ \t]*(?::=|=>|[=:：|]|["'] ?,| is:? | value=)(?:\*\* )?[ \t]*"""
+ASSIGNS = (
+    AFTER_NAME
+    + r"""[ \t]*(?::=|=>|[=:：|]|["'] ?,|(?: for [\w ]+)? is:? | value=|\s+value:|>)(?:\*\* )?[ \t]*"""
+)
+# A space alone assigns in a Dockerfile, in .netrc and in "reset your password to", but mostly does not.
+FOLLOWS = r"(?: to)? +\(?"
 VALUE = r"""(?:[bru]?"([^"\n]+)"|[bru]?'([^'\n]+)'|`([^`\s]+)`|\\"([^"\\\n]+)|([^\s"'`]+))"""
 WHAT_FOLLOWS = re.compile(r"[;&]\w[\w -]*=.*|</\w+>.*|\\n.*|[,;.)\]}，。]+$")  # a value that has no quotes
 MIN_CHARS, MAX_CHARS = 4, 300
-MAX_NAME_CHARS = 50
+MIN_KEY_CHARS, MAX_NAME_CHARS = 20, 50
 
 PLACEHOLDER = re.compile(
     r"""\$[A-Za-z_]+$ | \$[A-Z_0-9]+$ | \$[{(] | %\w+%$   # a variable of the environment
@@ -40,6 +45,8 @@ KEYWORD = re.compile(
 # What stands before a value that has its line to itself. Indented code with = is not among them.
 SHELL_LINE = re.compile(r"\s*(export |ENV |set |- )?[A-Z0-9_]+=")
 SETTINGS_LINE = re.compile(r"[\w.-]+ ?= ?|\s*(- )?[\w.-]+: +")
+DIRECTIVE = re.compile(r"""\s*((store|key)Password|requirepass|ENV \w+) +["']?""")
+IN_CONNECTION_STRING = re.compile(r"=[^=;]*; ?(Password|Pwd|PWD)=$")
 # A comma, a bar or "is" may as well separate two names, so the value must look like a password.
 WEAK_ASSIGNMENT = re.compile(r"""(["'] ?,|\|| is:?) *.$""")
 
@@ -72,6 +79,8 @@ def _is_password(found: Candidate) -> bool:
         return False
     if KEYWORD.fullmatch(value):
         return False
+    if re.search(r"(?i)(?<![\w.-])pass\W*$", found.before) and not (_is_quoted(found) or _is_strong(value)):
+        return False  # as in a test's results
     return _is_quoted_password(found) if _is_quoted(found) else _is_bare_password(found)
 
 
@@ -93,13 +102,19 @@ def _is_bare_password(found: Candidate) -> bool:
     ends_its_line = after.lstrip(" \r")[:1] in ("", "#")
     if ends_its_line and SHELL_LINE.fullmatch(before):
         return _is_strong(value) or not CODE.fullmatch(value)
+    if IN_CONNECTION_STRING.search(before):
+        return not CODE.fullmatch(value)
     if CODE.fullmatch(value):
         return False
     is_a_setting = ends_its_line and bool(SETTINGS_LINE.fullmatch(before))
     if _is_strong(value):
         return is_a_setting or (len(value) >= 6 and not VARIABLE.fullmatch(value))
-    is_words = re.fullmatch(r"[A-Za-z][a-z]+([-A-Z][a-z]+)*", value)
-    return is_a_setting and bool(is_words) and not NAMES_A_SECRET.search(value)
+    return (
+        is_a_setting
+        and value.replace("-", "").isalpha()
+        and not value.isupper()
+        and not NAMES_A_SECRET.search(value)
+    )
 
 
 def _is_key(found: Candidate) -> bool:
@@ -113,21 +128,28 @@ def _is_key(found: Candidate) -> bool:
     return bool(is_surely_named) and len(found.value) >= 8 and _is_password(found)
 
 
+def _is_password_after_a_space(found: Candidate) -> bool:
+    value, before, after = found
+    if DIRECTIVE.fullmatch(before) and not after.strip("'\" \r"):
+        return len(value) >= MIN_CHARS and is_literal(found) and not CODE.fullmatch(value)
+    is_mixed = len(value) >= 8 and re.search(r"\d", value) and re.fullmatch(r"[A-Za-z][\w!@#$%^&*+-]+", value)
+    return bool(is_mixed) and not re.search(r"(?i)\bpass +(to )?\W?$", before) and _is_password(found)
+
+
+def _is_key_after_a_space(found: Candidate) -> bool:
+    return len(found.value) >= MIN_KEY_CHARS and looks_random(found) and _is_key(found)
+
+
 def _without_what_follows(found: Candidate) -> str:
     return found.value if _is_quoted(found) else WHAT_FOLLOWS.sub("", found.value)
 
 
 RULES = [
-    Rule(
-        "password",
-        rf"(?i)(?:(?:{PASSWORD_NAME}){ASSIGNS}|--password ){VALUE}",
-        _is_password,
-        _without_what_follows,
-    ),
-    Rule(
-        "token",
-        rf"(?i)(?:(?:{KEY_NAME}){ASSIGNS}|--(?:token|api-key) ){VALUE}",
-        _is_key,
-        _without_what_follows,
-    ),
+    Rule(kind, f"(?i)(?:{name}){VALUE}", accepts, _without_what_follows)
+    for kind, name, accepts in (
+        ("password", f"(?:{PASSWORD_NAME}){ASSIGNS}|--password ", _is_password),
+        ("password", f"(?:{PASSWORD_NAME}){FOLLOWS}", _is_password_after_a_space),
+        ("token", f"(?:{KEY_NAME}){ASSIGNS}", _is_key),
+        ("token", f"(?:{KEY_NAME}){FOLLOWS}", _is_key_after_a_space),
+    )
 ]

@@ -78,6 +78,7 @@ RULES = [
     Rule("card", r"\b[2-6]\d{3}(?:\d{10,12}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5})\b", _is_card),
     Rule("iban", r"\b[A-Z]{2}\d\d(?:[A-Z0-9]{11,30}|(?: [A-Z0-9]{4}){2,7}(?: \d[A-Z0-9]{0,2})?)\b", _is_iban),
     Rule("ssn", r"\b\d{3}-\d\d-\d{4}\b", _is_ssn),
+    Rule("ssn", r"(?i)(?:\bssn|social[ _]security(?:[ _](?:number|no))?)\W+(\d{3} ?\d\d ?\d{4})\b"),
     Rule("ip", r"\b\d{1,3}(?:\.\d{1,3}){3}\b", _is_address),
     Rule("ip", r"\b[23fF][0-9a-fA-F]{3}:(?::?[0-9a-fA-F]{1,4}:){1,6}:?[0-9a-fA-F]{1,4}\b", _is_address),
     Rule(

@@ -37,7 +37,9 @@ PASSWORDS = {
     "curl": r"""curl\b.* (?:-u|--user) ["']?[\w.@-]+:([^\s"']{4,})""",
     "mysql, sshpass": r"""(?:\bmysql(?:dump|admin)? (?:-[uhP] ?\S+ )+-p|sshpass -p )["']?([^\s"']{4,})""",
     "SQL": r"(?i:(?:' identified by|(?:with|encrypted|login) password) '([^'\n]+)')",
-    "XML": r"(?i:<password>([^<\s]{3,})<)",
+    "chpasswd": r"""echo ["'][\w.-]+:([^\s"']+)["'] \| (?:sudo )?chpasswd""",
+    "a login in code": r"""(?:auth=|\.login|BasicAuth)\(["'][^"'\n]+["'], ?["']([^"'\n]{4,})["']\)""",
+    "XML": r"(?i:<password>([^<\s]{3,})</)",
 }
 
 # Where several match one value, the first names its kind.
