@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from lmcore.cleaning.english import as_numpy, first_reason
 
 MIN_BODY_BYTES = 60  # of letters and digits. Counting bytes asks fewer characters of Chinese
-MAX_NOTICE_BYTES = 400
+MAX_NOTICE_BYTES = 150
 MAX_LINK_SHARE = 0.8
 MAX_GARBLED_SHARE = 0.05
 # Front matter, headings and comments.

@@ -14,6 +14,7 @@ from lmcore.base.arrays import as_array
 from lmcore.base.errors import InputError
 from lmcore.base.hashing import digest
 from lmcore.cleaning import custom, leaks
+from lmcore.cleaning.code import is_code
 from lmcore.cleaning.english import as_numpy, may_be_english
 from lmcore.cleaning.language import UNKNOWN, languages_of
 from lmcore.cleaning.reasons import (
@@ -28,7 +29,6 @@ from lmcore.cleaning.rules import RULES
 from lmcore.cleaning.settings import CleanSettings, Filter
 from lmcore.cleaning.user_code import Code, load_function
 from lmcore.documents.parts import Part, PartJob, metadata_column, read_part, with_text, write_parts
-from lmcore.sources.kinds import CODE_SUFFIXES, suffix_of
 from lmcore.storage.jobs import JobResult
 from lmcore.storage.store import Store, StoredFile
 
@@ -113,7 +113,7 @@ class _FilterChain:
                     self.unchecked[NOT_ENGLISH] += int((rows & ~english).sum())
                 rows &= english
             if filter.rule and (kind := RULES[filter.rule].only_for):
-                rows &= ~batch["is_file"].to_numpy() | (_is_code(batch) == (kind == "code"))
+                rows &= is_code(batch) == (kind == "code")
             if not rows.any():
                 continue
             reasons[rows], new_text = self._run_filter(filter, batch, text, rows)
@@ -138,7 +138,7 @@ class _FilterChain:
 
     def _check_language(self, batch: pa.Table, reasons: np.ndarray) -> None:
         """Mark the documents that are in a language that is not listed. Source code is in none."""
-        rows = np.flatnonzero((reasons == KEPT) & ~_is_code(batch))
+        rows = np.flatnonzero((reasons == KEPT) & ~is_code(batch))
         codes = languages_of(as_array(batch["text"]).take(rows))
         self.languages.update(codes.tolist())
         reasons[rows[~np.isin(codes, [*self.job.settings.language, UNKNOWN])]] = LANGUAGE
@@ -159,9 +159,3 @@ class _FilterChain:
         rule = RULES[filter.name]
         result = pkgutil.resolve_name(rule.function)(text.filter(rows), **rule.options)
         return result if rule.rewrites else (result, None)
-
-
-def _is_code(batch: pa.Table) -> np.ndarray:
-    paths = as_array(batch["path"]).dictionary_encode()
-    is_code = np.array([suffix_of(path) in CODE_SUFFIXES for path in paths.dictionary.to_pylist()])
-    return is_code[paths.indices] & batch["is_file"].to_numpy()

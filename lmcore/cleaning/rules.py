@@ -16,7 +16,7 @@ class Rule:
     options: Mapping[str, object] = field(default_factory=dict)  # its keyword arguments
     rewrites: bool = False
     english_only: bool = False  # so text in other scripts is kept, and counted as unchecked
-    # It then leaves the other kind of file alone. Records may be either, and are always judged.
+    # It then leaves documents of the other kind alone.
     only_for: Literal["code", "prose"] | None = None
 
 

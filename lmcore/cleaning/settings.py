@@ -9,7 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from lmcore.base.errors import unknown_name
 from lmcore.base.settings import OneOrMany, Settings
 from lmcore.cleaning.rules import RULES
-from lmcore.masking.settings import SECRET_KINDS, Masks, PersonalKind
+from lmcore.masking.settings import SECRET_KINDS, KindsToMask, PersonalKind
 from lmcore.sources.settings import FileSettings
 
 DEFAULT_NGRAM = 13
@@ -101,7 +101,7 @@ class CleanSettings(Settings):
     filters: Annotated[tuple[Filter, ...], OneOrMany] = ()
     decontaminate: DecontaminateSettings | None = None
     language: Annotated[tuple[str, ...], OneOrMany] = ()
-    secrets: Literal["auto", "mask", "off"] = "auto"  # `auto` masks in loose files, and not in records
+    secrets: Literal["auto", "mask", "off"] | bool = "auto"  # `auto` masks in loose files, and not in records
     pii: Annotated[tuple[PersonalKind, ...], OneOrMany] = ()
 
     @field_validator("language")
@@ -114,13 +114,17 @@ class CleanSettings(Settings):
 
     @field_validator("secrets", mode="before")
     @classmethod
-    def _true_or_false(cls, given: object) -> object:
-        return ("mask" if given else "off") if isinstance(given, bool) else given
+    def _known_choice(cls, given: object) -> object:
+        if isinstance(given, bool):
+            return "mask" if given else "off"
+        if given not in ("auto", "mask", "off"):
+            raise ValueError(unknown_name("choice", given, ["auto", "mask", "off"]))
+        return given
 
     @property
-    def masks(self) -> Masks:
+    def masks(self) -> KindsToMask:
         personal = tuple(sorted(set(self.pii)))
-        return Masks(
+        return KindsToMask(
             in_loose_files=personal + (SECRET_KINDS if self.secrets != "off" else ()),
             in_records=personal + (SECRET_KINDS if self.secrets == "mask" else ()),
         )

@@ -1,7 +1,5 @@
 """`lmcore find`: where a text is, which versions have it, which runs trained on them, and what else holds it."""
 
-import html
-import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -22,7 +20,7 @@ MAX_DOCUMENTS = 1000
 CHUNK_BYTES = 8 << 20
 MAX_TEXT_CHARS = 2000
 # These hold ids, weights and numbers, or are the pages of Prefect's UI.
-NOT_TEXT = (
+NOT_SEARCHED = (
     ".parquet",
     ".pack",
     ".npy",
@@ -58,7 +56,7 @@ class FoundRun(Stored):
     through: str | None  # the earlier run that trained on the text, if this one only began with its model
 
 
-class Found(Stored):
+class Findings(Stored):
     documents: list[FoundDocument]  # the first MAX_DOCUMENTS
     count: int
     versions: list[FoundVersion]
@@ -67,7 +65,7 @@ class Found(Stored):
     other_files: list[str]
 
 
-def find(output: str, text: str, other_folders: Sequence[str] = ()) -> Found:
+def find(output: str, text: str, other_folders: Sequence[str] = ()) -> Findings:
     """Search an output, the exports that its recipe keeps, and `other_folders`."""
     if not text.strip() or len(text) > MAX_TEXT_CHARS:
         raise InputError(f"Give a text to find, of up to {MAX_TEXT_CHARS:,} characters.")
@@ -83,11 +81,11 @@ def find(output: str, text: str, other_folders: Sequence[str] = ()) -> Found:
     runs = [run for run in all_runs(store) if run.has_begun or run.finished]
     found_runs = list(_runs_that_trained(runs, trained))
     folders = [store, *map(Store, [*export_folders(store), *other_folders])]
-    return Found(
+    return Findings(
         documents=[
             FoundDocument(**hit._asdict(), versions=versions[hit]) for hit in sorted(versions)[:MAX_DOCUMENTS]
         ],
-        count=len(versions),
+        count=len({hit[:3] for hit in versions}),
         versions=[
             FoundVersion(id=id, kept_because=kept_because.get(id))
             for id in sorted({id for ids in versions.values() for id in ids})
@@ -97,7 +95,7 @@ def find(output: str, text: str, other_folders: Sequence[str] = ()) -> Found:
             {run.record.id for run in runs if run.record.dataset not in stored}
             - {run.id for run in found_runs}
         ),
-        other_files=[folder.path(name) for folder in folders for name in _other_files(folder, text, search)],
+        other_files=[folder.path(name) for folder in folders for name in _other_files(folder, search)],
     )
 
 
@@ -112,29 +110,17 @@ def _runs_that_trained(runs: Sequence[Run], versions: Collection[str]) -> Iterat
             yield FoundRun(id=record.id, name=record.name, dataset=record.dataset, through=through)
 
 
-def _other_files(folder: Store, text: str, search: Search) -> Iterator[str]:
+def _other_files(folder: Store, search: Search) -> Iterator[str]:
     """Yield the files that hold a text and are no version's documents: reports, examples and spare cache."""
-    pattern = _pattern_in_files(text)
+    pattern = re2.compile(search.pattern.encode())
     for name in sorted(folder.walk("")):
         with suppress(FileNotFoundError, DamagedError):  # a run may be at work
             if name.endswith(".parquet") and name not in search.searched:
                 has_text = name.startswith(PART_FOLDERS) if folder is search.store else True
                 if has_text and rows_with(folder, name, search.pattern):
                     yield name
-            elif not name.endswith(NOT_TEXT) and _file_holds(folder, name, pattern):
+            elif not name.endswith(NOT_SEARCHED) and _file_holds(folder, name, pattern):
                 yield name
-
-
-def _pattern_in_files(text: str) -> Any:
-    """Return a pattern for a text as it is, and as JSON and HTML escape it."""
-
-    def spellings(word: str) -> str:
-        as_json = (json.dumps(word, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False))
-        as_html = html.escape(word).replace("&quot;", "&#34;").replace("&#x27;", "&#39;")
-        return "|".join(map(re2.escape, {word, *as_json, as_html}))
-
-    words = (f"(?:{spellings(word)})" for word in text.split())
-    return re2.compile(("(?i)" + r"(?:[\s\pZ]|\\[nrt])+".join(words)).encode())
 
 
 def _file_holds(folder: Store, name: str, pattern: Any) -> bool:

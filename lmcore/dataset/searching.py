@@ -1,9 +1,11 @@
 """Finding a text among the documents of a version."""
 
+import json
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+import markupsafe
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +15,7 @@ from lmcore.base.arrays import list_values
 from lmcore.base.errors import DamagedError
 from lmcore.dataset.catalog import Catalog, ListedPart, read_catalog
 from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.manifest import TokenFile
 from lmcore.dataset.windows import open_shard
 from lmcore.documents.splits import NEVER, split_batches, validation_starts
 from lmcore.sources.settings import SPLITS
@@ -21,6 +24,7 @@ from lmcore.vision.settings import VISION
 
 KEPT_SAMPLE = "kept"  # a vision sample, whose split the catalog does not have
 REWRITTEN = "rewritten"  # a filter took the text out, so only the cache has it
+ALIKE = ("'‘’", '"“”„', "-‐‑–—")  # Word changes one to another as people type
 
 
 class Hit(NamedTuple):
@@ -31,8 +35,14 @@ class Hit(NamedTuple):
 
 
 def pattern_for(text: str) -> str:
-    """Return a pattern that finds a text in any letter case, and however its lines are broken."""
-    return "(?i)" + r"[\s\pZ]+".join(map(re2.escape, text.split()))
+    """Return a pattern that finds a text in any letter case, however its lines are broken, and in JSON or HTML."""
+
+    def spellings(character: str) -> str:
+        alike = next((group for group in ALIKE if character in group), character)
+        escaped = (spelling for one in alike for spelling in (json.dumps(one)[1:-1], markupsafe.escape(one)))
+        return f"(?:{'|'.join(map(re2.escape, sorted({*alike, *map(str, escaped)})))})"
+
+    return "(?i)" + r"(?:[\s\pZ]|\\[nrt])+".join("".join(map(spellings, word)) for word in text.split())
 
 
 def rows_with(store: Store, file: str, pattern: str) -> dict[int, tuple[str, int]]:
@@ -96,18 +106,21 @@ class Search:
             yield from (Hit(listed.source, path, line, fate) for fate in fates)
 
     def _in_shards(self, dataset: Dataset) -> Iterator[Hit]:
-        for split in SPLITS:
-            for file in dataset.manifest.shards(split):
-                with open_shard(dataset.store, file.path) as parquet:
-                    for group in range(parquet.num_row_groups):
-                        table = parquet.read_row_group(group, ["input_ids", "path", "line"])
-                        offsets, ids = list_values(table["input_ids"])
-                        texts = [dataset.tokenizer.decode(ids[start:end]) for start, end in pairwise(offsets)]
-                        rows = table.filter(self._holds(pa.array(texts, pa.large_string()))).select(
-                            ["path", "line"]
-                        )
-                        for row in rows.to_pylist():
-                            yield Hit(getattr(file, "source", VISION), row["path"], row["line"], split)
+        for file in (*dataset.manifest.tokens, *dataset.manifest.samples):
+            source = file.source if isinstance(file, TokenFile) else VISION
+            fields = list(dataset.manifest.kept_fields) if isinstance(file, TokenFile) else []
+            with open_shard(dataset.store, file.path) as parquet:
+                for group in range(parquet.num_row_groups):
+                    table = parquet.read_row_group(group)
+                    offsets, ids = list_values(table["input_ids"])
+                    texts = [dataset.tokenizer.decode(ids[start:end]) for start, end in pairwise(offsets)]
+                    columns = [
+                        pa.array(texts, pa.large_string()),
+                        *(table[name].cast(pa.string()) for name in fields),
+                    ]
+                    holds = np.any([self._holds(column.fill_null("")) for column in columns], axis=0)
+                    for row in table.select(["path", "line"]).filter(holds).to_pylist():
+                        yield Hit(source, row["path"], row["line"], file.split)
 
     def _holds(self, texts: pa.Array) -> np.ndarray:
         return pc.match_substring_regex(texts, self.pattern).to_numpy(zero_copy_only=False)

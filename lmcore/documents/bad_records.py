@@ -4,6 +4,7 @@ import json
 from contextlib import ExitStack
 from typing import IO
 
+from lmcore.masking.masker import mask_message
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers import fault
 from lmcore.sources.readers.records import SKIP_HINT, UNDECODABLE, Broken
@@ -30,9 +31,16 @@ class BadRecords:
         if not self.skip:
             fields_or_encoding = broken.reason == UNDECODABLE or "Fields found" in broken.reason
             way_out = "" if fields_or_encoding else SKIP_HINT
+            if "Fields found" in broken.reason and not file.is_named:
+                way_out = ". If the file is not data, name it in `exclude`"
             raise fault(file, broken.line, broken.reason + way_out)
         self._file = self._file or self.stack.enter_context(self.store.create(self.name))
-        entry = {"source": source, "path": file.name, "line": broken.line, "reason": broken.reason}
+        entry = {
+            "source": source,
+            "path": file.name,
+            "line": broken.line,
+            "reason": mask_message(broken.reason),
+        }
         self._file.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
         self.count += 1
         self.first = self.first or str(fault(file, *broken))

@@ -19,7 +19,8 @@ from lmcore.documents.bad_records import BadRecords, SetAside
 from lmcore.documents.kept_fields import FieldType, kept_values, type_of
 from lmcore.documents.masks import Masked, Masking
 from lmcore.documents.parts import Part, metadata_column, table_of, write_parts
-from lmcore.masking.settings import MASK_VERSION, Masks
+from lmcore.masking.masker import mask_message
+from lmcore.masking.settings import MASK_VERSION, KindsToMask
 from lmcore.sources.files import InputFile, one_thread_for_tiny_files
 from lmcore.sources.readers import fault, joined_files, read_files
 from lmcore.sources.readers.fields import document_text, metadata_text
@@ -65,7 +66,7 @@ class LoadJob(CachedJob[LoadedUnit]):
 
     unit: Unit
     skip_bad_records: bool
-    masks: Masks
+    masks: KindsToMask
     processes: int  # that may extract text at once, for all jobs together
 
     @cached_property
@@ -108,7 +109,11 @@ class LoadJob(CachedJob[LoadedUnit]):
 
 def _worth_keeping(absent: dict[str, Absent]) -> dict[str, Absent]:
     """Keep the files that lack a field, and just one that has them all, which shows that the fields exist."""
-    lacking = {name: fields for name, fields in absent.items() if any(fields.values())}
+    lacking = {
+        name: {field: mask_message(reason) if reason else None for field, reason in fields.items()}
+        for name, fields in absent.items()
+        if any(fields.values())
+    }
     whole = next((name for name, fields in absent.items() if fields and name not in lacking), None)
     return lacking | ({whole: absent[whole]} if whole else {})
 
@@ -184,7 +189,7 @@ class _Loader:
             elif isinstance(result, PassedOver):
                 self.passed_over[file.name] = result.reason
             elif isinstance(result, Broken):
-                self.bad.add(self.unit.source, file, Broken(result.line, self.masking.message(result.reason)))
+                self.bad.add(self.unit.source, file, result)
                 if result.reason == UNDECODABLE:
                     undecodable, first_undecodable = undecodable + 1, first_undecodable or result.line
         if usable and isinstance(file, Member):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pydantic import Field
 
 from lmcore.masking.masker import Mask, masker_for
-from lmcore.masking.settings import Masks
+from lmcore.masking.settings import KindsToMask
 from lmcore.storage.jobs import JobResult
 from lmcore.storage.store import Store, StoredFile
 
@@ -25,7 +25,7 @@ class Masked(JobResult):
 
 
 class Masking:
-    def __init__(self, masks: Masks, source: str, store: Store, name: str, stack: ExitStack) -> None:
+    def __init__(self, masks: KindsToMask, source: str, store: Store, name: str, stack: ExitStack) -> None:
         self.masks, self.source, self.store, self.name, self.stack = masks, source, store, name, stack
         self._counts = Counter[str]()
         self._file: IO[bytes] | None = None
@@ -63,11 +63,6 @@ class Masking:
             value = masker_for(kinds).mask_within(value, masks)
             self._list(masks, path, line, is_file=False)
         return value
-
-    def message(self, message: str) -> str:
-        """Mask a message about a broken record, which may quote it."""
-        kinds = self.masks.in_loose_files
-        return masker_for(kinds).mask_text(message)[0] if kinds else message
 
     def result(self) -> Masked:
         """Describe what was masked. Call it once the stack has closed the file."""

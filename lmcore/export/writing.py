@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Collection, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from lmcore.base.errors import InputError, unknown_name
 from lmcore.base.hashing import digest
@@ -40,6 +40,10 @@ class _ExportRecord(Stored):
     # What a later export may remove: the files of a single export, or the versions of a recipe's, newest first.
     older: list[str] = Field(default_factory=list)
     output: str | None = None  # that a recipe's export follows: a URL, or a path from the export's own folder
+
+
+class _Exports(Stored):
+    settings: list[ExportSettings]
 
 
 def export_once(dataset: Dataset, destination: str | Path, format: str) -> ExportResult:
@@ -118,7 +122,8 @@ def keep_current(
     """Switch the link at `settings.path` to an export of `dataset`, sharing the files that have not changed."""
     check_destination(settings, output)
     store = _versions_store(settings)
-    dataset.output.write_if_changed(layout.EXPORT, settings.model_dump_json().encode())
+    if settings not in (known := _exports_of(dataset.output)):
+        dataset.output.save_record(layout.EXPORTS, _Exports(settings=[*known, settings]))
     version = _version(dataset.id, settings)
     planned = pieces(dataset, settings.format, store.path(version))
     store.claim()
@@ -159,34 +164,35 @@ def keep_current(
 
 
 def export_folders(output: Store) -> list[str]:
-    """Return the folder that holds the versions of the recipe's export, if it has one."""
-    settings = _last_export(output)
-    return [_versions_store(settings).root] if settings else []
+    """Return the folders that hold the versions of the recipe's export, and of any that it had before."""
+    return list(dict.fromkeys(_versions_store(settings).root for settings in _exports_of(output)))
 
 
 def remove_old_exports(output: Store, kept_ids: Collection[str], dry_run: bool) -> int:
     """Remove the recipe's exports of the versions that are not kept, and return how many files that is."""
-    if not (settings := _last_export(output)):
-        return 0
-    store = _versions_store(settings)
-    kept = {os.path.basename(os.path.realpath(settings.path)), *(_version(id, settings) for id in kept_ids)}
-    with locks.hold(store, "export", "removing old exports"):
-        written = store.load_record(RECORD, _ExportRecord)
-        files = _files_of(store, set(written.older) - kept) if written else []
-        if not dry_run:
-            store.remove_files(files)
-    return len(files)
+    exports, count = _exports_of(output), 0
+    kept = {_version(id, settings) for settings in exports for id in kept_ids}
+    kept |= {os.path.basename(os.path.realpath(settings.path)) for settings in exports}
+    for store in (open_store(folder, "export") for folder in export_folders(output)):
+        with locks.hold(store, "export", "removing old exports"):
+            written = store.load_record(RECORD, _ExportRecord)
+            files = _files_of(store, set(written.older) - kept) if written else []
+            if not dry_run:
+                store.remove_files(files)
+        count += len(files)
+    return count
 
 
-def _last_export(output: Store) -> ExportSettings | None:
-    """Return the settings of the output's export, unless that is gone or now follows another output."""
-    with suppress(FileNotFoundError, ValidationError):
-        settings = ExportSettings.model_validate_json(output.read(layout.EXPORT))
+def _exports_of(output: Store) -> list[ExportSettings]:
+    """Return the exports that an output has had, unless they are gone or now follow another output."""
+
+    def is_ours(settings: ExportSettings) -> bool:
         holder = _versions_store(settings)
         written = holder.load_record(RECORD, _ExportRecord)
-        if written and written.output == _output_from(holder, output.root):
-            return settings
-    return None
+        return written is not None and written.output == _output_from(holder, output.root)
+
+    known = output.load_record(layout.EXPORTS, _Exports)
+    return list(filter(is_ours, known.settings if known else []))
 
 
 def _files_of(store: Store, versions: Collection[str]) -> list[str]:

@@ -11,6 +11,7 @@ import re2
 
 from lmcore.masking import personal, secrets
 from lmcore.masking.rule import Candidate, Rule
+from lmcore.masking.settings import PERSONAL_KINDS, SECRET_KINDS
 
 CONTEXT_BYTES = 120
 
@@ -59,16 +60,22 @@ class Masker:
         masked, masks = self.mask(text.encode(errors="surrogatepass"))
         return masked.decode(errors="surrogatepass") if masks else text, masks
 
-    def mask_within(self, value: Any, masks: list[Mask]) -> Any:
-        """Mask every string in a value of JSON's kinds, and add to `masks`."""
-        if isinstance(value, str):
-            value, found = self.mask_text(value)
-            masks += found
-        elif isinstance(value, list):
-            value = [self.mask_within(item, masks) for item in value]
-        elif isinstance(value, dict):
-            value = {key: self.mask_within(item, masks) for key, item in value.items()}
-        return value
+    def mask_within(self, value: Any, masks: list[Mask], key: str = "") -> Any:
+        """Mask all through a value of JSON's kinds, and add to `masks`. `key` is the name that it stands under."""
+        if isinstance(value, list):
+            return [self.mask_within(item, masks, key) for item in value]
+        if isinstance(value, dict):
+            return {
+                self.mask_within(name, masks): self.mask_within(item, masks, name)
+                for name, item in value.items()
+            }
+        if not isinstance(value, str | int):
+            return value
+        # The name may be all that gives a password away, so the two are judged as a line of settings.
+        start, end = (f'{key}: "', '"') if key.isidentifier() else ("", "")
+        masked, found = self.mask_text(f"{start}{value}{end}")
+        masks += found
+        return masked.removeprefix(start).removesuffix(end) if found else value
 
     def suspects(self, texts: pa.LargeStringArray) -> np.ndarray:
         """Return the indices of the texts that may hold a value. It is much quicker than `mask` on each."""
@@ -80,13 +87,12 @@ class Masker:
 
 def _find(rule: Rule, text: bytes) -> Iterator[_Span]:
     for match in _compiled(rule.pattern).finditer(text):
-        start, end = match.span(match.lastindex or 0)
-        before = _decoded(text[max(0, start - CONTEXT_BYTES) : start].rpartition(b"\n")[2])
-        value = rule.trim(Candidate(_decoded(text[start:end]), before, ""))
-        end = start + len(value.encode())
-        after = _decoded(text[end : end + CONTEXT_BYTES].partition(b"\n")[0])
-        if value and rule.accepts(Candidate(value, before, after)):
-            yield _Span(start, end, rule.kind)
+        spans = rule.locate(text, match.end()) if rule.locate else [match.span(match.lastindex or 0)]
+        for start, end in spans:
+            before = text[max(0, start - CONTEXT_BYTES) : start].rpartition(b"\n")[2]
+            after = text[end : end + CONTEXT_BYTES].partition(b"\n")[0]
+            if start < end and rule.accepts(Candidate(*map(_decoded, (text[start:end], before, after)))):
+                yield _Span(start, end, rule.kind)
 
 
 @functools.cache
@@ -97,6 +103,11 @@ def _compiled(pattern: str) -> Any:
 @functools.cache
 def masker_for(kinds: tuple[str, ...]) -> Masker:
     return Masker(kinds)
+
+
+def mask_message(message: str) -> str:
+    """Mask every kind of value in a message about a file, which may quote it."""
+    return masker_for(SECRET_KINDS + PERSONAL_KINDS).mask_text(message)[0]
 
 
 def _decoded(text: bytes) -> str:

@@ -8,7 +8,7 @@ from lmcore.masking.rule import Candidate, Rule
 FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".js", ".css", ".service", ".html")
 CARD_STARTS = re.compile(r"(4\d|5[1-5]|2[2-7]|35|6[0245])\d{14}|3[47]\d{13}|3[068]\d{12}")
 SAYS_VERSION = re.compile(
-    r"(?i)(\b(v|ver|version|release|section|sec|chapter|clause|build|oid)\W{0,5}|[=~<>]=|§ ?|\w-)$"
+    r"(?i)(\b(v|ver|version|release|section|sec|chapter|clause|build|oid)\W{0,5}|[=~<>]=|§ ?|\w[-/])$"
 )
 PHONE_LABEL = r"(?i:\b(?:tel|telefon|telephone|phone|mobile|fax|call (?:me|us)|whatsapp)\b|电话|手机|電話)"
 
@@ -74,7 +74,7 @@ def _is_iban(found: Candidate) -> bool:
 
 
 RULES = [
-    Rule("email", r"\w[\w.%+'-]*@(?:[A-Za-z0-9-]+\.)+[A-Za-z]{2,}\b", _is_email),
+    Rule("email", r"[\w\p{Latin}][\w\p{Latin}.%+'-]*@(?:[A-Za-z0-9-]+\.)+[A-Za-z]{2,}\b", _is_email),
     Rule("card", r"\b[2-6]\d{3}(?:\d{10,12}|(?:[ -]\d{4}){3}|[ -]\d{6}[ -]\d{4,5})\b", _is_card),
     Rule("iban", r"\b[A-Z]{2}\d\d(?:[A-Z0-9]{11,30}|(?: [A-Z0-9]{4}){2,7}(?: \d[A-Z0-9]{0,2})?)\b", _is_iban),
     Rule("ssn", r"\b\d{3}-\d\d-\d{4}\b", _is_ssn),

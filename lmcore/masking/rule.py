@@ -1,11 +1,11 @@
 """A pattern for one kind of value, with a test for what a pattern cannot say."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 
 class Candidate(NamedTuple):
-    """A match, with some of its line on either side."""
+    """A value, with some of its line on either side."""
 
     value: str
     before: str
@@ -18,5 +18,5 @@ class Rule(NamedTuple):
     # Counts such as {1,200} make it a hundred times slower, where they follow a common start.
     pattern: str
     accepts: Callable[[Candidate], bool] = lambda candidate: True
-    # Shortens a value that the pattern could not tell the end of.
-    trim: Callable[[Candidate], str] = lambda candidate: candidate.value
+    # For a pattern that finds only a name: given the text and the match's end, yields each value's start and end.
+    locate: Callable[[bytes, int], Iterable[tuple[int, int]]] | None = None

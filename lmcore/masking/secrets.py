@@ -1,7 +1,10 @@
 """Private keys, tokens of well-known formats, and passwords in URLs and settings."""
 
+import base64
+import re
+
 from lmcore.masking import assignments
-from lmcore.masking.rule import Rule
+from lmcore.masking.rule import Candidate, Rule
 
 KEY_NAME = r"[A-Z0-9 ]*PRIVATE KEY(?: BLOCK)? ?----+"
 # What may stand between a key's lines: escaped line breaks, quotes, and the marks of comments, mail and diffs.
@@ -34,17 +37,31 @@ HEADER = (
 )
 PASSWORDS = {
     "URL": r"""://[^\s:/"'<>]*:([^\s/"'<>]+)@[\w\[${-]""",
-    "curl": r"""curl\b.* (?:-u|--user) ["']?[\w.@-]+:([^\s"']{4,})""",
-    "mysql, sshpass": r"""(?:\bmysql(?:dump|admin)? (?:-[uhP] ?\S+ )+-p|sshpass -p )["']?([^\s"']{4,})""",
+    "curl": r"""curl\b.*? (?:-u|--user) ["']?[\w.@-]+:([^\s"']{4,})""",
+    "mysql": r"""\bmysql(?:dump|admin)? (?:-[uhP] ?\S+ )+-p["']?([^\s"']{4,})""",
+    "sshpass, docker": r"""(?:sshpass|docker login(?: \S+)*?) -p ["']?([^\s"']{4,})""",
     "SQL": r"(?i:(?:' identified by|(?:with|encrypted|login) password) '([^'\n]+)')",
     "chpasswd": r"""echo ["'][\w.-]+:([^\s"']+)["'] \| (?:sudo )?chpasswd""",
     "a login in code": r"""(?:auth=|\.login|BasicAuth)\(["'][^"'\n]+["'], ?["']([^"'\n]{4,})["']\)""",
+    "a setter or a default": r"""(?:[sS]et_?[pP]assword\(|--password["'], default=)["']([^"'\n]{4,})["']""",
     "XML": r"(?i:<password>([^<\s]{3,})</)",
 }
+
+
+def _is_mostly_base64(found: Candidate) -> bool:
+    return sum(map(len, re.findall("[A-Za-z0-9+/]{40,}", found.value))) * 3 > len(found.value)
+
+
+def _decodes_to_a_key(found: Candidate) -> bool:
+    return b"PRIVATE KEY" in base64.b64decode(found.value[:56])
+
 
 # Where several match one value, the first names its kind.
 RULES = [
     Rule("private_key", rf"----+ ?BEGIN {KEY_NAME}{KEY_HEADERS}{KEY_LINES}(?:{KEY_END})?"),
+    # One whose lines each have more on them, as in a log or a numbered listing.
+    Rule("private_key", rf"----+ ?BEGIN {KEY_NAME}(?:-{{0,3}}[^-])*----+ ?END {KEY_NAME}", _is_mostly_base64),
+    Rule("private_key", r"LS0tLS1CRUdJTi[A-Za-z0-9+/]{42,}=*", _decodes_to_a_key),  # as Kubernetes stores it
     # The rest of a key that a `separator` cut at its blank line.
     Rule("private_key", rf"^\s*[A-Za-z0-9+/]{{60,}}(?:{KEY_LINES})?{KEY_END}"),
     Rule("private_key", r"Private-Lines: \d+\s+((?:[A-Za-z0-9+/=]+\r?\n)+)|(AGE-SECRET-KEY-1[0-9A-Z]{50,})"),

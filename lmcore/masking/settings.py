@@ -9,8 +9,8 @@ PERSONAL_KINDS: tuple[PersonalKind, ...] = get_args(PersonalKind)
 SECRET_KINDS = ("private_key", "token", "password")
 
 
-class Masks(NamedTuple):
-    """The kinds to mask. Its fields are part of cache keys."""
+class KindsToMask(NamedTuple):
+    """Its fields are part of cache keys."""
 
     in_loose_files: tuple[str, ...] = SECRET_KINDS  # text, code, pages and documents
     in_records: tuple[str, ...] = ()

@@ -1,19 +1,23 @@
 """The files of a recipe's inputs, with each file in one source."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
 from lmcore.base.errors import InputError
 from lmcore.recipe import Recipe
-from lmcore.sources.files import Listing
-from lmcore.sources.kinds import suffix_of
-from lmcore.sources.listing import list_files, without, without_members
+from lmcore.sources.files import InputFile, Listing
+from lmcore.sources.kinds import is_container, suffix_of
+from lmcore.sources.listing import list_files, without
+from lmcore.sources.patterns import MemberChoice
 from lmcore.sources.readers import file_format
 from lmcore.sources.readers.fields import fold
 from lmcore.sources.readers.records import Request
 from lmcore.sources.registry import READERS, reader_for_suffix
 from lmcore.sources.settings import EvaluationSet, FileSettings, Source, Split
 from lmcore.vision.settings import VisionSettings
+
+Taken = dict[str, list[InputFile]]  # the files that sources read, by identity
 
 
 def list_input(recipe: Recipe, key: str) -> Listing:
@@ -39,36 +43,33 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
     """List each source. A file that several match goes to one that validates, else to the narrowest.
 
     Sources that take different fields from a file all read it, unless one of them holds those records out.
-    No source reads a file of an evaluation set.
+    No source reads a file of an evaluation set. The members of an archive are shared out in the same way.
     """
     listings = {name: list_input(recipe, f"sources.{name}") for name in sorted(recipe.sources)}
-    sets = [list_input(recipe, f"evaluate.{name}") for name in recipe.evaluate]
-    listings = {
-        name: without_members(listing, [*listings.values(), *sets]) for name, listing in listings.items()
-    }
-    for listing in sets:
-        fixed = dict(zip(listing.identities, (file.location for file in listing.files), strict=True))
-        listings = {name: without(listing, fixed) for name, listing in listings.items()}
+    fixed: Taken = {}
+    for name in recipe.evaluate:
+        _take(fixed, list_input(recipe, f"evaluate.{name}"))
     for name, listing in listings.items():
-        if not listing.files:
+        listings[name] = without(listing, fixed) if fixed else listing
+        if not listings[name].files:
             raise InputError(
                 f"sources.{name} has no file of its own: all are in `evaluate`. Narrow the paths."
             )
     if len(listings) < 2:
         return listings
 
-    def precedence(name: str) -> tuple[bool, bool, int, bool]:
-        source = recipe.sources[name]
-        return source.split != "validation", not source.split, len(listings[name].files), not source.weight
+    def precedence(name: str) -> tuple[bool, bool, int, int, bool]:
+        source, files = recipe.sources[name], listings[name].files
+        return source.split != "validation", not source.split, len(files), -_depth(files), not source.weight
 
-    held_out: dict[str, dict[str, str]] = {}  # by where in them the records are
-    taken: dict[object, dict[str, str]] = {}  # by what is read from them
+    held_out: dict[str, Taken] = {}  # by where in them the records are
+    taken: dict[object, Taken] = {}  # by what is read from them
     for name in sorted(listings, key=precedence):
         source = recipe.sources[name]
         record_path = source.records or source.text[0].rpartition(".")[0]
         same_fields = taken.setdefault((tuple(map(fold, source.text)), source.records), {})
         listing = without(listings[name], same_fields)
-        listing = without(listing, _plain_text(listing, recipe.request_for(name), taken.values()))
+        listing = without(listing, _loose_files(listing, recipe.request_for(name), taken.values()))
         for other_record_path, files in held_out.items():
             # One JSON file may have its training records under one key, and its held-out ones under another.
             other_records = record_path and other_record_path and record_path != other_record_path
@@ -79,14 +80,15 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
                 f"sources.{name} has a weight, but other sources read all of its files. Narrow their paths, "
                 "or give them `exclude`."
             )
-        for identity, file in zip(listing.identities, listing.files, strict=True):
-            same_fields[identity] = file.location
-            if source.split == "validation":
-                held_out.setdefault(record_path, {})[identity] = file.location
+        _take(same_fields, listing)
+        if source.split == "validation":
+            _take(held_out.setdefault(record_path, {}), listing)
         listings[name] = listing
 
     # What one source excludes and another reads is not passed over.
-    read = {location for files in taken.values() for location in files.values()}
+    read = {file.location for listing in listings.values() for file in listing.files}
+    for folder in {location.rpartition("/")[0] for location in read}:
+        read.update(folder[: slash.start()] for slash in re.finditer("/|$", folder))
     read.update(
         path
         for name, source in recipe.sources.items()
@@ -101,14 +103,28 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
     }
 
 
-def _plain_text(listing: Listing, request: Request, taken: Iterable[dict[str, str]]) -> dict[str, str]:
+def _take(taken: Taken, listing: Listing) -> None:
+    for identity, file in zip(listing.identities, listing.files, strict=True):
+        taken.setdefault(identity, []).append(file)
+
+
+def _depth(files: Iterable[InputFile]) -> int:
+    """Return how far a source's paths lead into archives, which stands for how few members they match."""
+    paths = [path for file in files if file.members for path in file.members.only]
+    return min((len(path.replace("*", "")) + 1 for path in paths), default=0)
+
+
+def _loose_files(listing: Listing, request: Request, all_taken: Iterable[Taken]) -> Taken:
     """Return those of the taken files that have no fields, and so read the same whatever `text` says."""
-    found = {}
-    for locations in taken:
+    found: Taken = {}
+    for taken in all_taken:
         for identity, file in zip(listing.identities, listing.files, strict=True):
-            if identity not in locations:
-                continue
-            reader = reader_for_suffix(suffix_of(file.name)) or READERS.get(file_format(file, request)[0])
-            if reader and reader.is_loose:
-                found[identity] = locations[identity]
+            others = taken.get(identity, [])
+            if others and is_container(file.name):
+                choices = ((other.members or MemberChoice())._replace(only_loose=True) for other in others)
+                found.setdefault(identity, []).extend(replace(file, members=choice) for choice in choices)
+            elif others:
+                reader = reader_for_suffix(suffix_of(file.name)) or READERS.get(file_format(file, request)[0])
+                if reader and reader.is_loose:
+                    found.setdefault(identity, []).extend(others)
     return found

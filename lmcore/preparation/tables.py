@@ -155,7 +155,7 @@ class _Reader:
                         raise RowError(item.reason)
                     drafts = self._drafts(item.value)
                 except RowError as error:
-                    self.bad.add(VISION, file, Broken(item.line, self.masking.message(str(error))))
+                    self.bad.add(VISION, file, Broken(item.line, str(error)))
                     continue
                 metadata = {field: metadata_text(item, field) for field in self.request.metadata}
                 if not drafts:

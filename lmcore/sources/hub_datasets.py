@@ -14,6 +14,8 @@ URL = re.compile(
     r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?(?P<rest>/.*)?"
 )
 
+TEST = re.compile("(?<![a-z])(dev)?test(ing|set)?(?![a-z])", re.IGNORECASE)
+
 
 class HubDataset(NamedTuple):
     name: str
@@ -58,7 +60,7 @@ def files_of_split(dataset: HubDataset, paths: Sequence[str], held_out: bool) ->
     others = held_out_names([*splits, "train"])
     if not held_out:
         return {path for split, files in splits.items() if split not in others for path in files}
-    chosen = [split for split in others if "test" not in split.lower()] or others
+    chosen = [split for split in others if not TEST.search(split)] or others
     return {path for split in chosen for path in splits[split]}
 
 
@@ -66,7 +68,7 @@ def _splits_by_name(paths: Sequence[str]) -> dict[str, list[str]]:
     held_out = held_out_names(paths)
     splits: dict[str, list[str]] = {}
     for path in paths:
-        split = ("test" if "test" in path.lower() else "validation") if path in held_out else "train"
+        split = ("test" if TEST.search(path) else "validation") if path in held_out else "train"
         splits.setdefault(split, []).append(path)
     return splits
 

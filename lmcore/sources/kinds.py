@@ -27,6 +27,7 @@ PICTURE, SOUND_OR_VIDEO = "a picture", "sound or video"
 OTHER_DOCUMENT = "a document that no reader takes; save it as DOCX or PDF"
 OTHER_ARCHIVE = "an archive that no reader takes; pack it as .zip or .tar"
 DATABASE, BINARY = "a database or an array", "a binary"
+# Not .so, .mo or .pt, which also end the Somali, Moldavian and Portuguese side of a parallel corpus.
 NOT_TEXT = {
     suffix: kind
     for kind, suffixes in {
@@ -35,11 +36,9 @@ NOT_TEXT = {
         OTHER_DOCUMENT: _suffixes("doc odt rtf pages ppt pptx odp numbers mobi"),
         OTHER_ARCHIVE: _suffixes("7z rar iso dmg"),
         DATABASE: _suffixes(
-            "sqlite sqlite3 db npy npz orc avro pickle pkl pt pth ckpt safetensors onnx gguf h5"
+            "sqlite sqlite3 db npy npz orc avro pickle pkl pth ckpt safetensors onnx gguf h5"
         ),
-        BINARY: _suffixes(
-            "exe dll so dylib o a class jar whl pyc wasm deb rpm msi apk ttf otf woff woff2 eot mo"
-        ),
+        BINARY: _suffixes("exe dll dylib class jar whl pyc wasm deb rpm msi apk ttf otf woff woff2 eot"),
     }.items()
     for suffix in suffixes
 }
@@ -66,3 +65,9 @@ def is_container(name: str) -> bool:
 def leads_into_container(path: str) -> bool:
     """Whether a path is like data.zip/train.jsonl."""
     return any(map(is_container, path.partition("?")[0].rpartition("://")[2].split("/")[1:-1]))
+
+
+def is_named_as_loose(name: str) -> bool:
+    """Whether a file's suffix is that of text, code or a document, and not that of records."""
+    reader = reader_for_suffix(suffix := suffix_of(name))
+    return reader.is_loose if reader else bool(suffix) and not is_container(name)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from operator import itemgetter
 
@@ -17,7 +17,6 @@ from lmcore.sources.trees import tree_for
 from lmcore.sources.walking import ANOTHER_NAME, Match, Walk, public_location
 
 ANOTHER_SPLIT = "in another split or subset of the dataset"
-PART = "\0"  # in an identity, before the part of an archive that is read
 
 
 def list_files(
@@ -66,9 +65,7 @@ def list_files(
             for name, match in named
         ],
         passed_over={shown_location(location): why for location, why in sorted(passed_over.items())},
-        identities=[
-            PART.join([match.identity, *(match.members.only if match.members else ())]) for _, match in named
-        ],
+        identities=[match.identity for _, match in named],
         pinned=pinned,
     )
 
@@ -104,32 +101,24 @@ def _joined(first: Match, second: Match) -> Match:
     return first._replace(is_named=first.is_named or second.is_named, members=members)
 
 
-def without(listing: Listing, taken: dict[str, str]) -> Listing:
-    """Leave out the files that another source reads. `taken` has their locations there, by identity."""
+def without(listing: Listing, taken: Mapping[str, Sequence[InputFile]]) -> Listing:
+    """Leave out what other sources read. `taken` has their files, by identity.
+
+    Of an archive or a workbook they may read only some members, and it then stays for the others.
+    """
     files, identities, passed_over = [], [], dict(listing.passed_over)
     for file, identity in zip(listing.files, listing.identities, strict=True):
-        if identity not in taken:
-            files.append(file)
-            identities.append(identity)
-        elif taken[identity] != file.location:
-            passed_over[shown_location(file.location)] = ANOTHER_NAME
+        others = taken.get(identity, ())
+        if not all(other.members for other in others):
+            if all(other.location != file.location for other in others):
+                passed_over[shown_location(file.location)] = ANOTHER_NAME
+            continue
+        if rivals := tuple(other.members._replace(rivals=()) for other in others if other.members):
+            members = file.members or MemberChoice()
+            file = replace(file, members=members._replace(rivals=members.rivals + rivals))
+        files.append(file)
+        identities.append(identity)
     return Listing(files, dict(sorted(passed_over.items())), identities, listing.pinned)
-
-
-def without_members(listing: Listing, others: Collection[Listing]) -> Listing:
-    """Leave the members of its archives that other listings name, as in data.zip/valid.jsonl, to those."""
-    named: dict[str, set[str]] = {}
-    for archive, *parts in (one.split(PART) for other in others for one in other.identities if PART in one):
-        named.setdefault(archive, set()).update(parts)
-    if not named:
-        return listing
-    files = []
-    for file, identity in zip(listing.files, listing.identities, strict=True):
-        members = file.members or MemberChoice()
-        parts = sorted(named.get(identity.partition(PART)[0], set()).difference(members.only))
-        elsewhere = tuple(filter(members.includes, parts))
-        files.append(replace(file, members=members._replace(elsewhere=elsewhere)) if elsewhere else file)
-    return replace(listing, files=files)
 
 
 def escape_bytes(pattern: str) -> str:

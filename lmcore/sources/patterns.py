@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from lmcore.base.errors import InputError
+from lmcore.sources.kinds import is_container, is_named_as_loose
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -47,24 +48,37 @@ class MemberChoice(NamedTuple):
     prefix: str = ""  # the archive's path from where `exclude` starts, with a closing slash
     exclude: tuple[str, ...] = ()
     only: tuple[str, ...] = ()  # what follows the archive's name in `path`. With none, all is read
-    elsewhere: tuple[str, ...] = ()  # the same, of the other sources that read a part of it
+    rivals: tuple["MemberChoice", ...] = ()  # of the sources that get a member first, if they want it
+    only_loose: bool = (
+        False  # of a rival that takes other fields: both read the records, and it alone the rest
+    )
 
     def includes(self, member: str) -> bool:
-        is_chosen = not self.only or _is_within(self.only, member)
+        """Whether `path` leads to a member or into it, and no rival takes it."""
         is_on_the_way = any(pattern.startswith(f"{member}/") for pattern in self.only)
-        return (is_chosen or is_on_the_way) and not _is_within(self.elsewhere, member)
+        return (self._chooses(member) or is_on_the_way) and not any(
+            rival._takes(member) for rival in self.rivals
+        )
 
     def excludes(self, member: str) -> bool:
         return matches(self.exclude, self.prefix + member)
 
     def inside(self, member: str) -> "MemberChoice":
         """Return the choice for an archive or workbook that is itself a member."""
+        deeper = (path.removeprefix(f"{member}/") for path in self.only if path.startswith(f"{member}/"))
+        return self._replace(
+            prefix=f"{self.prefix}{member}/",
+            only=() if self._chooses(member) else tuple(deeper),
+            rivals=tuple(rival.inside(member) for rival in self.rivals if rival.includes(member)),
+        )
 
-        def rest(patterns: tuple[str, ...]) -> tuple[str, ...]:
-            return tuple(one.removeprefix(f"{member}/") for one in patterns if one.startswith(f"{member}/"))
+    def _chooses(self, member: str) -> bool:
+        return not self.only or _is_within(self.only, member)
 
-        only = () if _is_within(self.only, member) else rest(self.only)
-        return MemberChoice(f"{self.prefix}{member}/", self.exclude, only, rest(self.elsewhere))
+    def _takes(self, member: str) -> bool:
+        if is_container(member) or (self.only_loose and not is_named_as_loose(member)):
+            return False
+        return self._chooses(member) and not self.excludes(member)
 
 
 def _is_within(paths: tuple[str, ...], member: str) -> bool:

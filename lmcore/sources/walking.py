@@ -60,6 +60,9 @@ class Walk:
     pattern: list[str] = field(default_factory=list)  # the parts of a glob; past the last, everything matches
     matches: list[Match] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)  # why, by location
+    # `start` sets these.
+    root: Entry = field(init=False)
+    excluded: tuple[str, ...] = ()  # `exclude`, as patterns from the root
 
     def start(self, path: str) -> str:
         """Walk all that `path` matches, and return the folder that the files' names start from."""
@@ -139,11 +142,8 @@ class Walk:
             path = folder.prefix + entry.name
             if entry.is_link:
                 entry = entry._replace(is_folder=os.path.isdir(entry.location))
-            if (
-                reason := COMPANION
-                if entry.name in stale
-                else self._why_unwanted(entry, path, names, checkout)
-            ):
+            reason = COMPANION if entry.name in stale else self._why_unwanted(entry, path, names, checkout)
+            if reason:
                 self.passed_over[entry.location] = reason
                 continue
             if entry.is_link:
@@ -223,8 +223,13 @@ class Walk:
 
 def _within(folder: str, patterns: Sequence[str]) -> tuple[str, ...]:
     """Return patterns that start from `folder` as ones that start from its parent. Most match at any depth anyway."""
-    anchored = (pattern for pattern in patterns if "/" in pattern.rstrip("/") and not pattern.startswith("!"))
-    return tuple(f"/{glob.escape(folder)}/{pattern.lstrip('/')}" for pattern in anchored)
+    moved = []
+    for pattern in patterns:
+        negation, path = ("!", pattern[1:]) if pattern.startswith("!") else ("", pattern)
+        moved.append(
+            f"{negation}/{glob.escape(folder)}/{path.lstrip('/')}" if "/" in path.rstrip("/") else pattern
+        )
+    return tuple(moved)
 
 
 def _stale_shards(entries: Sequence[Entry], names: Collection[str]) -> set[str]:

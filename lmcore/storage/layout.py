@@ -31,7 +31,7 @@ FINGERPRINTS = "cache/fingerprints.json"
 MEDIA_FINGERPRINTS = "cache/media-fingerprints.json"
 JOINED_BAD_RECORDS = "cache/bad_records.jsonl"
 JOINED_MASKS = "cache/masks.jsonl"
-EXPORT = "cache/export.json"  # where the recipe's export is, for `gc` and `find`
+EXPORTS = "cache/exports.json"  # where the recipe has exported to, for `gc` and `find`
 LAST_INPUTS = "cache/inputs.json"
 
 # Within a version.

@@ -8,7 +8,16 @@ from lmcore.commands.gc import collect
 from lmcore.dataset import versions
 from lmcore.storage.opening import open_store
 
-from support import PROSE, TINY_MODEL, prepare_folder, sentences, write_files, write_jsonl, write_recipe
+from support import (
+    PROSE,
+    TINY_MODEL,
+    prepare_folder,
+    sentences,
+    write_files,
+    write_jsonl,
+    write_recipe,
+    write_rows,
+)
 
 TEXT = 'Zoë\'s "Project Heron"'
 
@@ -19,7 +28,7 @@ def places(found):
 
 def test_it_finds_the_line_and_the_fate(tmp_path):
     write_jsonl(tmp_path / "data/b.jsonl", [PROSE, f"Menu: {TEXT}\n{PROSE}!", f"Only\n{TEXT}"])
-    wrapped = TEXT.upper().replace(" ", "\n  ", 1)
+    wrapped = TEXT.upper().replace(" ", "\n  ", 1).replace("'", "’")
     prepare_folder(
         tmp_path,
         {"a.txt": f"{PROSE}\nThis is all about {TEXT} today.", "c.txt": wrapped},
@@ -40,6 +49,17 @@ def test_a_tail_split_and_a_lost_cache(tmp_path):
     assert places(find(output, "Document 19")) == [("a.txt", 20, "validation")]
     shutil.rmtree(tmp_path / "out/cache")
     assert places(find(output, "Document 19")) == [("a.txt", 1, "validation")]
+
+
+def test_kept_fields_and_an_export_that_has_moved(tmp_path):
+    write_rows(tmp_path / "data/a.jsonl", [{"text": PROSE, "title": f"{TEXT}\nagain"}])
+    for path in ("first", "second"):
+        prepare_folder(tmp_path, {}, {"keep": "title"}, export={"format": "jsonl", "path": path})
+    found = find(str(tmp_path / "out"), f"{TEXT} again")
+    assert places(found) == [("a.jsonl", 1, "train")]
+    assert [name.split("/")[-3] for name in found.other_files] == [".first.versions", ".second.versions"]
+    shutil.rmtree(tmp_path / "out/cache")
+    assert places(find(str(tmp_path / "out"), TEXT)) == [("a.jsonl", 1, "train")]
 
 
 def test_a_deleted_text_goes_from_everywhere_or_is_named(tmp_path):

@@ -119,7 +119,7 @@ def test_each_file_of_a_random_folder_goes_to_one_source_that_can_read_it(tmp_pa
 
     def some_files(count):
         folders, stems = ["", "a/", "a/b [1]/", "c/", "test/"], ["x", "y*", "#z", "train", "valid-1"]
-        suffixes = [".txt", ".jsonl", ".csv", ".so"]
+        suffixes = [".txt", ".jsonl", ".csv", ".dll"]
         names = [choose(folders) + choose(stems) + choose(suffixes) for _ in range(count)]
         return {name: choose(["text", "body", "story"]) for name in names}
 
@@ -128,9 +128,9 @@ def test_each_file_of_a_random_folder_goes_to_one_source_that_can_read_it(tmp_pa
         write(tmp_path, name, field)
     init(tmp_path, choose(["data", "data", "data/**/*.*"]))
     sources = sources_by_file(tmp_path)
-    assert set(sources) == {name for name in files if not name.endswith(".so")}
+    assert set(sources) == {name for name in files if not name.endswith(".dll")}
     assert all(name.endswith(".txt") or source.text == (files[name],) for name, source in sources.items())
-    later = [name for name in some_files(10) if not name.endswith(".so")]
+    later = [name for name in some_files(10) if not name.endswith(".dll")]
     for name in later:
         write(tmp_path, name)
     assert set(sources_by_file(tmp_path)) == {*sources, *later}

@@ -49,7 +49,7 @@ def test_one_root_with_excludes_and_a_reason_for_each_file_left_out(tmp_path):
         "hr/payroll.csv": csv_of(PAYROLL),
         "hr/contacts.csv": csv_of([["Name", "Mail"], ["Jane", "jane@a.org"]]),
         "sales.xlsx": workbook_of(Q1=[["Sales"], [], ["region", "units", "total"], ["North", 3, 4.5]]),
-        "src/settings.json": '{"theme": "dark", "size": 12}',
+        "src/settings.json": '{"description": "My little app for notes and things"}',
         "broken.docx": "Not one.",
     }
     others = {
@@ -69,6 +69,7 @@ def test_one_root_with_excludes_and_a_reason_for_each_file_left_out(tmp_path):
     reasons = dict(message.removeprefix(f"{tmp_path}/data/").split(": ", 1) for message in starter.left_out)
     assert reasons["hr/payroll.csv"].startswith("it is a table of personal data ('ssn'")
     assert "personal data" in reasons["hr/contacts.csv"] and "table of numbers" in reasons["sales.xlsx"]
+    assert "a program's settings" in reasons["src/settings.json"]
     assert "OCR" in reasons["scan.pdf"] and summary["documents"]["dropped"]["scan"] == 1
     assert starter.passed_over_because[str(tmp_path / "data/build")] == "ignored by git"
     assert starter.passed_over_because[str(tmp_path / "data/old.zip/id_rsa")] == "keys or credentials"
@@ -108,3 +109,33 @@ def test_webdataset_shards_are_vision(tmp_path):
     )
     starter = write_starter(str(tmp_path / "data"), tmp_path / "recipe.yaml")
     assert (starter.vision, starter.trainable) == ({"path": "data"}, True)
+
+
+@pytest.mark.parametrize(
+    "title", [["Department:", "Support"], ["Exported by", "Ann"], ["Report", None, "2026-03-31"]]
+)
+def test_a_title_of_several_cells_is_not_the_header(tmp_path, title):
+    rows = [
+        title,
+        [],
+        ["id", "date", "description"],
+        *([n, "2026-01-01", text] for n, text in enumerate(sentences(5))),
+    ]
+    starter, summary, _ = init_and_prepare(tmp_path, {"a.xlsx": workbook_of(A=rows)})
+    assert (starter.sources["data"]["text"], summary["documents"]["kept"]) == ("description", 5)
+
+
+def test_source_code_is_not_taken_for_a_dataset(tmp_path):
+    files = {"src/train.py": 'END = "<|endoftext|>"', "src/eval.py": "x = 1", "src/test/A.java": "class A {}"}
+    starter, _, (train, _) = init_and_prepare(tmp_path, files)
+    assert (starter.sources, train) == ({"data": {"path": "data"}}, sorted(files))
+
+
+def test_it_repeats_no_secret(tmp_path):
+    files = {
+        "old.txt": "Zugang für DB: password=Grün22xyz für alle".encode("cp1252"),
+        "b.csv": "a@a.org,hunter22\nb@a.org,x\n",
+    }
+    starter, _, _ = init_and_prepare(tmp_path, files)
+    said = str(starter) + (tmp_path / "recipe.yaml").read_text()
+    assert "für" in said and "22" not in said.replace(str(tmp_path), "")

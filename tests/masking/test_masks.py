@@ -3,6 +3,7 @@
 Tokens are put together here, so that no scanner takes this file for a leak.
 """
 
+import base64
 import json
 
 import pyarrow.parquet as pq
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from lmcore import Dataset
 from lmcore.commands.inspection import Amounts, inspect_recipe
+from lmcore.errors import InputError
 from lmcore.masking.masker import masker_for
 from lmcore.masking.settings import PERSONAL_KINDS, SECRET_KINDS
 from lmcore.recipe import load_recipe
@@ -52,6 +54,20 @@ def masked(text, kinds=SECRET_KINDS + PERSONAL_KINDS):
         ("- name: DB_PASSWORD\n  value: {}", "hunter22", "PASSWORD"),
         ("machine a.test login ci password {}", "Velvet1838", "PASSWORD"),
         ("ENV API_KEY {}", RANDOM, "TOKEN"),
+        ("?page_token=abc&access_token={}", RANDOM, "TOKEN"),
+        ("?old_password={0}&new_password={0}", "hunter22", "PASSWORD"),
+        ("curl -u a:{0} x; curl -u b:{0} y", "hunter22", "PASSWORD"),
+        ('password: "{}"', "Zürich2024!", "PASSWORD"),
+        (
+            "| Host | Password | By |\n| --- | --- | --- |\n| nas | {0} | me |\n| db |  | me |\n|x|{0}|",
+            "swordfish",
+            "PASSWORD",
+        ),
+        ("Password:\xa0“{}”", "swordfish", "PASSWORD"),
+        ("password: >\n  {}", "hunter22", "PASSWORD"),
+        ("docker login -u ci -p {} registry.test", "swordfish", "PASSWORD"),
+        ("tls.key: {}", base64.b64encode(f"{BEGIN}\n{BODY}".encode()).decode(), "PRIVATE_KEY"),
+        ("An {} schreiben", "müller@example.org", "EMAIL"),
         ("mysql -u root -p{} shop", "hunter22", "PASSWORD"),
         ("<password>{}</password>", "swordfish", "PASSWORD"),
         ('"private_key": "{}\\n",', f"{BEGIN}\\n{BODY}\\nAb==\\n{END}", "PRIVATE_KEY"),
@@ -81,6 +97,11 @@ def test_the_value_goes_and_what_is_around_it_stays(place, value, kind):
         'password: "<your password>"',
         "Password: at least eight letters.",
         "pass: files, and pass utf8mb4_bin to the password function",
+        "password = password2",
+        "{ password: form.password1, apiKey: apiKeyV2, private_key: ed25519.Ed25519PrivateKey }",
+        "hmac.new(b'secret key', digestmod=hashlib.blake2s)",
+        "const password: Base64String = x; 'password' => 'required|min:8'",
+        "Mozilla/5.0 Chrome/120.0.0.0",
         'getpass("Password: ")',
         '["user", "password", "email"]',
         'PASSWORD_FIELD = "new_password"',
@@ -104,6 +125,7 @@ def test_what_only_looks_like_one_stays(text):
         f"{BEGIN}\n{BODY}\n{BODY}\nAb==\n{END}",
         f"{BEGIN}\nProc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,0A1B\n\n{BODY}\n{END}",
         f'{BEGIN}\\n" +\n    "{BODY}\\n" +\n    "{END}',
+        f"{BEGIN}\n2026-01-02 12:00:00 INFO {BODY}\n2026-01-02 12:00:00 INFO {END}",
         f"{BEGIN}\n# {BODY}\n# {BODY}",
     ],
 )
@@ -161,7 +183,7 @@ def test_loose_files_are_masked_by_default_and_records_on_request(tmp_path):
     assert summary["documents"]["masked"] == {"password": 13}
     assert b"hunter22" not in everything_in(tmp_path / "out")
     assert "hunter22" not in "".join(Dataset.open(tmp_path / "out").documents())
-    assert "hunter22" not in str(inspect_recipe(load_recipe(tmp_path / "recipe.yaml"), Amounts()))
+    assert "app:[PASSWORD]@" in str(inspect_recipe(load_recipe(tmp_path / "recipe.yaml"), Amounts()))
     first = (tmp_path / "out/dataset/masks.jsonl").read_text().splitlines()[0]
     assert json.loads(first) == {"source": "docs", "path": "a.py", "line": 3, "kind": "password"}
     assert "Masked Passwords13" in words_of((tmp_path / "out/report.html").read_text())
@@ -176,13 +198,17 @@ def test_loose_files_are_masked_by_default_and_records_on_request(tmp_path):
 
 def test_personal_data_is_masked_in_kept_fields_and_messages_too(tmp_path):
     rows = [
-        {"text": "Ask\njane@a.org on 203.0.113.7", "by": {"mail": "jane@a.org"}},
+        {"text": "Ask\njane@a.org on 203.0.113.7", "by": {"jane@a.org": {"password": "hunter22"}}},
         {"text": {"jane@a.org": 1}},
     ]
     files = {"a.jsonl": "\n".join(map(json.dumps, rows))}
     source = {"keep": "by", "filters": False}
-    summary = prepare_folder(tmp_path, files, source, clean={"pii": "email"}, bad_records="skip")
+    summary = prepare_folder(
+        tmp_path, files, source, clean={"pii": "email", "secrets": True}, bad_records="skip"
+    )
     assert texts_by_path(tmp_path) == {"a.jsonl": "Ask\n[EMAIL] on 203.0.113.7"}
-    assert summary["documents"]["masked"] == {"email": 2}
+    assert summary["documents"]["masked"] == {"email": 2, "password": 1}
     assert {json.loads(line)["line"] for line in (tmp_path / "out/dataset/masks.jsonl").open()} == {1}
     assert b"jane@" not in everything_in(tmp_path / "out")
+    with pytest.raises(InputError, match=r"b\.csv: its first row holds personal data[^']*$"):
+        prepare_folder(tmp_path, {"b.csv": "bob,219-09-9999\nann,219-09-9998\n"}, bad_records="skip")

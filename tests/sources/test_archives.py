@@ -93,6 +93,37 @@ def test_a_path_leads_into_an_archive_and_each_member_is_read_once(tmp_path):
         prepare_folder(tmp_path, {}, sources={"rest": {"path": "data/a.zip/vaild"}})
 
 
+@pytest.mark.parametrize(
+    "sources",
+    [
+        {"t": {"path": "c/data"}, "v": {"path": "c/data/valid.txt", "split": "validation"}},
+        {
+            "t": {"path": "c/*/*.txt"},
+            "v": {"path": "c/*/v*", "split": "validation"},
+            "u": {"path": "c/data/a.txt"},
+        },
+        {"q": {"path": "c", "text": "q"}, "a": {"path": "c/qa.csv", "text": "a"}},
+        {"a": {"path": "c", "text": "a"}, "q": {"path": "c", "text": "q"}},
+        {"t": {"path": "c", "exclude": ["*.csv", "data/*", "!data/a.txt"]}},
+    ],
+)
+def test_sources_share_an_archive_as_they_would_a_folder(tmp_path, sources):
+    members = {"data/a.txt": "A.", "data/b.txt": "B.", "data/valid.txt": "V.", "qa.csv": "q,a\nWhy?,So.\n"}
+    write_files(tmp_path / "c", members)
+    write_files(tmp_path, {"c.zip": zip_of(members)})
+    read = []
+    for root in ("c", "c.zip"):
+        paths = {name: source | {"path": root + source["path"][1:]} for name, source in sources.items()}
+        prepare(write_recipe(tmp_path, sources=paths, split={"validation": 0}))
+        read.append({name: list(Dataset.open(tmp_path / "out").documents(source=name)) for name in sources})
+    assert read[0] == read[1]
+
+
+def test_a_member_that_is_there_twice_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"holds 'a\.txt' twice"):
+        prepare_folder(tmp_path, {"a.tar": tar_of({"a.txt": "Old.", "./a.txt": "New."})})
+
+
 def test_a_tail_split_cuts_each_member(tmp_path):
     members = {f"{name}.txt": f"A line of {name}.\n" * 20 for name in "abc"}
     prepare_folder(tmp_path, {"a.zip": zip_of(members)}, split={"validation": 0.1, "by": "tail"})

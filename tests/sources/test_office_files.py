@@ -40,6 +40,10 @@ def test_a_pdf_gives_paragraphs_without_running_heads():
     )
 
 
+def test_a_number_that_does_not_rise_with_the_page_is_text():
+    assert pdf.text_of(pdf_of([["Total", "4200"], ["1999", "A year."]])) == "Total\n4200\n1999\nA year."
+
+
 def test_word_reads_with_its_changes_accepted():
     document = docx.Document()
     document.add_heading("Rules", 2)

@@ -20,7 +20,7 @@ MANUAL = f"""<html><head><meta property="og:title" content="x"><meta name="gener
     return  x &lt; 2</pre>
 <ol><li>One<ul><li>Inner</li></ul></li><li><a href="two.html">Two</a></li></ol>
 <table><tr><th>Key</th><th>Default</th></tr><tr><td>a|b</td><td></td></tr></table>
-<h2>See also</h2><p>Line<br>break, *stars* and snake_case.</p></section></div>
+<div id="pagination"><h2>See also</h2><p>Line<br>break, *stars* and snake_case.</p></div></section></div>
 <footer>Built with a tool</footer></body></html>"""
 
 
@@ -148,3 +148,20 @@ def test_real_crawls(shared, tmp_path):
     assert len({row["path"] for row in rows}) == 4
     assert all(row["url"].startswith("http") for row in rows)
     assert [row["url"] for row in rows].count("https://an.wikipedia.org/wiki/Escopete") == 2
+
+
+def test_a_published_page_that_is_mostly_lists_keeps_them():
+    body = (
+        "<h1>On call</h1><p>Read this first, all 10<sup>3</sup> words.</p><h2>Steps</h2><ol><li>Check it</li>"
+    )
+    body += "<li>Restart it</li></ol><h2>Contacts</h2><ul><li>The desk</li></ul>"
+    page = f'<script src="https://a.test/a.js"></script><body>{body}</body></html><p>Added later.</p>'
+    assert main_text(page.encode(), "utf-8").split("\n\n") == [
+        "# On call",
+        "Read this first, all 10³ words.",
+        "## Steps",
+        "1. Check it\n2. Restart it",
+        "## Contacts",
+        "- The desk",
+        "Added later.",
+    ]

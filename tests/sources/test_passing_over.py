@@ -58,12 +58,13 @@ def test_keys_binaries_and_bundles(tmp_path):
     key = "-----BEGIN RSA PRIVATE KEY-----\n" + "QUJD" * 16 + "\n-----END RSA PRIVATE KEY-----\n"
     credentials = {"id_ed25519": "x", "tls/server.PEM": "x", "prod.env": "x", ".env": "x", "deploy": key}
     bundles = {"app.min.js": "x", "main.3f2a.js": "var a=1;" * 500}
-    binaries = {"lib.so": "x", "blob.bin": bytes(range(256)), "run": b"\x7fELF"}
+    binaries = {"lib.dll": "x", "blob.bin": bytes(range(256)), "run": b"\x7fELF"}
     kept = {
         "README.md": "About.",
         "app.js": "var a = 1;\n" * 500,
         "secrets.py": "import os",
         "keys.md": "On keys.",
+        "a.jl": "f(x) = 2x",
     }
     summary = prepare_folder(tmp_path, credentials | bundles | binaries | kept | {"slides.pptx": "x"})
     assert texts_by_path(tmp_path) == kept

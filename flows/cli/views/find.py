@@ -2,7 +2,7 @@
 
 from flows.cli.views.common import short_path
 from lmcore.base.terminal import one_line
-from lmcore.commands.find import Found
+from lmcore.commands.find import Findings
 from lmcore.dataset.searching import KEPT_SAMPLE, REWRITTEN
 from lmcore.report.words import counted
 
@@ -15,7 +15,7 @@ FATES = {
 }
 
 
-def describe_found(found: Found) -> str:
+def describe_found(found: Findings) -> str:
     lines = [
         f"Found in {counted(found.count, 'document')}:"
         if found.count
@@ -31,8 +31,8 @@ def describe_found(found: Found) -> str:
         lines.append(
             one_line(f"  {document.source}: {document.path}, line {document.line} ({fate}; in {versions})")
         )
-    if found.count > MAX_LISTED:
-        lines.append(f"  and {found.count - MAX_LISTED:,} more (see --json)")
+    if found.documents[MAX_LISTED:]:
+        lines.append("  and more (see --json)")
     if found.versions:
         lines.append("Versions:")
     for version in found.versions:

@@ -14,6 +14,7 @@ from lmcore.dataset.summary import DatasetSummary, DocumentCounts, VisionSummary
 from lmcore.preparation.publishing import Published
 from lmcore.report.words import counted, drop_reason, share
 from lmcore.runs.results import TrainingResult
+from lmcore.sources.kinds import is_container
 from lmcore.storage import layout
 
 MAX_NAMES = 8
@@ -118,7 +119,7 @@ def _dataset_rows(dataset: Published) -> Iterator[Row]:
     for reason, files in _grouped((one.reason, one.path) for one in dataset.unread):
         yield "no text", f"{_first_few(files)}: {drop_reason(reason)}"
     for why, paths in _grouped((why, path) for path, why in dataset.passed_over_because.items()):
-        yield "passed over", f"{_first_few(list(map(os.path.basename, paths)))}: {why}"
+        yield "passed over", f"{_first_few(list(dict.fromkeys(map(_short_name, paths))))}: {why}"
     if any(source.dropped.get("bad_record") for source in sources.values()):
         yield "set aside", f"see {short_path(dataset.path)}/{layout.BAD_RECORDS}"
 
@@ -128,6 +129,11 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> Iterable[tuple[str, list[str]]
     for key, value in pairs:
         groups.setdefault(key, []).append(value)
     return groups.items()
+
+
+def _short_name(path: str) -> str:
+    folder, name = os.path.split(path)
+    return f"{os.path.basename(folder)}/{name}" if is_container(folder) else name
 
 
 def _first_few(names: list[str]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from lmcore.base.errors import quoted_names
 from lmcore.masking.masker import masker_for
 from lmcore.masking.settings import PERSONAL_KINDS
+from lmcore.sources.kinds import suffix_of
 from lmcore.sources.readers.delimited import USUAL_TEXT_NAMES
 from lmcore.sources.readers.fields import MISSING, field_names, fold, lookup
 
@@ -17,14 +18,17 @@ CJK = re.compile("[\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af]")
 NUMBER = re.compile(r"\W*([A-Z]{1,4}\W?)?\d[\d\W]*(T[\d\W]*Z?|[A-Z]{1,3}|[kKM%])?")
 NAME = re.compile(
     r"((first|last|full|given|family|employee|customer|patient|staff|contact) ?)?name|surname|employee|姓名"
+    r"|(vor|nach)name|(pré)?nom|nombre|apellidos?"
 )
-CONTACT = re.compile(r"\b(e-?mail|phone|mobile|tel|address|street|zip|postcode|ip)\b|电话|地址")
+CONTACT = re.compile(
+    r"\b(e-?mail|phone|mobile|tel|address|street|zip|postcode|ip|anschrift|adresse|telefon|téléphone|dirección)\b|电话|地址"
+)
 # A table that has one of these is about people, whatever else it holds.
 IDENTIFYING = re.compile(
     r"\b(ssn|social security|national id|tax id|passport|iban|card number|password"
-    r"|dob|birth ?date|date of birth)\b|身份证"
+    r"|dob|birth ?date|date of birth|geburtsdatum|date de naissance|fecha de nacimiento)\b|身份证"
 )
-PAY = re.compile(r"\b(salary|wages?|pay|bonus|diagnosis)\b|工资")
+PAY = re.compile(r"\b(salary|wages?|pay|bonus|diagnosis|gehalt|lohn|salaire|salario)\b|工资")
 ROW_NUMBER = re.compile(r"(.* )?(id|idx|index|label)|n|no|#|")
 MIN_PROSE_WORDS = 5
 MIN_WORDS_OF_A_FILE = 20  # that is a single record, and so may be a program's settings
@@ -72,20 +76,20 @@ def check_is_text(rows: Sequence[Mapping[str, Any]], sizes: Mapping[str, int], f
         raise NoTextColumn(
             f"it is a table of personal data ({quoted_names(dict.fromkeys(sensitive + personal), 6)})"
         )
+    is_one_object = suffix_of(file_name) == ".json" and len(rows) == 1
+    if (
+        is_one_object
+        and not is_called_text
+        and (texts or not sizes[best])
+        and words * len(texts) < MIN_WORDS_OF_A_FILE
+    ):
+        raise NoTextColumn("it has one record with hardly any text, as a program's settings have")
     if not sizes[best]:
         raise NoTextColumn(f"no field holds text. Fields found: {quoted_names(sizes)}")
     numbers = [name for name, values in cells.items() if values and all(map(_is_number, values))]
     numbers = [name for name in numbers if not ROW_NUMBER.fullmatch(fold(name))]
     if not is_prose and (len(numbers) > 1 or (numbers and words < 3)):
         raise NoTextColumn(f"it is a table of numbers and labels ({quoted_names(sizes, 6)})")
-    if (
-        format == "json"
-        and len(rows) == 1
-        and not is_called_text
-        and texts
-        and words * len(texts) < MIN_WORDS_OF_A_FILE
-    ):
-        raise NoTextColumn("it has one record with hardly any text, as a program's settings have")
 
 
 def _cells(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

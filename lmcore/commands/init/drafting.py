@@ -20,6 +20,7 @@ from lmcore.commands.init.media import vision_settings
 from lmcore.commands.init.probing import Probe
 from lmcore.commands.init.scripts import find_scripts
 from lmcore.commands.init.survey import Group, survey
+from lmcore.masking.masker import mask_message
 from lmcore.masking.settings import PERSONAL_KINDS
 from lmcore.recipe import load_recipe
 from lmcore.sources.files import InputFile, Listing, as_utf8_name, shown_location
@@ -297,7 +298,9 @@ def _choose_reading(group: Group, files: list[InputFile]) -> tuple[Section, str]
     if encoding not in (None, "utf-8"):
         settings["encoding"] = encoding
         sample = next(probe.sample for probe in group.files.values() if probe.encoding)
-        words = " ".join(dict.fromkeys(word[:20] for word in sample.split() if not word.isascii()))
+        words = " ".join(
+            dict.fromkeys(word[:20] for word in mask_message(sample).split() if not word.isascii())
+        )
         notes.append(f"the encoding looks like {encoding}, so check that this reads well: {words[:100]!r}")
     if separator:
         settings["separator"] = separator

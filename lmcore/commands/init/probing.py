@@ -12,7 +12,7 @@ from lmcore.masking.masker import masker_for
 from lmcore.masking.settings import PERSONAL_KINDS
 from lmcore.sources.extraction.failures import CAUSES
 from lmcore.sources.files import InputFile
-from lmcore.sources.kinds import plain_name
+from lmcore.sources.kinds import CODE_SUFFIXES, plain_name, suffix_of
 from lmcore.sources.readers import delimited, fault, read_files
 from lmcore.sources.readers.compression import decompressed
 from lmcore.sources.readers.fields import document_text
@@ -123,8 +123,11 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
         format, is_compressed = content.format, content.is_compressed
     if content.not_data:
         return PassedOver(content.not_data)
+    separator = None
     if format == "text" and END_OF_TEXT in "".join(decode([head], request.encoding)):
-        request = replace(request, separator=END_OF_TEXT)
+        # Code and Markdown only speak of the token.
+        separator = "" if suffix_of(file.name) in (*CODE_SUFFIXES, ".md", ".rst") else END_OF_TEXT
+        request = replace(request, separator=separator or None)
     if format in ("jsonl", "csv", "tsv"):
         request = replace(request, format=format)
 
@@ -157,7 +160,7 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
         format,
         encoding,
         sizes,
-        request.separator,
+        separator,
         path,
         sample,
         len(texts) * scale,
@@ -200,6 +203,8 @@ def _field_sizes(file: InputFile, records: list[Record], format: str) -> dict[st
         return {}
     if any(BAD_CHARACTER in name for name in sizes):
         raise fault(file, None, UNDECODABLE)
+    if delimited.holds_private_values(sizes):
+        raise fault(file, None, delimited.NO_HEADER)
     best = max(sizes, key=sizes.__getitem__)
     as_long_as_its_cells = len(best.split()) > 2 and len(best) * len(rows) * 2 > sizes[best] > 0
     if (

@@ -16,7 +16,7 @@ from lmcore.commands.init.probing import MIN_BYTES_TO_GUESS, Probe, probe_file
 from lmcore.sources.extraction.pool import pool_of
 from lmcore.sources.files import InputFile, shown_location
 from lmcore.sources.held_out import held_out_names
-from lmcore.sources.kinds import is_container, suffix_of
+from lmcore.sources.kinds import CODE_SUFFIXES, is_container, suffix_of
 from lmcore.sources.readers.members import Member
 from lmcore.sources.readers.reading import holds_members, open_content, open_members
 from lmcore.sources.readers.records import PassedOver, Request
@@ -30,7 +30,10 @@ Result = Probe | PassedOver | str  # a string says why the file cannot be read
 
 
 class ReadSettings(NamedTuple):
-    """How files must be read. For the first three, None means that the files do not care."""
+    """How files must be read. For the first three, None means that the files do not care.
+
+    An empty separator means that they must not be cut at the one that other files have.
+    """
 
     field: str | None
     encoding: str | None
@@ -61,7 +64,7 @@ def survey(files: Sequence[InputFile]) -> Survey:
         else:
             probes[file] = result
     probes = _pool_evidence(probes)
-    held_out = held_out_names([file.name for file in probes])
+    held_out = held_out_names([file.name for file in probes if suffix_of(file.name) not in CODE_SUFFIXES])
 
     groups: list[Group] = []
     # Files that constrain the settings most come first, and the others join any group that reads them.
@@ -109,12 +112,14 @@ def _merge(first: ReadSettings, second: ReadSettings) -> ReadSettings | None:
     pairs = list(zip(first[:3], second[:3], strict=True))
     if any(a and b and a != b for a, b in pairs):
         return None
+    if "" in (first.separator, second.separator) and (first.separator or second.separator):
+        return None
     if None in (first.field, second.field) and (first.field or second.field or "text") != "text":
         return None  # plain text beside a table of another shape is most likely another source
     encodings = {first.encoding, second.encoding}
     if None in encodings and encodings & {"utf-16le", "utf-16be"}:
         return None  # plain ASCII suits every encoding but these
-    field, encoding, separator = (a or b for a, b in pairs)
+    field, encoding, separator = (b if a is None else a for a, b in pairs)
     return ReadSettings(field, encoding, separator, first.records, first.held_out)
 
 

@@ -16,19 +16,21 @@ def decode(content: bytes, encoding: str, sent_as: str | None = None) -> str:
     """Decode by the byte-order mark, else by the first charset that fits: the header's, the page's or the source's."""
     declared = DECLARED_CHARSET.search(content, 0, 1 << 16)
     labels = [sent_as or "", declared[1].decode() if declared else "", encoding]
-    # Saving a page again as UTF-8 leaves its old declaration in place.
-    names = [] if content.isascii() or encoding.startswith("utf-16") else ["utf-8"]
+    asked_for = []
     for label in labels:
         charset = webencodings.lookup(label)
         # A declaration that could be read as ASCII is not in UTF-16, whatever it says.
         if charset and charset.name != "replacement" and (label == encoding or "16" not in charset.name):
-            names.append(charset.name)
-    for name in names:
+            asked_for.append(charset.name)
+    # Saving a page again as UTF-8 leaves its old declaration in place.
+    may_be_utf8 = not content.isascii() and not encoding.startswith("utf-16")
+    for name in ["utf-8", *asked_for] if may_be_utf8 else asked_for:
         try:
             return webencodings.decode(content, name, errors="strict")[0]
         except UnicodeDecodeError:
             continue
-    return webencodings.decode(content, names[min(1, len(names) - 1)])[0].replace("\ufffd", BAD_BYTES)
+    # None fits, so take the first that was asked for.
+    return webencodings.decode(content, asked_for[0])[0].replace("\ufffd", BAD_BYTES)
 
 
 def without_bad_bytes(text: str) -> str:

@@ -11,7 +11,7 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from lmcore.sources.extraction.failures import TOO_LARGE, Damaged, NoText
+from lmcore.sources.extraction.failures import OVERSIZE, Damaged, NoText
 
 IDLE_SECONDS = 10  # so that no child holds memory through the training that follows
 MAX_MEMORY_BYTES = 4 << 30
@@ -42,7 +42,7 @@ def _answer(name: str, arguments: tuple[Any, ...], seconds: float) -> Any:
     except (NoText, Damaged) as failure:
         return failure
     except (MemoryError, RecursionError):
-        return NoText(TOO_LARGE)
+        return NoText(OVERSIZE)
     except BaseException as error:  # parsers have no common error, and a panic in Rust is not an Exception
         return Damaged(f"it is damaged or cut short, or is not what its name says ({type(error).__name__})")
     finally:

@@ -87,7 +87,8 @@ class _Document:
         for child in parent:
             name = _name(child)
             if name == "t":
-                yield child.text or ""
+                is_raised = _attribute(parent.find("{*}rPr/{*}vertAlign")) == "superscript"
+                yield notation.raised(child.text or "") if is_raised else child.text or ""
             elif name in CHARACTERS:
                 yield CHARACTERS[name]
             elif name == "txbxContent":

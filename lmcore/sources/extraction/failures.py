@@ -3,13 +3,13 @@
 MAX_FILE_BYTES = 256 << 20  # of a document, and of all that it unpacks to
 
 # The reasons for which a document is dropped before it has any text.
-SCAN, LOCKED, TOO_LARGE, TOO_SLOW = "scan", "locked", "too_large", "too_slow"
+SCAN, LOCKED, OVERSIZE, TOO_SLOW = "scan", "locked", "too_large", "too_slow"
 NO_MAIN_TEXT, NOT_A_PAGE, BAD_PAGE = "no_main_text", "not_a_page", "bad_page"
 # These are each worth a person's look, unlike the many of a crawl.
 CAUSES = {
     SCAN: "it is a scan with no text in it. Run OCR on it first",
     LOCKED: "it is locked by a password or by DRM. Save it without",
-    TOO_LARGE: "it is past the limit on size or on memory",
+    OVERSIZE: "it is past the limit on size or on memory",
     TOO_SLOW: "its text took longer than the limit to extract",
 }
 

@@ -8,7 +8,7 @@ import re
 from lxml import etree, html
 from lxml.html import HtmlElement as Element
 
-from lmcore.sources.extraction.notation import MAX_SPAN, fenced, heading, table
+from lmcore.sources.extraction.notation import MAX_SPAN, fenced, heading, raised, table
 
 HEADINGS = {f"h{level}": level for level in range(1, 7)}
 BLOCKS = {
@@ -32,13 +32,14 @@ NEVER_SHOWN = (
 )
 # XHTML may close these in their opening tag, and an HTML parser would then take the whole page for their content.
 SELF_CLOSED = re.compile(rb"<(title|script|style|textarea|iframe)(\s[^<>]*)?/>")
+PAGE_END = re.compile(rb"</(body|html|BODY|HTML)>")  # browsers show what follows it, and lxml would not
 SPACES = re.compile(r"[ \t\n\r\f\xa0]+")
 INVISIBLE = dict.fromkeys([0xAD, 0x200B, 0xFEFF])
 
 
 def parse(page: str) -> Element:
     parser = html.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
-    content = SELF_CLOSED.sub(rb"<\1></\1>", page.encode())
+    content = PAGE_END.sub(b"", SELF_CLOSED.sub(rb"<\1></\1>", page.encode()))
     root = etree.fromstring(content, parser) if content.strip() else None
     return html.Element("html") if root is None else root
 
@@ -65,6 +66,8 @@ def _blocks(parent: Element) -> list[str]:
                 blocks.extend(filter(None, _block(child)))
             elif child.tag == "br":
                 pieces.append("\0")  # which the parser lets through nowhere else
+            elif child.tag == "sup" and not len(child):
+                pieces.append(raised(child.text or ""))
             elif child.tag not in NEVER_SHOWN and child.tag != "head":
                 add_content(child)
             pieces.append(child.tail or "")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 MAX_SPAN = 100  # the columns that one cell may cover
+RAISED = str.maketrans("0123456789-−+", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁻⁺")
 
 
 def heading(text: str, level: int) -> str:
@@ -23,3 +24,8 @@ def table(rows: Iterable[Sequence[str]]) -> str:
     width = max(map(len, cells))
     header = cells[0] + [""] * (width - len(cells[0]))
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * width, *cells[1:]))
+
+
+def raised(text: str) -> str:
+    """Return a superscript. A number gets raised digits, since 10 to the 3 must not read as 103."""
+    return text.translate(RAISED) if re.fullmatch(r"[-−+]?[0-9]+", text) else text

@@ -5,7 +5,7 @@ import zipfile
 
 from lxml import etree
 
-from lmcore.sources.extraction.failures import LOCKED, MAX_FILE_BYTES, TOO_LARGE, Damaged, NoText
+from lmcore.sources.extraction.failures import LOCKED, MAX_FILE_BYTES, OVERSIZE, Damaged, NoText
 
 OLD_OFFICE = b"\xd0\xcf\x11\xe0"  # starts .doc and .xls files, and newer ones that have a password
 
@@ -27,7 +27,7 @@ class Package:
     def read(self, name: str) -> bytes:
         self._unpacked += self._zip.getinfo(name).file_size
         if self._unpacked > MAX_FILE_BYTES:
-            raise NoText(TOO_LARGE)
+            raise NoText(OVERSIZE)
         return self._zip.read(name)
 
     def xml(self, name: str) -> etree._Element:

@@ -14,7 +14,7 @@ from trafilatura.settings import Extractor
 from lmcore.sources.extraction import markdown
 from lmcore.sources.extraction.charsets import decode, without_bad_bytes
 from lmcore.sources.extraction.failures import NO_MAIN_TEXT, NoText
-from lmcore.sources.extraction.notation import heading
+from lmcore.sources.extraction.notation import heading, raised
 
 DOCUMENTATION_TOOLS = re.compile(
     r"sphinx|docutils|mkdocs|docusaurus|rustdoc|mdbook|doxygen|javadoc|gitbook|v[iu]t?epress|starlight|antora"
@@ -32,7 +32,8 @@ CONTAINERS = [
         "//main//article",
         "//main | //*[@role='main']",
         "//article",
-        "//*[@id='content' or @id='main' or @class='content' or @class='contents' or @class='body']",
+        "//*[@id='content' or @id='apicontent' or @id='main'"
+        " or @class='content' or @class='contents' or @class='body']",
         "//body",
     )
 ]
@@ -53,13 +54,13 @@ SMALL_PRINT = re.compile(r"(\n\n(©|Copyright (©|\(c\)|\d)|(Tags|Categories|Per
 PERMALINKS = {"#", "¶", "§", "🔗", "\uf0c1", "\u200b", "[source]", "Source"}
 # The marks of a site with adverts, teasers and comments. A page that was typed or exported from an editor has none.
 IS_PUBLISHED = etree.XPath(
-    "boolean(//meta[starts-with(@property, 'og:') or starts-with(@name, 'twitter:')] | //textarea"
+    "boolean(//meta[@property='og:type' and @content='article' or starts-with(@property, 'article:')]"
     " | //link[contains(@type, '+xml') and @rel='alternate'] | //script[contains(@src, '//')] | (//script[@src])[4]"
     " | //script[@type='application/ld+json'])"
 )
 LINKS = ".//a[@href]"
 MAX_LINK_SHARE = 0.4  # of the text of such a page
-MENU_LINK_SHARE = 0.7
+MENU_LINK_SHARE, MAX_ARTICLE_LINK_SHARE = 0.7, 0.05
 MIN_LEAD_CHARS = 60
 MIN_CODE_SHARE = 0.1
 TRAFILATURA_TAGS = {"item": "li", "quote": "blockquote", "lb": "br", "row": "tr", "cell": "td"}
@@ -78,8 +79,13 @@ def main_text(content: bytes, encoding: str, sent_as: str | None = None) -> str:
         is_named_so = is_published and APPEALS.search(element.get("class"))
         if is_named_so and _size(element) < MAX_APPEAL_CHARS and not element.xpath(".//h1 | .//pre"):
             element.drop_tree()
+    for power in root.xpath("//sup[not(*)]"):  # trafilatura would take the tag away
+        power.text = raised(power.text or "")
     is_plain = not is_published and _share(root, LINKS) < MAX_LINK_SHARE
-    text = _whole(root) if is_plain or _is_documentation(root) else _article(root)
+    is_documentation = _is_documentation(root)
+    text = "" if is_plain or is_documentation else _article(root)
+    if is_plain or is_documentation or _has_lost_sections(text, _container(root)):
+        text = _whole(root, is_documentation)
     text = without_bad_bytes(SMALL_PRINT.sub("", text))
     if not any(map(str.isalnum, text)):
         raise NoText(NO_MAIN_TEXT)
@@ -106,6 +112,16 @@ def _is_documentation(root: Element) -> bool:
     return max(_share(container, ".//pre"), _share(container, ".//code")) >= MIN_CODE_SHARE
 
 
+def _has_lost_sections(article: str, container: Element) -> bool:
+    """Whether an article lacks most of the headings and lists of a page that has few links, and so little else."""
+    if not article:
+        return False
+    marked = [part for part in container.iter("h2", "h3", "li") if _size(part) and not part.xpath(LINKS)]
+    lines = {"".join(line.lstrip("#-0123456789. ").split()) for line in article.split("\n")}
+    lost = sum("".join(part.text_content().lstrip("0123456789. ").split()) not in lines for part in marked)
+    return lost >= 3 and lost * 2 > len(marked) and _share(container, LINKS) < MAX_ARTICLE_LINK_SHARE
+
+
 def _container(root: Element) -> Element:
     """Return the innermost of the usual containers that holds most of the page's prose and code."""
     prose = sum(map(_size, root.iter("p", "pre")))
@@ -116,14 +132,15 @@ def _container(root: Element) -> Element:
     return root
 
 
-def _whole(root: Element) -> str:
+def _whole(root: Element, is_documentation: bool) -> str:
     container = _container(root)
     size = _size(container)
     furniture = FURNITURE(container)
     for element in container.xpath(".//*[@class or @id][not(self::section or self::code)]"):
-        # A heading's id is made from its words, so the ids of sections say nothing.
-        is_section = element.tag in markdown.HEADINGS or "section" in element.get("class", "").split()
-        names = f"{element.get('class', '')} {'' if is_section else element.get('id', '')}"
+        # The id of a heading, a term or a section is made from its words, and so may be "comments" or "pagination".
+        opens_a_section = is_documentation and len(element) > 0 and element[0].tag in markdown.HEADINGS
+        is_named_freely = opens_a_section or element.tag in (*markdown.HEADINGS, "dt", "a", "span")
+        names = f"{element.get('class', '')} {'' if is_named_freely else element.get('id', '')}"
         if FURNITURE_NAMES.search(names) and _size(element) * 2 < size:
             furniture.append(element)
     furniture += [part for part in container.iter("header", "aside") if _share(part, LINKS) > MENU_LINK_SHARE]

@@ -15,7 +15,7 @@ HYPHEN = "\ufffe"  # PDFium's mark for a hyphen at a line's end, where it leaves
 CONTROL = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\uffff]")
 LIGATURE = re.compile("[\ufb00-\ufb06\ufb50-\ufdef\ufe70-\ufefc]")
 ALEF_LAM = re.compile("[اأإآ]ل")
-PAGE_NUMBER = re.compile(r"[-–— ]*(page )?\d{1,4}(( of | ?/ ?)\d{1,4})?[-–— ]*", re.IGNORECASE)
+PAGE_NUMBER = re.compile(r"[-–— ]*(page )?(?P<number>\d{1,4})(( of | ?/ ?)\d{1,4})?[-–— ]*", re.IGNORECASE)
 ITEM_START = re.compile(r"\s*([-•◦▪●*–\uf0b7]|\(?(\d{1,2}|[a-z])[.)])\s")
 SENTENCE_ENDS = tuple(".!?:;。！？؟{}")
 # These scripts break lines within words.
@@ -78,14 +78,22 @@ def _without_running_heads(pages: list[list[str]]) -> Iterator[list[str]]:
         return lines[:EDGE_LINES] + lines[-EDGE_LINES:] if len(lines) > 2 * EDGE_LINES else []
 
     counts = Counter(line for lines in pages for line in set(map(shape, edges(lines))))
-    running = {line for line, count in counts.items() if count >= max(3, len(pages) * 0.4)}
+    running = {line for line, count in counts.items() if count >= max(3, len(pages) * 0.4) and line != "0"}
 
     def is_head(line: str) -> bool:
         return shape(line) in running
 
-    for lines in pages:
+    def offset(line: str, page: int) -> int | None:
+        return int(match["number"]) - page if (match := PAGE_NUMBER.fullmatch(line)) else None
+
+    # A total or a year may stand alone too, but only page numbers rise with the page.
+    offsets = Counter(
+        offset(line, page) for page, lines in enumerate(pages) for line in {*lines[:1], *lines[-1:]}
+    )
+    numbering = {one for one, count in offsets.items() if count > 1 and one is not None}
+    for page, lines in enumerate(pages):
         for end in (0, -1):
-            if len(lines) > 1 and len(pages) > 1 and PAGE_NUMBER.fullmatch(lines[end]):
+            if len(lines) > 1 and offset(lines[end], page) in numbering:
                 del lines[end]
             for _ in range(EDGE_LINES):
                 if len(lines) > EDGE_LINES and is_head(lines[end]):

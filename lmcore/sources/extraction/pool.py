@@ -10,6 +10,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from queue import Empty, LifoQueue
@@ -20,6 +21,7 @@ from lmcore.base.errors import LmcoreError, UnavailableError
 from lmcore.sources.extraction.failures import TOO_SLOW, Damaged, NoText
 
 PAGE_SECONDS, DOCUMENT_SECONDS = 10, 120
+CHILD = "lmcore.sources.extraction.child"
 CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
 
 
@@ -36,29 +38,47 @@ class Pool:
         self.size = size
         self._threads = ThreadPoolExecutor(size, "extraction")
         self._idle: LifoQueue[subprocess.Popen[bytes]] = LifoQueue()
-        self._busy: dict[int, subprocess.Popen[bytes]] = {}  # by the id of the call
+        self._lock = threading.Lock()
+        self._children: dict[
+            Future[Any], subprocess.Popen[bytes] | None
+        ] = {}  # of the calls that are still wanted
 
     def submit(self, call: Call) -> Future[Any]:
         """Start a call. Its result is the function's, or else a NoText or a Damaged."""
-        return self._threads.submit(self._run, call)
+        future: Future[Any] = Future()
+        self._children[future] = None
+        self._threads.submit(self._run, call, future)
+        return future
 
-    def abandon(self, call: Call, future: Future[Any]) -> None:
-        if not future.cancel() and (child := self._busy.get(id(call))):
-            child.kill()
+    def abandon(self, future: Future[Any]) -> None:
+        with self._lock:
+            if child := self._children.pop(future, None):
+                child.kill()
 
-    def result(self, call: Call, future: Future[Any]) -> Any:
+    def result(self, future: Future[Any]) -> Any:
         """Wait for a call, unless the work is told to stop."""
         try:
             while wait([future], 0.2).not_done:
                 stopping.check()
         except BaseException:
-            self.abandon(call, future)
+            self.abandon(future)
             raise
         return future.result()
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: Call, future: Future[Any]) -> None:
+        try:
+            future.set_result(self._answer(call, future))
+        except Exception as error:
+            future.set_exception(error)
+        finally:
+            self._children.pop(future, None)
+
+    def _answer(self, call: Call, future: Future[Any]) -> Any:
         while True:
-            child = self._busy[id(call)] = self._take_child()
+            with self._lock:
+                if future not in self._children:
+                    return None
+                child = self._children[future] = self._take_child()
             assert child.stdin and child.stdout
             try:
                 pickle.dump(tuple(call), child.stdin)
@@ -68,8 +88,10 @@ class Pool:
                 if status := _reap(child):
                     return _failure(status)
                 continue  # it had just been idle for too long
-            finally:
-                del self._busy[id(call)]
+            with self._lock:
+                was_abandoned = self._children.pop(future, None) is None
+            if was_abandoned:
+                return _reap(child)
             self._idle.put(child)
             if isinstance(answer, ImportError):
                 raise LmcoreError(f"A library for this format does not load: {answer}. Install lmcore again.")
@@ -81,11 +103,12 @@ class Pool:
                 _reap(child)
             return child
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "lmcore.sources.extraction.child"],
+            [sys.executable, "-P", "-m", CHILD],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,  # libraries quote the document in their complaints
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ
+            | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": _python_path()},
             process_group=0,  # Ctrl-C is for the parent to handle
         )
 
@@ -99,6 +122,11 @@ def pool_of(size: int) -> Pool:
 os.register_at_fork(after_in_child=pool_of.cache_clear)
 
 
+def _python_path() -> str:
+    """Return where this process finds modules, which its script may have added to."""
+    return os.pathsep.join(filter(None, sys.path))
+
+
 def _reap(child: subprocess.Popen[bytes]) -> int:
     with suppress(BrokenPipeError), child:  # which closes its pipes
         pass
@@ -110,5 +138,7 @@ def _failure(status: int) -> NoText | Damaged:
         return NoText(TOO_SLOW)
     if -status in CRASHES:
         return Damaged("it crashed the parser, so it is damaged or needs over 4 GiB of memory")
+    if status > 0:
+        raise LmcoreError(f"A process that extracts text failed. `python -m {CHILD}` may show why.")
     # That says nothing about the file, and must not be cached as if it did.
     raise UnavailableError(f"A process that extracts text was ended from outside (status {status}).")

@@ -2,23 +2,24 @@
 
 import io
 from datetime import datetime, time
+from typing import Any
 
 import python_calamine as calamine
 
-from lmcore.sources.extraction.failures import LOCKED, NoText
+from lmcore.sources.extraction.failures import LOCKED, Damaged, NoText
 from lmcore.sources.extraction.packages import check_not_locked
 
-Rows = list[tuple[int, list[str]]]  # each with its number, from 1
 
-
-def sheets_of(content: bytes) -> dict[str, Rows | None]:
-    """Return the rows that are not empty of each sheet that has any, and None for a hidden sheet."""
+def cells_of(content: bytes) -> dict[str, list[tuple[int, list[str]]] | None]:
+    """Return the numbers and cells of each sheet's rows, leaving out what is empty. A hidden sheet has None."""
     check_not_locked(content)
+    if content[:100].lstrip(b"\xef\xbb\xbf \r\n").startswith(b"<"):
+        raise Damaged("it is HTML or XML under a workbook's name. Open it in Excel, and save it as .xlsx")
     try:
         workbook = calamine.CalamineWorkbook.from_filelike(io.BytesIO(content))
     except calamine.PasswordError:
         raise NoText(LOCKED) from None
-    sheets: dict[str, Rows | None] = {}
+    sheets: dict[str, Any] = {}
     for about in workbook.sheets_metadata:
         if about.visible != calamine.SheetVisibleEnum.Visible:
             sheets[about.name] = None

@@ -25,6 +25,7 @@ from lmcore.sources.readers.streams import Content, read_chunks
 MAX_DEPTH = 3
 MAX_EXPANSION, MIN_BUDGET_BYTES = 200, 256 << 20
 IN_MEMORY_BYTES = 32 << 20
+MAX_CARD_BYTES = 256 << 10  # a larger README is a document
 HEAD_BUFFER_BYTES = 4 << 20  # going back within it costs nothing, where a compressed stream would start again
 UTF8_NAME, ENCRYPTED = 0x800, 0x1  # flags of a zip's member
 
@@ -66,11 +67,16 @@ def _members(
         place = f"{file.location}/{name}", f"{file.name}/{name}"
         return Member(*place, stamp="", depth=depth, budget=budget, members=choice.inside(name), **others)
 
-    names, readmes, others, passed_over = [], [], [], set()
+    readmes, others = [], []
+    names, passed_over = set[str](), set[tuple[str, str]]()
     for entry in entries:
         stopping.check()
         name = posixpath.normpath("/" + entry.name.replace("\\", "/")).lstrip("/")
-        names.append(name)
+        if name in names and choice.includes(name) and not _unwanted(file, name, with_media, False):
+            raise Unreadable(
+                f"it holds {name!r} twice, as after `tar -u`. Pack it again, so that only one is read"
+            )
+        names.add(name)
         if not choice.includes(name):
             continue
         is_named = name in choice.only
@@ -80,7 +86,7 @@ def _members(
                 yield member(unwanted[0], size=0, instead=PassedOver(unwanted[1]))
             continue
         found = member(name, size=entry.size, is_named=is_named, opener=_opener(entry), instead=entry.instead)
-        if is_readme(name) and not (is_named or entry.instead) and entry.size <= IN_MEMORY_BYTES:
+        if is_readme(name) and not (is_named or entry.instead) and entry.size <= MAX_CARD_BYTES:
             # What it is depends on the members that are still to come.
             readmes.append(replace(found, opener=partial(io.BytesIO, found.open().read())))
         else:

@@ -6,12 +6,14 @@ csv.Sniffer will not do: it finds no header below a title, and takes prose with 
 import csv
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lmcore.base.errors import quoted_names
+from lmcore.masking.masker import mask_message
 from lmcore.sources.readers.fields import fold, matching
 from lmcore.sources.readers.records import (
     MAX_RECORD_BYTES,
@@ -34,6 +36,9 @@ NOT_A_NAME = re.compile(r".{60,}|[-+\d.,:/ ]+|.*[.!?。！？]", re.DOTALL)
 ESCAPE = re.compile(r'\\["\\]')
 UNESCAPED = {'\\"': '""', "\\\\": "\\"}
 USUAL_TEXT_NAMES = ("text", "content", "body", "sentence", "message", "review", "comment", "内容")
+NO_HEADER = (
+    "its first row holds personal data or secrets, and so is no header. Add a header row, or `exclude` it"
+)
 
 csv.field_size_limit(MAX_RECORD_BYTES)
 
@@ -164,9 +169,24 @@ def _likely_header(top: Sequence[str], request: Request) -> Header | None:
             score = (width > 1 and count * 2 >= len(rows), count, width)
             if score > best_score:
                 wide = [row for row in rows if len(row.value) == width]
-                line, cells = next((row for row in wide if sum(map(bool, row.value)) > 1), wide[0])
+                line, cells = _first_full_row(wide)
                 best, best_score = Header(line, delimiter, cells), score
     return best
+
+
+def _first_full_row(rows: Sequence[Record]) -> Record:
+    """Return the first row that has as many cells filled as most. A spreadsheet pads a title to the table's width."""
+
+    def filled(row: Record) -> int:
+        return sum(map(bool, row.value))
+
+    usual = max(2, statistics.median_high(map(filled, rows)))
+    for row in rows:
+        is_a_note = filled(row) == 2 and row.value[0].endswith(":")  # as in "Department:", "Support"
+        has_an_index = not row.value[0] and all(row.value[1:])  # which pandas leaves unnamed
+        if filled(row) > 1 and filled(row) + has_an_index >= usual and not is_a_note:
+            return row
+    return rows[0]
 
 
 def no_header(top: Sequence[str], request: Request) -> str:
@@ -174,11 +194,18 @@ def no_header(top: Sequence[str], request: Request) -> str:
         return UNDECODABLE
     likely = _likely_header(top, request)
     names = likely.names if likely else []
+    if holds_private_values(names):
+        return NO_HEADER
     missing = [field for field in request.fields if not matching(field, names)] or request.fields
     return (
         f"no header row names the column {quoted_names(missing)}. Columns found: {quoted_names(names)}. "
         "Name the right one in `text`; if these are data, add a header row"
     )
+
+
+def holds_private_values(cells: Iterable[str]) -> bool:
+    """Whether a row has a secret or personal data. It is then no header, and none of its cells should be shown."""
+    return any(mask_message(cell) != cell for cell in cells)
 
 
 def _rows(

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-from lmcore.sources.extraction.failures import MAX_FILE_BYTES, TOO_LARGE
+from lmcore.sources.extraction.failures import OVERSIZE
 from lmcore.sources.extraction.pool import DOCUMENT_SECONDS, Call
 from lmcore.sources.readers.records import Dropped, Pending, Record, Request
-from lmcore.sources.readers.streams import Content, read_chunks
+from lmcore.sources.readers.streams import Content
 
 
 def read(content: Content, request: Request) -> Iterator[Record | Pending | Dropped]:
-    data = b"".join(read_chunks(content.stream, MAX_FILE_BYTES + 1))
-    if len(data) > MAX_FILE_BYTES:
-        yield Dropped(1, TOO_LARGE)
+    if (data := content.whole()) is None:
+        yield Dropped(1, OVERSIZE)
     elif not data:
         yield Record(1, "")
     elif content.format == "html":

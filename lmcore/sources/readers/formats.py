@@ -28,7 +28,6 @@ from lmcore.sources.registry import READERS, Reader, reader_for_suffix
 HEAD_BYTES = 1 << 16
 JSON_FORMATS = ("json", "jsonl")
 ARCHIVES = ("zip", "tar")
-TAR_START = re.compile(rb".{257}ustar(  )?\x00", re.DOTALL)
 PAGE_START = re.compile(
     r"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype html|html)\b", re.IGNORECASE | re.DOTALL
 )
@@ -91,12 +90,16 @@ def _archive_format(file: InputFile, suffix: str, head: bytes) -> str | None:
     is_a_download = file.is_named and not suffix_of(file.name)
     if suffix in ZIP_SUFFIXES or (is_a_download and head.startswith(b"PK\x03\x04")):
         return "zip"
-    return "tar" if suffix in TAR_SUFFIXES or (is_a_download and TAR_START.match(head)) else None
+    return "tar" if suffix in TAR_SUFFIXES or (is_a_download and not_data.TAR_START.match(head)) else None
 
 
 def _reader_for(name: str, head: bytes, request: Request) -> Reader | None:
     guessed = guess_reader(name, head)
     if request.format == "auto":
+        if name.endswith(".jl") and not re.match(
+            rb'\W*\{\s*"|\xff\xfe|\xfe\xff', head
+        ):  # Julia, not JSON Lines
+            return None
         # Many programs that "export to Excel" write a table of text.
         is_text = guessed and guessed.name == "excel" and head and not guessed.recognizes(head)
         return READERS["tsv"] if is_text and b"\t" in head and b"<" not in head[:100] else guessed

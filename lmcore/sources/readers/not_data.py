@@ -1,15 +1,16 @@
-"""The files that only their content shows not to be data. They are passed over, or refused if `path` names them."""
+"""The files that only their content shows not to be data."""
 
 import re
 
 from lmcore.sources import kinds
 from lmcore.sources.passing_over import CREDENTIALS, MINIFIED
 
+TAR_START = re.compile(rb".{257}ustar(  )?\x00", re.DOTALL)
 STARTS = {
     kinds.PICTURE: rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\x00|MM\x00\*",
     kinds.SOUND_OR_VIDEO: rb"\x00...ftyp|\x1aE\xdf\xa3|OggS\x00",
     kinds.OTHER_DOCUMENT: rb"\{\\rtf1|\xd0\xcf\x11\xe0",
-    "an archive; name it .zip or .tar to have it read": rb"PK\x03\x04|.{257}ustar(  )?\x00",
+    "an archive; name it .zip or .tar to have it read": rb"PK\x03\x04|" + TAR_START.pattern,
     kinds.DATABASE: rb"SQLite format 3\x00",
     kinds.BINARY: rb"\x7fELF",
 }

@@ -5,18 +5,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from lmcore.sources.extraction.failures import MAX_FILE_BYTES, TOO_LARGE
+from lmcore.sources.extraction.failures import OVERSIZE
 from lmcore.sources.extraction.notation import fenced
 from lmcore.sources.readers.records import Broken, Dropped, Record, Request
-from lmcore.sources.readers.streams import Content, decode, read_chunks, unix_line_ends
+from lmcore.sources.readers.streams import Content, decode, unix_line_ends
 
 EMBEDDED_PICTURE = re.compile(r"data:[\w/+.-]+;base64,[A-Za-z0-9+/=]+")
 
 
 def read(content: Content, request: Request) -> Iterator[Record | Broken | Dropped]:
-    data = b"".join(read_chunks(content.stream, MAX_FILE_BYTES + 1))
-    if len(data) > MAX_FILE_BYTES:
-        yield Dropped(1, TOO_LARGE)
+    if (data := content.whole()) is None:
+        yield Dropped(1, OVERSIZE)
         return
     try:
         text = "".join(decode([data], request.encoding))

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from lmcore.base.errors import InputError
 from lmcore.base.machine import available_cores
+from lmcore.masking.masker import mask_message
 from lmcore.sources.extraction.failures import BAD_PAGE, CAUSES, Damaged, NoText
 from lmcore.sources.extraction.pool import Pool, pool_of
 from lmcore.sources.files import InputFile
@@ -115,38 +116,50 @@ def _is_sheet(file: InputFile) -> bool:
     return isinstance(file, Member) and file.is_sheet
 
 
+class _Waiting(NamedTuple):
+    found: Found
+    future: Future[Any] | None  # if it is Pending
+    size: int  # the most memory that it holds
+
+
 def _extracted(items: Iterator[Found], pool: Pool) -> Generator[Found, None, None]:
     """Replace each Pending item by its result, while the pool works on those after it."""
-    waiting: deque[tuple[Found, Future[Any] | None]] = deque()
+    queue: deque[_Waiting] = deque()
     size = 0
+
+    def first_must_go() -> bool:
+        is_full = len(queue) > AHEAD_PER_PROCESS * pool.size or size > AHEAD_BYTES
+        return is_full or queue[0].future is None or queue[0].future.done()
+
     try:
         for found in items:
             if isinstance(found.item, Pending):
-                waiting.append((found, pool.submit(found.item.call)))
-                size += found.item.size
-            elif waiting:
-                waiting.append((found, None))
+                queue.append(_Waiting(found, pool.submit(found.item.call), found.item.size))
+            elif queue:
+                queue.append(
+                    _Waiting(found, None, found.file.size if isinstance(found.item, Record | Texts) else 0)
+                )
             else:
                 yield found
-            while waiting and (
-                len(waiting) > AHEAD_PER_PROCESS * pool.size or size > AHEAD_BYTES or not waiting[0][1]
-            ):
-                first = waiting[0][0].item
-                size -= first.size if isinstance(first, Pending) else 0
-                yield _finished(*waiting.popleft(), pool)
-        while waiting:
-            yield _finished(*waiting.popleft(), pool)
+                continue
+            size += queue[-1].size
+            while queue and first_must_go():
+                size -= queue[0].size
+                yield _finished(queue.popleft(), pool)
+        while queue:
+            yield _finished(queue.popleft(), pool)
     finally:
-        for found, future in reversed(waiting):
-            if future and isinstance(found.item, Pending):
-                pool.abandon(found.item.call, future)
+        for waiting in reversed(queue):
+            if waiting.future:
+                pool.abandon(waiting.future)
 
 
-def _finished(found: Found, future: Future[Any] | None, pool: Pool) -> Found:
+def _finished(waiting: _Waiting, pool: Pool) -> Found:
+    found, future, _ = waiting
     if not (future and isinstance(found.item, Pending)):
         return found
-    line, call, fields = found.item
-    text = pool.result(call, future)
+    line, _, fields = found.item
+    text = pool.result(future)
     if isinstance(text, NoText):
         return found._replace(item=Dropped(line, str(text)))
     if isinstance(text, Damaged):
@@ -203,4 +216,4 @@ def opened(file: InputFile) -> Iterator[IO[bytes]]:
 def fault(file: InputFile, line: int | None, reason: str) -> InputError:
     """Return the error for a fault in a file, which names the file and the line."""
     where = f"{file.location}, line {line}" if line else file.location
-    return InputError(f"{where}: {reason}.")
+    return InputError(f"{where}: {mask_message(reason)}.")

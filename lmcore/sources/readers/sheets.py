@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from lmcore.sources.extraction.failures import MAX_FILE_BYTES, TOO_LARGE, Damaged, NoText
+from lmcore.sources.extraction.failures import OVERSIZE, Damaged, NoText
 from lmcore.sources.extraction.pool import DOCUMENT_SECONDS, Call, Pool
 from lmcore.sources.files import InputFile
 from lmcore.sources.passing_over import EXCLUDED
 from lmcore.sources.readers import delimited
 from lmcore.sources.readers.members import Member, check_found, choice_of
 from lmcore.sources.readers.records import Broken, Dropped, Item, PassedOver, Record, Request, Unreadable
-from lmcore.sources.readers.streams import Content, read_chunks
+from lmcore.sources.readers.streams import Content
 
 Rows = Sequence[tuple[int, list[str]]]  # each with its number
 
@@ -27,13 +27,13 @@ def sheets_of(file: InputFile, content: Content, request: Request, pool: Pool) -
         place = file.location + within, file.name + within
         return Member(*place, len(data), "", opener=partial(io.BytesIO, data), instead=instead, is_sheet=True)
 
-    data = b"".join(read_chunks(content.stream, MAX_FILE_BYTES + 1))
-    if len(data) > MAX_FILE_BYTES:
-        return [member(None, instead=Dropped(1, TOO_LARGE))]
-    call = Call("workbooks:sheets_of", (data,), DOCUMENT_SECONDS)
-    sheets = pool.result(call, pool.submit(call)) if data else {}
-    if isinstance(sheets, NoText | Damaged):
-        return [member(None, instead=(Dropped if isinstance(sheets, NoText) else Broken)(1, str(sheets)))]
+    if (data := content.whole()) is None:
+        return [member(None, instead=Dropped(1, OVERSIZE))]
+    sheets = pool.result(pool.submit(Call("workbooks:cells_of", (data,), DOCUMENT_SECONDS))) if data else {}
+    if isinstance(sheets, NoText):
+        return [member(None, instead=Dropped(1, str(sheets)))]
+    if isinstance(sheets, Damaged):
+        return [member(None, instead=Broken(1, str(sheets)))]
     check_found(file, sheets)
     choice, is_alone = choice_of(file), sum(rows is not None for rows in sheets.values()) == 1
     sheets = {name: rows for name, rows in sheets.items() if choice.includes(name)}
@@ -44,11 +44,10 @@ def sheets_of(file: InputFile, content: Content, request: Request, pool: Pool) -
     for name, rows in sheets.items():
         if name in tables:
             members.append(member(None if is_alone else name, rows))
+        elif name in wanted:
+            members.append(member(name, instead=PassedOver("a sheet without the column")))
         else:
-            reason = (
-                "a sheet without the column" if name in wanted else EXCLUDED if rows else "a hidden sheet"
-            )
-            members.append(member(name, instead=PassedOver(reason)))
+            members.append(member(name, instead=PassedOver(EXCLUDED if rows else "a hidden sheet")))
     return members
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import webencodings
 
 from lmcore.base import stopping
+from lmcore.sources.extraction.failures import MAX_FILE_BYTES
 from lmcore.sources.readers.records import BATCH_BYTES, MAX_RECORD_BYTES, TOO_LARGE, Broken, Span, Unreadable
 
 CHUNK_BYTES = 1 << 20
@@ -36,6 +37,11 @@ class Content(NamedTuple):
         """Decode the file from its start, in chunks."""
         self.stream.seek(0)
         return decode(read_chunks(self.stream), encoding)
+
+    def whole(self) -> bytes | None:
+        """Return all of a document's bytes, or None if they are past the limit."""
+        data = b"".join(read_chunks(self.stream, MAX_FILE_BYTES + 1))
+        return data if len(data) <= MAX_FILE_BYTES else None
 
 
 def read_chunks(stream: IO[bytes], limit: int = sys.maxsize) -> Iterator[bytes]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from lmcore.base import stopping
-from lmcore.sources.extraction.failures import NOT_A_PAGE, TOO_LARGE
+from lmcore.sources.extraction.failures import NOT_A_PAGE, OVERSIZE
 from lmcore.sources.extraction.pool import PAGE_SECONDS, Call
 from lmcore.sources.readers.records import Dropped, Pending, Record, Request, Unreadable
 from lmcore.sources.readers.streams import CHUNK_BYTES, Content, read_chunks
@@ -43,7 +43,7 @@ def _records(stream: IO[bytes], request: Request) -> Iterator[Record | Pending |
         number += 1
         fields = {"url": url, "date": headers.get("warc-date"), "id": headers.get("warc-record-id")}
         if size > MAX_PAGE_BYTES:
-            yield Dropped(number, TOO_LARGE)
+            yield Dropped(number, OVERSIZE)
         elif headers["warc-type"] != "conversion":
             yield Pending(
                 number, Call("responses:text_of", (head + block, request.encoding), PAGE_SECONDS), fields
