@@ -16,14 +16,15 @@ AFTER_NAME = (
 SIGNS = r""":=|: [>|]-?\n|=>|[=:：|>]|["'] ?,|(?: for [\w ]+)? is:? | value=|\s+value:"""
 ASSIGNS = rf"{AFTER_NAME}[ \t\xa0]*(?:{SIGNS})(?:\*\* )?[ \t\xa0]*"
 # A space alone assigns in a Dockerfile, in .netrc and in "reset your password to", but mostly does not.
-FOLLOWS = r"(?: to)? +\(?"
+FOLLOWS = r"""(?: to)? +[("'`]?"""
+TYPED = r"[\w!@#$%^&*+-]"
 QUOTED = r"""[bru]?"([^"\n]+)"|[bru]?'([^'\n]+)'|`([^`\s]+)`|\\"([^"\\\n]+)|“(.+?)”|‘(.+?)’"""
 VALUE = re.compile(rf"""{QUOTED}|(?P<bare>[^\s"'`]+)""".encode())
 NEXT_SETTING = re.compile(rb"[;&]\w[\w -]{0,40}=|</\w+>|\\n|" + "，|。".encode())  # which ends a bare value
 TABLE_ROW = re.compile(rb"\n\|[^\n]*")
 MAX_VALUE_BYTES = 2000
 MIN_CHARS, MAX_CHARS = 4, 300
-MIN_KEY_CHARS, MAX_NAME_CHARS = 20, 50
+MAX_NAME_CHARS = 50
 
 PLACEHOLDER = re.compile(
     r"""\$[A-Za-z_]+$ | \$[A-Z_0-9]+$ | \$[{(] | %\w+%$   # a variable of the environment
@@ -50,7 +51,6 @@ KEYWORD = re.compile(
 # What stands before a value that has its line to itself. Indented code with = is not among them.
 SHELL_LINE = re.compile(r"\s*(export |ENV |set |- )?[A-Z0-9_]+=")
 SETTINGS_LINE = re.compile(r"[\w.-]+ ?= ?|\s*(- )?[\w.-]+: +")
-DIRECTIVE = re.compile(r"""\s*((store|key)Password|requirepass|ENV \w+) +["']?""")
 IN_CONNECTION_STRING = re.compile(r"=[^=;]*; ?(Password|Pwd|PWD)=$")
 AFTER_A_STRING = re.compile(r"""["'] ?, *$""")  # where a bare value is the next argument
 # A comma, a bar or "is" may as well separate two names, so the value must look like a password.
@@ -142,15 +142,12 @@ def _is_key(found: Candidate) -> bool:
 
 
 def _is_password_after_a_space(found: Candidate) -> bool:
-    value, before, after = found
-    if DIRECTIVE.fullmatch(before) and not after.strip("'\" \r"):
-        return len(value) >= MIN_CHARS and is_literal(found) and not CODE.fullmatch(value)
-    is_mixed = len(value) >= 8 and re.search(r"\d", value) and re.fullmatch(r"[A-Za-z][\w!@#$%^&*+-]+", value)
-    return bool(is_mixed) and not re.search(r"(?i)\bpass +(to )?\W?$", before) and _is_password(found)
+    is_the_verb = re.search(r"(?i)\bpass +(to )?\W?$", found.before)
+    return len(found.value) >= 8 and not is_the_verb and _is_password(found)
 
 
-def _is_key_after_a_space(found: Candidate) -> bool:
-    return len(found.value) >= MIN_KEY_CHARS and looks_random(found) and _is_key(found)
+def _is_set(found: Candidate) -> bool:
+    return is_literal(found) and not CODE.fullmatch(found.value)
 
 
 def _is_in_a_cell(found: Candidate) -> bool:
@@ -182,8 +179,15 @@ def _cells_below(text: bytes, end: int) -> Iterator[tuple[int, int]]:
 
 RULES = [
     Rule("password", f"(?i)(?:{PASSWORD_NAME}){ASSIGNS}|--password ", _is_password, _value_after),
-    Rule("password", f"(?i)(?:{PASSWORD_NAME}){FOLLOWS}", _is_password_after_a_space, _value_after),
+    Rule(
+        "password", rf"(?i)(?:{PASSWORD_NAME}){FOLLOWS}([a-z]{TYPED}*\d{TYPED}*)", _is_password_after_a_space
+    ),
+    Rule(
+        "password",
+        r"""(?m)^\s*(?:(?:store|key)Password|requirepass|ENV \w*PASSWORD) +["']?([^\s"']{4,})""",
+        _is_set,
+    ),
     Rule("password", r"(?i)\| *\**(?:password|passwort|pwd|密码)\** *\|", _is_in_a_cell, _cells_below),
     Rule("token", f"(?i)(?:{TOKEN_NAME}){ASSIGNS}", _is_key, _value_after),
-    Rule("token", f"(?i)(?:{TOKEN_NAME}){FOLLOWS}", _is_key_after_a_space, _value_after),
+    Rule("token", rf"(?i)(?:{TOKEN_NAME}){FOLLOWS}([\w+/=-]{{20,}})", looks_random),
 ]
