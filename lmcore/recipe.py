@@ -79,6 +79,10 @@ class Recipe(Settings):
         return 1 if self.cluster else min(self.worker_count, available_cores())
 
     @property
+    def has_chats(self) -> bool:
+        return any(source.kind == "chat" for source in self.sources.values())
+
+    @property
     def all_sources(self) -> dict[str, Source | VisionSettings]:
         """The text sources in the order of their names, and then the vision samples."""
         sources: dict[str, Source | VisionSettings] = dict(sorted(self.sources.items()))
@@ -95,10 +99,18 @@ class Recipe(Settings):
         return {**sources, **sets, **{key: settings for key, settings in others.items() if settings}}
 
     def request_for(self, name: str) -> "Request":
-        from lmcore.sources.readers.records import Request  # which loads Arrow, and a wrong recipe need not
+        # These load Arrow, and a wrong recipe need not.
+        from lmcore.chat.messages import column_names
+        from lmcore.sources.readers.records import Request
 
         source = self.sources[name]
         metadata = self.clean.metadata_fields if source.filters else ()
+        if source.kind == "chat":
+            names = column_names(source.columns)
+            fields = (*names["messages"], *names["completion"])
+            return Request.of(
+                source, fields, metadata=metadata, keep=source.keep, whole_rows=True, chat_columns=names
+            )
         return Request.of(
             source, source.text, separator=source.separator, metadata=metadata, keep=source.keep
         )
@@ -185,7 +197,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _export_has_text_and_its_own_place(self) -> Self:
-        if self.export and not self.sources:
+        if self.export and not any(source.kind == "text" for source in self.sources.values()):
             raise ValueError(TEXT_ONLY)
         own = (layout.CURRENT, layout.VERSIONS, layout.CACHE, layout.RUNS, layout.MODEL)
         if self.export and any(f"{self.export.path}/".startswith(f"{self.output}/{name}/") for name in own):

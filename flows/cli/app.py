@@ -71,6 +71,9 @@ def demo(
 def init(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A folder, a file or a glob.")],
     recipe: Annotated[Path, typer.Option(metavar="FILE", help="The recipe to write.")] = Path("recipe.yaml"),
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A model to fine-tune: a folder, or a name on the hub.")
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the recipe if it exists.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -78,7 +81,7 @@ def init(
     from flows.cli.views.init import describe_starter
     from lmcore.commands.init.drafting import write_starter
 
-    result = write_starter(path, recipe, force)
+    result = write_starter(path, recipe, force, model)
     show(result, describe_starter(result), as_json)
 
 
@@ -441,6 +444,31 @@ def generate(
     written = sampler.answer(prompt, image, video) if answering else sampler.complete(prompt)
     text = written if answering else prompt + written
     show({"prompt": prompt, "completion": written, "text": text}, text, as_json)
+
+
+@app.command()
+def chat(
+    output: Output,
+    prompt: Annotated[str | None, typer.Option(help="Ask this one question, and end.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system turn to open the conversation with.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")] = 512,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes the answers repeatable.")] = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Hold a conversation with the model."""
+    from flows.cli.chat import questions, talk
+    from lmcore.models.chatting import Conversation
+    from lmcore.models.generate import Sampler
+
+    sampler = Sampler(_output_folder(output), max_tokens, temperature, seed=seed, device=device)
+    conversation, asked = Conversation(sampler, system), questions() if prompt is None else [prompt]
+    if as_json:
+        exchanges = [{"prompt": question, "text": conversation.answer(question)} for question in asked]
+        show({"exchanges": exchanges}, "", as_json)
+    else:
+        talk(conversation, asked)
 
 
 def _output_folder(output: str) -> str:

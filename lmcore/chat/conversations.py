@@ -38,7 +38,7 @@ class _Message(NamedTuple):
 
 def read_conversation(value: Any, row_media: list[Media], keys: OtherKeys) -> tuple[list[Turn], list[Media]]:
     """Return the turns, and in their order the media of both the row's columns and the messages' items."""
-    messages = [_read_message(fields, keys) for fields in _parse_messages(value)]
+    messages = [_read_message(fields, keys) for fields in parse_messages(value)]
     user_messages = [message for message in messages if message.role == "user"]
     if not user_messages:
         raise RowError("the conversation has no turn by the user")
@@ -64,7 +64,7 @@ def read_media(kind: Kind, value: Any, keys: OtherKeys) -> Media:
     return as_media(kind, value)
 
 
-def _parse_messages(messages: Any) -> list[dict[str, Any]]:
+def parse_messages(messages: Any) -> list[dict[str, Any]]:
     if isinstance(messages, str):  # a CSV cell
         try:
             messages = json.loads(messages)

@@ -84,7 +84,10 @@ class OtherKeys:
         for key, value in fields.items():
             if reason := refused.get(fold(key)):
                 self._refuse("the row", key, value, reason)
-        return all(self._loss_flags("the row", fields, LOSS_FLAGS).values())
+        return self.is_trained(fields)
+
+    def is_trained(self, row: Mapping[str, Any]) -> bool:
+        return all(self._loss_flags("the row", row, LOSS_FLAGS).values())
 
     def check_message(self, fields: Mapping[str, Any], role: str) -> bool:
         """Return whether the turn is trained on, if it is an answer."""

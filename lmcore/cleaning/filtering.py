@@ -22,6 +22,7 @@ from lmcore.cleaning.reasons import (
     FILTER_VERSION,
     KEPT,
     LANGUAGE,
+    TOO_LONG,
     ReasonCodes,
     reasons_before_filters,
 )
@@ -64,7 +65,9 @@ class FilterJob(PartJob[Filtered]):
     def run(self, store: Store) -> Filtered:
         chain = _FilterChain(self, store)
         part = self.part
-        if any(filter.may_rewrite for filter in self.settings.filters) and not part.has_samples:
+        if any(filter.may_rewrite for filter in self.settings.filters) and not (
+            part.has_samples or part.has_chats
+        ):
             (rewritten,) = write_parts(store, self.file(""), chain.rewritten_batches(), float("inf"))
             if rewritten.content == part.content:
                 store.remove(rewritten.file.path)
@@ -120,6 +123,11 @@ class _FilterChain:
             if new_text is not None:  # a dropped document keeps its text, so that it can be looked at
                 kept = reasons == KEPT
                 text = pc.replace_with_mask(text, rows & kept, new_text.filter(kept[rows]))
+                if self.job.part.has_chats and not text.equals(as_array(batch["text"])):
+                    raise InputError(
+                        f"The filter {filter.name} rewrote a conversation, which it can only keep or drop. Remove the "
+                        f"filter, or set `filters: false` on the source {self.job.unit.source!r}."
+                    )
                 if self.job.part.has_samples and not text.equals(as_array(batch["text"])):
                     raise InputError(
                         f"The filter {filter.name} rewrote a vision sample, which it can only keep or drop. "
@@ -128,7 +136,7 @@ class _FilterChain:
 
         lengths = as_numpy(pc.utf8_length(text))
         reasons[(reasons == KEPT) & (lengths < (settings.min_chars or 0))] = "too_short"
-        reasons[(reasons == KEPT) & (lengths > (settings.max_chars or np.inf))] = "too_long"
+        reasons[(reasons == KEPT) & (lengths > (settings.max_chars or np.inf))] = TOO_LONG
         if self.job.part.has_samples:  # before the check for leaks, which may yet spare a held-out sample
             self.media_sets.update(batch["media_set"].to_numpy()[reasons == KEPT].tolist())
         if self.job.leak_index:

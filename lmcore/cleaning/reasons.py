@@ -4,13 +4,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-FILTER_VERSION = 4  # raise it when the same documents would be dropped differently
+FILTER_VERSION = 5  # raise it when the same documents would be dropped differently
 
 KEPT = ""
 EMPTY, CONTAMINATED, HELD_OUT = "empty", "contaminated", "held_out"
 DUPLICATE, NEAR_DUPLICATE = "duplicate", "near_duplicate"
 BAD_RECORD, OTHER, LANGUAGE = "bad_record", "other", "language"
-OWN_REASONS = (KEPT, EMPTY, CONTAMINATED, HELD_OUT, DUPLICATE, NEAR_DUPLICATE, BAD_RECORD, OTHER)
+TOO_LONG = "too_long"
+OWN_REASONS = (KEPT, EMPTY, CONTAMINATED, HELD_OUT, DUPLICATE, NEAR_DUPLICATE, BAD_RECORD, OTHER, TOO_LONG)
 MAX_REASONS = 256
 
 

@@ -1,5 +1,6 @@
 """A cached part, together with all that decides which of its rows are kept, and in which split."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from lmcore.base.arrays import as_array
 from lmcore.base.hashing import digest
+from lmcore.chat.messages import Chat
 from lmcore.chat.turns import texts_of
 from lmcore.cleaning.merging import Drops
 from lmcore.documents.parts import Part
@@ -76,7 +78,9 @@ class Selection:
         if not self.text_bytes:
             return
         for split, batch in self.batches(store):
-            if split == "train":
+            if split == "train" and self.part.has_chats:
+                yield _chat_texts(batch)
+            elif split == "train":
                 yield self._sample_texts(batch) if self.part.has_samples else as_array(batch["text"])
 
     def _sample_texts(self, batch: pa.Table) -> pa.LargeStringArray:
@@ -87,3 +91,13 @@ class Selection:
                 texts += [f"{turn.role}\n" for turn in turns] + list(texts_of(turns))
                 texts += [timestamp(time) for shape in shapes for time in shape.times[:4]]
         return pa.array(texts, pa.large_string())
+
+
+def _chat_texts(batch: pa.Table) -> pa.LargeStringArray:
+    """Return conversations as the vocabulary's own template shows them, near enough."""
+    texts = []
+    for chat in (Chat(*json.loads(text)) for text in batch["conversation"].to_pylist()):
+        systems = (message["content"] for message in chat.messages if message["role"] == "system")
+        roles = (f"{message['role']}\n" for message in chat.messages)
+        texts += [chat.text, *systems, *roles, *(json.dumps(tool, ensure_ascii=False) for tool in chat.tools)]
+    return pa.array(texts, pa.large_string())

@@ -9,9 +9,12 @@ from typing import Literal
 from pydantic import Field
 
 from lmcore.base.errors import InputError, quoted_names, unknown_name
+from lmcore.chat.messages import read_chat
+from lmcore.chat.values import RowError
 from lmcore.commands.contact_sheet import contact_sheet
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import DroppedExample, Excerpt, drop_reasons, dropped_examples
+from lmcore.dataset.marked import MarkedSample, marked_samples
 from lmcore.dataset.samples import SampleReader, StoredSample
 from lmcore.dataset.summary import DatasetSummary, summarize
 from lmcore.dataset.windows import WindowStream
@@ -23,7 +26,7 @@ from lmcore.report.preview import take_in_turn
 from lmcore.sources.files import Listing
 from lmcore.sources.readers import fault, read_files
 from lmcore.sources.readers.fields import document_text
-from lmcore.sources.readers.records import Broken, Record, Texts
+from lmcore.sources.readers.records import Broken, Record, Request, Texts
 from lmcore.sources.settings import Split
 from lmcore.storage.store import Stored
 from lmcore.tokenizer.tokenizer import Tokenizer
@@ -73,6 +76,7 @@ class Inspection(Stored):
     sources: dict[str, SourceFiles] = Field({}, exclude_if=lambda sources: not sources)
     documents: list[Document]
     windows: list[dict[Literal["input", "target"], Tokens]] = Field(default_factory=list)
+    chats: list[MarkedSample] = Field([], exclude_if=lambda chats: not chats)
     samples: list[Sample] = Field(default_factory=list)
     contact_sheet: str | None = None
 
@@ -96,6 +100,11 @@ def inspect_dataset(
         start = ids[begin:-1][: (amounts.chars + 1) * MAX_IDS_PER_CHAR]
         documents.append(Document(**row, tokens=len(ids), text=decode(start, False)[: amounts.chars]))
 
+    chat_sources = [name for name in dataset.manifest.chat_sources if name in sources]
+    chats = take_in_turn(
+        [marked_samples(dataset, name, amounts.documents, split) for name in chat_sources], amounts.documents
+    )
+
     windows: list[dict[Literal["input", "target"], Tokens]] = []
     split = split or ("train" if dataset.manifest.token_count("train") else "validation")
     if amounts.windows and not only_samples and (files := dataset.token_files(split, source)):
@@ -110,7 +119,7 @@ def inspect_dataset(
     summary = InspectedDataset(
         **dict(summarize(dataset.manifest)), end_of_text_token=dataset.tokenizer.end_of_text_token
     )
-    return Inspection(dataset=summary, documents=documents, windows=windows)
+    return Inspection(dataset=summary, documents=documents, windows=windows, chats=chats)
 
 
 def inspect_samples(dataset: Dataset, count: int, sheet: Path, split: Split | None = None) -> list[Sample]:
@@ -188,7 +197,7 @@ def _read(recipe: Recipe, source: str, listing: Listing) -> Iterator[Document]:
     request = recipe.request_for(source)
     for file, format, item in read_files(listing.files, request):
         rows = []
-        result = document_text(item, request.fields) if isinstance(item, Record) else item
+        result = _text_of(item, request) if isinstance(item, Record) else item
         if isinstance(result, Texts):
             rows = list(zip(result.lines.tolist(), result.text.to_pylist(), strict=True))
         elif isinstance(item, Record) and isinstance(result, bytes):
@@ -199,3 +208,15 @@ def _read(recipe: Recipe, source: str, listing: Listing) -> Iterator[Document]:
         for line, text in rows:
             if text.strip():
                 yield Document(source=source, path=file.name, line=line, text=masker.mask_text(text)[0])
+
+
+def _text_of(record: Record, request: Request) -> object:
+    if not request.chat_columns:
+        return document_text(record, request.fields)
+    try:
+        messages = read_chat(record.value, request.chat_columns).messages
+    except RowError as error:
+        return Broken(record.line, str(error))
+    return "\n".join(f"{message['role']}: {message['content']}" for message in messages).encode(
+        errors="replace"
+    )

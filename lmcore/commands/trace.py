@@ -53,12 +53,14 @@ def trace(output: str, step: int, run_id: str | None = None) -> Trace:
     if not 1 <= step <= order.steps:
         raise InputError(f"Run {run.record.id} has steps 1 to {order.steps:,}, so there is no step {step:,}.")
 
-    samples, windows = order.deal((step - 1) * settings.batch_size, settings.batch_size)
+    vision, windows, chats = order.deal((step - 1) * settings.batch_size, settings.batch_size)
+    samples = [("vision", order.samples, number) for number in vision]
+    samples += [(name, order.chats[name], number) for name, numbers in chats.items() for number in numbers]
     documents = []
-    for sequence, number in enumerate(samples):
-        (ids, is_answer), _, path, line = order.samples.sample(number, with_pixels=False)
+    for sequence, (source, reader, number) in enumerate(samples):
+        (ids, is_answer), _, path, line = reader.sample(number, with_pixels=False)
         answer = dataset.tokenizer.decode(ids[is_answer][:EXCERPT_TOKENS])
-        documents.append(TracedDocument(sequence, "vision", path, line, 1, len(ids), answer))
+        documents.append(TracedDocument(sequence, source, path, line, 1, len(ids), answer))
     for sequence, window in enumerate(windows, len(samples)):
         documents += _documents_in(dataset, order, window, sequence)
     loss = next((row.loss for row in read_metrics(run) if row.step == step), None)

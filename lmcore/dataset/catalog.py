@@ -33,6 +33,7 @@ class ListedPart(Stored):
     dropped: dict[str, int]
     drops_start: int  # in `rows_file` and `fates_file`
     set_aside: tuple[int, ...]  # rows that cleaning kept, and that proved to be broken records
+    too_long: tuple[int, ...] = ()  # likewise, conversations that proved too long
 
 
 class Catalog(Stored):
@@ -49,6 +50,8 @@ class Catalog(Stored):
         fates[rows] = _read_array(store, self.fates_file, FATE, listed)
         if listed.set_aside:
             fates["reason"][list(listed.set_aside)] = self.reasons.index("bad_record")
+        if listed.too_long:
+            fates["reason"][list(listed.too_long)] = self.reasons.index("too_long")
         return fates
 
 

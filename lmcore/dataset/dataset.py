@@ -11,7 +11,7 @@ import pyarrow as pa
 from lmcore.base.arrays import list_values
 from lmcore.base.errors import DamagedError, InputError, unknown_name
 from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
-from lmcore.dataset.mixture import Epochs, Mixture
+from lmcore.dataset.mixture import Epochs, Mixture, source_shares
 from lmcore.dataset.windows import read_group
 from lmcore.sources.settings import SPLITS, Split
 from lmcore.storage import layout
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import tensorflow as tf
 
+    from lmcore.dataset.examples import Examples
     from lmcore.dataset.torch_batches import TorchBatches
 
 
@@ -62,7 +63,8 @@ class Dataset:
         return open_store(output).exists(layout.manifest())
 
     def __repr__(self) -> str:
-        return f"<Dataset {self.id}: {self.manifest.token_count():,} tokens>"
+        tokens = sum(file.tokens for file in (*self.manifest.tokens, *self.manifest.chats))
+        return f"<Dataset {self.id}: {tokens:,} tokens>"
 
     @property
     def id(self) -> str:
@@ -70,7 +72,10 @@ class Dataset:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self.store.fetch(layout.VOCAB))
+        tokenizer = load_tokenizer(self.store.fetch(layout.VOCAB))
+        if self.manifest.chat_template:
+            tokenizer.config["chat_template"] = self.manifest.chat_template
+        return tokenizer
 
     def token_files(self, split: Split | None = None, source: str | None = None) -> list[TokenFile]:
         _check_choice("split", split, SPLITS)
@@ -130,6 +135,16 @@ class Dataset:
 
         mixture = self.windows(split, seq_length, seed)
         return TorchBatches(partial(text_batch, mixture), Epochs(mixture.per_epoch, batch_size, epochs))
+
+    def examples(self, seq_length: int = 1024, split: Split = "train") -> "Examples":
+        """Return windows of text and packed chat samples, as a dataset that transformers' Trainer takes."""
+        from lmcore.dataset.examples import Examples
+        from lmcore.dataset.samples import ALL_CHATS, SampleReader
+
+        has_text = source_shares(self.manifest, split) or not self.manifest.chats
+        text = self.windows(split, seq_length, seed=0) if has_text else None
+        chats = SampleReader(self.store, self.manifest, split, seed=None, source=ALL_CHATS)
+        return Examples(text, chats, seq_length, self.manifest.vocabulary.end_of_text)
 
     def vision_batches(
         self, batch_size: int = 8, split: Split = "train", seed: int | None = 0, epochs: int = 1

@@ -25,10 +25,11 @@ def check_splits(dataset: Dataset) -> Iterator[str]:
     """Yield a problem for each training file that has a held-out text, picture or clip."""
     manifest = dataset.manifest
     yield from _find_shared_media(dataset.store, manifest)
-    documents = _held_out_hashes(dataset, manifest.tokens, DOCUMENT_HASHES)
+    texts: Shards = [*manifest.tokens, *manifest.chats]
+    documents = _held_out_hashes(dataset, texts, DOCUMENT_HASHES)
     answers = _held_out_hashes(dataset, manifest.samples, ["answer_hashes"])
     samples = _held_out_hashes(dataset, manifest.samples, ["media_hash"])
-    yield from _find_leaks(np.union1d(documents, answers), dataset, manifest.tokens, DOCUMENT_HASHES)
+    yield from _find_leaks(np.union1d(documents, answers), dataset, texts, DOCUMENT_HASHES)
     # Two pictures may well have one answer, so answers are compared with documents alone.
     held_out = np.union1d(documents, samples)
     yield from _find_leaks(held_out, dataset, manifest.samples, ["answer_hashes", "media_hash"])

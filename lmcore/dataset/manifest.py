@@ -69,7 +69,16 @@ class SampleFile(ShardFile):
     answered: int  # rows that have an answer to train on
 
 
+class ChatFile(SampleFile):
+    source: str
+    answer_tokens: int
+    answer_bytes: int
+    longest: int  # sample, in tokens
+    lengths: PackedInts  # as a TokenFile's
+
+
 class SourceEntry(Stored):
+    kind: str = "text"
     read: int
     kept: int
     dropped: dict[str, int]
@@ -80,6 +89,7 @@ class SourceEntry(Stored):
     languages: dict[str, int] = Field(
         default_factory=dict
     )  # documents, kept or not, if the recipe lists languages
+    cut: int = 0  # conversations that were kept, but ended early to fit
     members: int = 0  # the files in its archives, and the sheets of its workbooks
     weight: float | None = None
     split: Split | None = None
@@ -103,6 +113,8 @@ class Manifest(Stored):
     media: list[StoredFile]
     other_files: list[StoredFile]
     evaluate: dict[str, str] = Field(default_factory=dict)  # each fixed set's path among other_files
+    chats: list[ChatFile] = Field(default_factory=list)
+    chat_template: str | None = None  # that they were rendered with
     kept_fields: dict[str, FieldType] = Field(default_factory=dict)  # the shards' further columns
     locations: dict[str, str] = Field(default_factory=dict)  # on object storage: where each path really is
 
@@ -114,7 +126,7 @@ class Manifest(Stored):
     @property
     def files(self) -> list[StoredFile]:
         """Every file of the version but the manifest."""
-        return [*self.tokens, *self.samples, *self.media, *self.other_files]
+        return [*self.tokens, *self.chats, *self.samples, *self.media, *self.other_files]
 
     def token_files(self, split: Split | None = None, source: str | None = None) -> list[TokenFile]:
         return [file for file in self.tokens if split in (None, file.split) and source in (None, file.source)]
@@ -125,13 +137,25 @@ class Manifest(Stored):
     def sample_files(self, split: Split | None = None) -> list[SampleFile]:
         return [file for file in self.samples if split in (None, file.split)]
 
+    def chat_files(self, split: Split | None = None, source: str | None = None) -> list[ChatFile]:
+        return [file for file in self.chats if split in (None, file.split) and source in (None, file.source)]
+
+    @property
+    def chat_sources(self) -> list[str]:
+        return [name for name, entry in self.sources.items() if entry.kind == "chat"]
+
+    @property
+    def longest_chat(self) -> int:
+        return max((file.longest for file in self.chats), default=0)
+
     def shards(self, split: Split) -> list[ShardFile]:
-        return [*self.token_files(split), *self.sample_files(split)]
+        return [*self.token_files(split), *self.chat_files(split), *self.sample_files(split)]
 
     def by_source(self) -> list[tuple[str, SourceEntry, Sequence[ShardFile]]]:
         """Return the name, counts and shards of each source. The vision samples are the last source."""
         sources: list[tuple[str, SourceEntry, Sequence[ShardFile]]] = [
-            (name, entry, self.token_files(source=name)) for name, entry in self.sources.items()
+            (name, entry, self.token_files(source=name) or self.chat_files(source=name))
+            for name, entry in self.sources.items()
         ]
         if self.vision:
             sources.append((VISION, self.vision, self.samples))

@@ -16,6 +16,7 @@ from lmcore.storage.store import Store
 def source_shares(manifest: Manifest, split: Split = "train") -> dict[str, float]:
     """Return each text source's share of the text's tokens."""
     shares, _ = _shares(manifest, split)
+    shares = {name: share for name, share in shares.items() if name not in manifest.chat_sources}
     total = sum(shares.values())
     return {name: share / total for name, share in shares.items() if share}
 
@@ -26,8 +27,15 @@ def vision_share(manifest: Manifest) -> float:
     return vision / (vision + sum(shares.values())) if vision else 0
 
 
+def chat_shares(manifest: Manifest) -> dict[str, float]:
+    """Return each chat source's share of all training tokens."""
+    shares, vision = _shares(manifest, "train")
+    total = vision + sum(shares.values())
+    return {name: shares[name] / total for name in manifest.chat_sources if shares.get(name)}
+
+
 def _shares(manifest: Manifest, split: Split) -> tuple[dict[str, float], float]:
-    """Return the shares of the text sources and of vision. Those with no weight divide the rest by size."""
+    """Return the shares of the text and chat sources, and of vision. Those with no weight divide the rest by size."""
     # Vision goes by None here, since in release 0.1.0 a text source could have its name.
     entries: dict[str | None, SourceEntry | None] = {None: manifest.vision}
     entries.update(manifest.sources.items())
@@ -35,6 +43,9 @@ def _shares(manifest: Manifest, split: Split) -> tuple[dict[str, float], float]:
         None: sum(file.tokens * file.answered / file.rows for file in manifest.sample_files(split))
     }
     sizes |= {name: manifest.token_count(split, name) for name in manifest.sources}
+    sizes |= {
+        name: sum(file.tokens for file in manifest.chat_files(split, name)) for name in manifest.chat_sources
+    }
     weights = {
         name: entry.weight if split == "train" else None
         for name, entry in entries.items()
@@ -59,6 +70,8 @@ class Mixture:
         self.shares = source_shares(manifest, split)
         if manifest.vision and not manifest.tokens:
             raise InputError("This dataset has only vision samples, which `vision_batches` gives.")
+        if manifest.chats and not manifest.tokens:
+            raise InputError("This dataset has only chat samples, which `examples` gives.")
         if not self.shares:
             way_out = "Lower" if split == "train" else "Raise"
             raise InputError(

@@ -1,20 +1,22 @@
-"""Reading a version's vision samples, in any order."""
+"""Reading a version's vision or chat samples, in any order."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from lmcore.base.arrays import offsets_of
-from lmcore.dataset.manifest import Manifest
+from lmcore.dataset.manifest import Manifest, SampleFile
 from lmcore.dataset.windows import read_group
 from lmcore.sources.settings import Split
 from lmcore.storage.store import Store
 from lmcore.vision.geometry import Visual
 from lmcore.vision.layout import Encoded
 from lmcore.vision.media import visual_at
+
+ALL_CHATS = ""
 
 
 class StoredSample(NamedTuple):
@@ -39,9 +41,13 @@ class SampleReader:
         split: Split | None,
         seed: int | None,
         answered_only: bool = False,
+        source: str | None = None,
     ) -> None:
+        """Read the vision samples, or those of a chat `source`, or of every chat source if that is ALL_CHATS."""
         self.store, self.seed = store, seed
-        self.files = manifest.sample_files(split)
+        self.files: Sequence[SampleFile] = manifest.sample_files(split)
+        if source is not None:
+            self.files = manifest.chat_files(split, source or None)
         self._first_row = offsets_of([file.rows for file in self.files])
         self._rows = np.arange(self._first_row[-1])
         if answered_only and any(file.answered < file.rows for file in self.files):
@@ -67,7 +73,7 @@ class SampleReader:
         (row,) = _cached_group(self.store, file.path, group).slice(within, 1).to_pylist()
         visuals = [
             visual_at(_cached_group(self.store, media["file"], media["row_group"]), media["row"])
-            for media in (row["media"] if with_pixels else [])
+            for media in (row.get("media", []) if with_pixels else [])
         ]
         encoded = Encoded(np.array(row["input_ids"], np.int64), np.array(row["is_answer"], bool))
         return StoredSample(encoded, visuals, row["path"], row["line"])

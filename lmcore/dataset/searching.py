@@ -15,7 +15,7 @@ from lmcore.base.arrays import list_values
 from lmcore.base.errors import DamagedError
 from lmcore.dataset.catalog import Catalog, ListedPart, read_catalog
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.manifest import TokenFile
+from lmcore.dataset.manifest import ChatFile, TokenFile
 from lmcore.dataset.windows import open_shard
 from lmcore.documents.splits import NEVER, split_batches, validation_starts
 from lmcore.sources.settings import SPLITS
@@ -53,10 +53,8 @@ def rows_with(store: Store, file: str, pattern: str) -> dict[int, tuple[str, int
             table = parquet.read_row_group(group, use_threads=False)
             starts = pc.find_substring_regex(table["text"], pattern).to_numpy()
             is_file = table["is_file"].to_numpy() if "is_file" in table.column_names else np.zeros(len(table))
-            if "kept_fields" in table.column_names:
-                in_fields = (
-                    pc.match_substring_regex(table["kept_fields"], pattern).fill_null(False).to_numpy()
-                )
+            for column in {"kept_fields", "conversation"}.intersection(table.column_names):
+                in_fields = pc.match_substring_regex(table[column], pattern).fill_null(False).to_numpy()
                 starts = np.where(in_fields & (starts < 0), 0, starts)
             for row in np.flatnonzero(starts >= 0).tolist():
                 before = table["text"][row].as_buffer()[: starts[row] if is_file[row] else 0].to_pybytes()
@@ -106,9 +104,9 @@ class Search:
             yield from (Hit(listed.source, path, line, fate) for fate in fates)
 
     def _in_shards(self, dataset: Dataset) -> Iterator[Hit]:
-        for file in (*dataset.manifest.tokens, *dataset.manifest.samples):
-            source = file.source if isinstance(file, TokenFile) else VISION
-            fields = list(dataset.manifest.kept_fields) if isinstance(file, TokenFile) else []
+        for file in (*dataset.manifest.tokens, *dataset.manifest.chats, *dataset.manifest.samples):
+            source = file.source if isinstance(file, TokenFile | ChatFile) else VISION
+            fields = list(dataset.manifest.kept_fields) if isinstance(file, TokenFile | ChatFile) else []
             with open_shard(dataset.store, file.path) as parquet:
                 for group in range(parquet.num_row_groups):
                     table = parquet.read_row_group(group)

@@ -15,6 +15,7 @@ class DocumentCounts(Stored):
     kept: int
     dropped: dict[str, int]
     rewritten: int = Field(0, exclude_if=lambda count: not count)
+    cut: int = Field(0, exclude_if=lambda count: not count)
     masked: dict[str, int] = Field({}, exclude_if=lambda counts: not counts)
     languages: dict[str, int] = Field({}, exclude_if=lambda counts: not counts)
 
@@ -33,6 +34,10 @@ class VisionSummary(DocumentCounts, SampleCounts):
     unchecked: dict[str, int] = Field(exclude_if=lambda counts: not counts)
 
 
+class ChatSummary(SampleCounts):
+    answer_tokens: int  # of the training samples
+
+
 class VocabularyHealth(Stored):
     type: str
     now: Health | None
@@ -47,12 +52,17 @@ class DatasetSummary(Stored):
     tokens: dict[Split, int]
     sources: dict[str, SourceSummary]
     vision: VisionSummary | SampleCounts  # only zeros, if the recipe has no `vision`
+    chat: ChatSummary | None = Field(None, exclude_if=lambda chat: not chat)
     vocabulary: VocabularyHealth
 
 
 def summarize(manifest: Manifest) -> DatasetSummary:
     def tokens(source: str | None = None) -> dict[Split, int]:
-        return {split: manifest.token_count(split, source) for split in SPLITS}
+        return {
+            split: manifest.token_count(split, source)
+            + sum(file.tokens for file in manifest.chat_files(split, source))
+            for split in SPLITS
+        }
 
     entries = manifest.sources.values()
     dropped = Counter({"empty": 0})
@@ -71,6 +81,7 @@ def summarize(manifest: Manifest) -> DatasetSummary:
             kept=sum(entry.kept for entry in entries),
             dropped=dropped,
             rewritten=sum(entry.rewritten for entry in entries),
+            cut=sum(entry.cut for entry in entries),
             masked=_added(entry.masked for entry in entries),
             languages=_added(entry.languages for entry in entries),
         ),
@@ -80,6 +91,7 @@ def summarize(manifest: Manifest) -> DatasetSummary:
             for name, entry in manifest.sources.items()
         },
         vision=vision,
+        chat=_chats(manifest) if manifest.chats else None,
         vocabulary=VocabularyHealth(
             type=manifest.vocabulary.type, now=health_of(manifest.tokens), at_first=manifest.first_health
         ),
@@ -89,3 +101,11 @@ def summarize(manifest: Manifest) -> DatasetSummary:
 def _added(counts: Iterable[dict[str, int]]) -> dict[str, int]:
     """Return the totals, the largest first."""
     return dict(sum(map(Counter, counts), Counter[str]()).most_common())
+
+
+def _chats(manifest: Manifest) -> ChatSummary:
+    train, validation = (sum(file.rows for file in manifest.chat_files(split)) for split in SPLITS)
+    answer_tokens = sum(file.answer_tokens for file in manifest.chat_files("train"))
+    return ChatSummary(
+        samples=train + validation, train=train, validation=validation, answer_tokens=answer_tokens
+    )

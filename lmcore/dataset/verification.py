@@ -13,7 +13,7 @@ from lmcore.base.machine import available_cores
 from lmcore.base.retrying import retrying
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.leak_check import check_splits
-from lmcore.dataset.manifest import SampleFile, SourceEntry, TokenFile, VisionEntry
+from lmcore.dataset.manifest import ChatFile, SampleFile, SourceEntry, TokenFile, VisionEntry
 from lmcore.dataset.windows import open_shard
 from lmcore.storage.store import StoredFile
 
@@ -67,10 +67,11 @@ def _check_file(dataset: Dataset, file: StoredFile) -> Iterator[str]:
 def _check_ids(dataset: Dataset, file: TokenFile | SampleFile) -> Iterator[str]:
     vocabulary = dataset.manifest.vocabulary
     is_text = isinstance(file, TokenFile)
+    has_media = not isinstance(file, TokenFile | ChatFile)
     media = {stored.path for stored in dataset.manifest.media}
     rows = 0
     sizes = []
-    for table in _row_groups(dataset, file, ["input_ids"] if is_text else ["input_ids", "media"]):
+    for table in _row_groups(dataset, file, ["input_ids", "media"] if has_media else ["input_ids"]):
         offsets, ids = list_values(table["input_ids"])
         rows += len(table)
         sizes.append(len(ids))
@@ -78,7 +79,7 @@ def _check_ids(dataset: Dataset, file: TokenFile | SampleFile) -> Iterator[str]:
             yield f"it holds the id {ids.max()}, but the vocabulary has {vocabulary.size} ids"
         if is_text and (not np.diff(offsets).all() or (ids[offsets[1:] - 1] != vocabulary.end_of_text).any()):
             yield "a document does not end with the end-of-text id"
-        if not is_text and set(pc.struct_field(pc.list_flatten(table["media"]), "file").to_pylist()) - media:
+        if has_media and set(pc.struct_field(pc.list_flatten(table["media"]), "file").to_pylist()) - media:
             yield "a sample points to a media file that the manifest does not list"
     if (rows, sum(sizes)) != (file.rows, file.tokens):
         yield f"it has {rows:,} rows and {sum(sizes):,} tokens, but should have {file.rows:,} and {file.tokens:,}"
@@ -89,8 +90,8 @@ def _check_ids(dataset: Dataset, file: TokenFile | SampleFile) -> Iterator[str]:
 def _check_counts(dataset: Dataset) -> Iterator[str]:
     manifest = dataset.manifest
     sources: list[tuple[str, SourceEntry | VisionEntry, int]] = [
-        (f"source {name}", counts, sum(file.rows for file in manifest.token_files(source=name)))
-        for name, counts in manifest.sources.items()
+        (f"source {name}", counts, sum(file.rows for file in files))
+        for name, counts, files in manifest.by_source()[: len(manifest.sources)]
     ]
     if manifest.vision:
         sources.append(("vision", manifest.vision, sum(file.rows for file in manifest.samples)))
@@ -99,5 +100,7 @@ def _check_counts(dataset: Dataset) -> Iterator[str]:
             yield f"{name}: {counts.read:,} read is not {counts.kept:,} kept plus {dropped:,} dropped"
         # A split by tail may cut one document of each file in two.
         extra_rows = counts.files + counts.members if manifest.settings["split"]["by"] == "tail" else 0
+        if counts.kind == "chat":  # a conversation may give a sample for each answer
+            extra_rows = rows
         if not counts.kept <= rows <= counts.kept + extra_rows:
             yield f"{name}: {counts.kept:,} were kept, but its shards have {rows:,} rows"

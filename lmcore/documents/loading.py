@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,10 +15,12 @@ from pydantic import Field
 
 from lmcore.base.arrays import offsets_of
 from lmcore.base.hashing import digest
+from lmcore.chat.messages import Chat, is_trained, read_chat
+from lmcore.chat.values import RowError
 from lmcore.documents.bad_records import BadRecords, SetAside
 from lmcore.documents.kept_fields import FieldType, kept_values, type_of
 from lmcore.documents.masks import Masked, Masking
-from lmcore.documents.parts import Part, metadata_column, table_of, write_parts
+from lmcore.documents.parts import Part, metadata_column, table_of, with_chats, write_parts
 from lmcore.masking.masker import mask_message
 from lmcore.masking.settings import MASK_VERSION, KindsToMask
 from lmcore.sources.files import InputFile, one_thread_for_tiny_files
@@ -43,6 +45,8 @@ from lmcore.storage.store import Store, StoredFile
 
 PART_BYTES = 32 << 20
 BATCH_ROWS = 1 << 16
+COLUMNAR = ("parquet", "arrow")
+NO_ANSWER = "no_answer"  # the reason to drop a conversation in which every answer has weight 0
 
 
 class LoadedUnit(JobResult):
@@ -122,6 +126,13 @@ def is_loose(format: str) -> bool:
     return format not in READERS or READERS[format].is_loose
 
 
+def _without_nulls(value: Any) -> Any:
+    """Leave out the fields that Arrow fills in, so that all of a column's objects have the same ones."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 class _Row(NamedTuple):
     path: str
     line: int
@@ -129,6 +140,7 @@ class _Row(NamedTuple):
     no_text: str | None = None
     kept_fields: str | None = None
     metadata: Sequence[str | None] = ()
+    chat: tuple[str, str] = ("", "")  # a conversation as JSON, and its first question
 
 
 @dataclass
@@ -200,7 +212,16 @@ class _Loader:
 
     def _row(self, path: str, format: str, record: Record) -> _Row | Broken:
         request = self.unit.request
-        text = document_text(record, request.fields)
+        chat = None
+        if request.chat_columns:
+            try:
+                chat = read_chat(
+                    _without_nulls(record.value) if format in COLUMNAR else record.value, request.chat_columns
+                )
+                chat, as_json = self._masked_chat(chat, path, record.line)
+            except RowError as error:
+                return Broken(record.line, str(error))
+        text = chat.text.encode() if chat else document_text(record, request.fields)
         if isinstance(text, Broken):
             return text
         kept_fields = None
@@ -209,7 +230,7 @@ class _Loader:
             values = self.masking.value(values, path, record.line, is_loose(format))
             self.kept_fields.update((name, type_of(value)) for name, value in values.items())
             kept_fields = json.dumps(values, ensure_ascii=False)
-        return _Row(
+        row = _Row(
             path,
             record.line,
             text,
@@ -217,6 +238,22 @@ class _Loader:
             kept_fields,
             [metadata_text(record, name) for name in request.metadata],
         )
+        if chat:
+            has_answer = any(map(is_trained, chat.messages[1:]))
+            return row._replace(
+                no_text=None if has_answer else NO_ANSWER, chat=(as_json, chat.first_question)
+            )
+        return row
+
+    def _masked_chat(self, chat: Chat, path: str, line: int) -> tuple[Chat, str]:
+        """Return a conversation with its values masked, and the same as JSON."""
+        chat = Chat(*self.masking.value(list(chat), path, line))
+        try:
+            as_json = json.dumps(chat, ensure_ascii=False, default=str)
+            as_json.encode()
+        except UnicodeEncodeError:
+            raise RowError(UNDECODABLE) from None
+        return chat, as_json
 
     def _from_texts(self, paths: pa.Array, texts: Texts) -> pa.Table:
         no = np.zeros(len(paths), bool)
@@ -224,13 +261,18 @@ class _Loader:
 
     def _from_rows(self, rows: list[tuple[str, _Row]]) -> pa.Table:
         formats = np.array([format for format, _ in rows])
-        names, numbers, texts, no_text, kept_fields, of_each = zip(*(row for _, row in rows), strict=True)
+        names, numbers, texts, no_text, kept_fields, of_each, chats = zip(
+            *(row for _, row in rows), strict=True
+        )
         paths, lines = pa.array(names, pa.string()), np.array(numbers)
         text = pa.array(texts, pa.large_binary()).view(pa.large_string())
         loose = np.isin(formats, [format for format in set(formats.tolist()) if is_loose(format)])
         is_file = loose & (formats != "warc")
-        text = self.masking.texts(text, paths, lines, loose, is_file)
-        table = table_of(paths, lines, text, is_file, no_text, kept_fields)
+        if self.unit.request.chat_columns:  # whose texts come from messages that are masked already
+            table = with_chats(table_of(paths, lines, text, None, no_text, kept_fields), chats)
+        else:
+            text = self.masking.texts(text, paths, lines, loose, is_file)
+            table = table_of(paths, lines, text, is_file, no_text, kept_fields)
         for number, name in enumerate(self.unit.request.metadata):
             values = [metadata[number] if metadata else None for metadata in of_each]
             table = table.append_column(metadata_column(name), pa.array(values, pa.string()))

@@ -56,6 +56,7 @@ class Part(JobResult):
     row_groups: list[int]  # rows in each
     empty: int
     text_bytes: int
+    has_chats: bool = False  # if so, it has the column `conversation` too
     # All that its samples show, each with the first line that does.
     media: tuple[tuple[MediaRef, int], ...] = ()
     # Each different list of indices into `media` that a sample has.
@@ -149,6 +150,22 @@ def with_text(documents: pa.Table, text: pa.LargeStringArray) -> pa.Table:
     return pa.table({name: documents[name] for name in SCHEMA.names} | _text_columns(text), schema=SCHEMA)
 
 
+def with_chats(documents: pa.Table, chats: Sequence[tuple[str, str]]) -> pa.Table:
+    """Add each document's conversation, given as JSON and with its first question.
+
+    Conversations are copies only if all of them is equal, and share a split if that question is.
+    """
+    conversations, questions = (pa.array(column, pa.large_string()) for column in zip(*chats, strict=True))
+    columns = {
+        "text_hash": text_hashes(conversations),
+        "split_hash": split_hashes(questions, text_hashes(questions)),
+        "empty": documents["no_text"].is_valid(),
+    }
+    for name, column in columns.items():
+        documents = documents.set_column(SCHEMA.get_field_index(name), name, pa.array(np.asarray(column)))
+    return documents.append_column("conversation", conversations)
+
+
 def _text_columns(text: pa.LargeStringArray) -> dict[str, object]:
     sizes, hashes = np.diff(string_bytes(text).offsets), text_hashes(text)
     return {
@@ -166,7 +183,7 @@ def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: flo
     while (batch := next(batches, None)) is not None:
         name = f"{stem}-{number}.parquet"
         hashers = [xxhash.xxh3_128() for _ in range(4)]
-        groups, empty, size = [], 0, 0
+        groups, empty, size, has_chats = [], 0, 0, "conversation" in batch.column_names
         with (
             store.create(name) as file,
             pq.ParquetWriter(
@@ -187,7 +204,12 @@ def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: flo
                 batch = next(batches, None) if size < limit else None
         content = xxhash.xxh3_128_hexdigest(b"".join(hasher.digest() for hasher in hashers))
         yield Part(
-            file=store.describe(name), content=content, row_groups=groups, empty=empty, text_bytes=size
+            file=store.describe(name),
+            content=content,
+            row_groups=groups,
+            empty=empty,
+            text_bytes=size,
+            has_chats=has_chats,
         )
         number += 1
 

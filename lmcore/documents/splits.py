@@ -31,7 +31,7 @@ def rules_for(parts: Sequence[Part], settings: SplitSettings, pinned: Split | No
     """Return the rules for the parts of one file, or for the one part of a group."""
     if pinned or not settings.validation:
         return [SplitRule(fixed_split=pinned or "train")] * len(parts)
-    if settings.by == "document":
+    if settings.by == "document" or parts[0].has_chats:
         return [SplitRule(hashed_share=settings.validation)] * len(parts)
     if len(parts) == 1:
         return [SplitRule(tail_share=settings.validation)]
@@ -75,9 +75,10 @@ def split_batches(
     """Yield the part's rows for which `kept` is true, in batches of one split each."""
     all_starts = validation_starts(store, part, rule)
     rows = slice(0, 0)
-    for batch in read_part(store, part, None if part.has_samples else SCHEMA.names):
+    has_turns = part.has_samples or part.has_chats
+    for batch in read_part(store, part, None if has_turns else SCHEMA.names):
         rows = slice(rows.stop, rows.stop + len(batch))
-        if part.has_samples:  # whose job says which rows it had to set aside
+        if has_turns:  # whose job says which rows it had to set aside
             batch = batch.append_column("row", pa.array(np.arange(rows.start, rows.stop)))
         keep, starts = kept[rows].copy(), all_starts[rows]
         # A row with no line end goes to the nearer side.

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from lmcore.base.hashing import digest
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.samples import SampleReader
@@ -17,9 +19,17 @@ class VisionItem(NamedTuple):
     number: int
 
 
+class ChatItem(NamedTuple):
+    """A chat sample, whose answers are scored."""
+
+    dataset: Dataset
+    ids: np.ndarray
+    is_answer: np.ndarray
+
+
 class Entry(NamedTuple):
     key: str  # the same for the same item, in any version and vocabulary
-    item: Item | VisionItem
+    item: Item | VisionItem | ChatItem
     bytes: int  # of what is predicted
 
 

@@ -20,7 +20,7 @@ from lmcore.dataset.windows import open_shard
 from lmcore.documents.items import Item, from_json_lines, whole_text
 from lmcore.documents.parts import split_hash
 from lmcore.documents.splits import CUT_HASH
-from lmcore.evaluation.entries import Entry, Sets, VisionItem, entry_for
+from lmcore.evaluation.entries import ChatItem, Entry, Sets, VisionItem, entry_for
 from lmcore.runs.exposure import tail_share, trained_outside, version_of
 from lmcore.runs.run import Run
 from lmcore.sources.settings import Split
@@ -129,7 +129,7 @@ class HeldOut:
     def _shards(self, split: Split) -> list[ShardFile]:
         manifest = self.dataset.manifest
         texts = [file for source in manifest.sources for file in self._token_shards(split, source)]
-        return [*texts, *manifest.sample_files(split)]
+        return [*texts, *manifest.chat_files(split), *manifest.sample_files(split)]
 
     def _token_shards(self, split: Split, source: str) -> list[TokenFile]:
         files = self.dataset.manifest.token_files(split, source)
@@ -139,8 +139,10 @@ class HeldOut:
         sets = {
             source: self._documents(split, source, budget, wanted) for source in self.dataset.manifest.sources
         }
+        for source in self.dataset.manifest.chat_sources:
+            sets[source] = list(self._samples(split, source, budget, wanted))
         if self.dataset.manifest.sample_files(split):
-            sets[VISION] = list(self._vision_samples(split, budget, wanted))
+            sets[VISION] = list(self._samples(split, None, budget, wanted))
         return {name: entries for name, entries in sets.items() if entries}
 
     def _documents(self, split: Split, source: str, budget: float, wanted: Wanted) -> list[Entry]:
@@ -202,11 +204,16 @@ class HeldOut:
             retrying(read)
         return list(texts.values())
 
-    def _vision_samples(self, split: Split, budget: float, wanted: Wanted) -> Iterator[Entry]:
+    def _samples(
+        self, split: Split, chat_source: str | None, budget: float, wanted: Wanted
+    ) -> Iterator[Entry]:
+        """Yield the samples of a chat source, or else the vision samples."""
         dataset = self.dataset
-        reader = SampleReader(dataset.store, dataset.manifest, split, seed=None)
+        reader = SampleReader(dataset.store, dataset.manifest, split, seed=None, source=chat_source)
+        if not reader.files:
+            return
         rows = pa.concat_tables(
-            read_columns(dataset.store, file, ["media_hash", "answer_tokens"]) for file in reader.files
+            read_columns(dataset.store, file, [*hashes.COLUMNS, "answer_tokens"]) for file in reader.files
         )
         row_hash = hashes_of(rows)
         candidates = np.flatnonzero(wanted(row_hash) & (rows["answer_tokens"].to_numpy() > 0))
@@ -214,7 +221,8 @@ class HeldOut:
             ids, is_answer = reader.sample(number, with_pixels=False).encoded
             answer = dataset.tokenizer.decode(ids[is_answer])
             key = digest(int(row_hash[number, 0]), ids.tolist())[:16]
-            yield Entry(key, VisionItem(dataset, reader, number), max(1, len(answer.encode())))
+            item = ChatItem(dataset, ids, is_answer) if chat_source else VisionItem(dataset, reader, number)
+            yield Entry(key, item, max(1, len(answer.encode())))
             budget -= BYTES_PER_TOKEN * len(ids)
             if budget <= 0:
                 return

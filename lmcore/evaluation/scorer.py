@@ -1,4 +1,4 @@
-"""A model's loss on texts, questions and vision samples. Texts and questions are encoded as lm-eval encodes them."""
+"""A model's loss on texts, questions, chats and vision samples. The first two are encoded as lm-eval encodes them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 
 from lmcore.chat.turns import IGNORED
 from lmcore.documents.items import Question
-from lmcore.evaluation.entries import Entry, Loss, Losses, VisionItem
+from lmcore.evaluation.entries import ChatItem, Entry, Loss, Losses, VisionItem
 from lmcore.evaluation.likelihoods import Likelihoods, TokenLosses, Window, windows_for
-from lmcore.models.configs import TRAINED_LENGTH, has_vision
+from lmcore.models.configs import TRAINED_LENGTH, context_of, has_vision
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.encoder import pad_ids
 from lmcore.vision.tensors import Sample, collate
@@ -38,7 +38,7 @@ class Scorer:
         self.text_start = tokenizer.begin_ids or [tokenizer.end_of_text or 0]
 
     def losses(self, entries: Sequence[Entry], on_progress: OnProgress = lambda bytes: None) -> Losses:
-        """Return the loss on each entry. Vision samples that the model cannot take are left out."""
+        """Return the loss on each entry. Samples that the model cannot take are left out."""
         losses: Losses = {}
         for chunk in _chunks(entries):
             losses |= self._text_losses(
@@ -47,6 +47,7 @@ class Scorer:
             losses |= self._question_losses(
                 [entry for entry in chunk if isinstance(entry.item, Question)], on_progress
             )
+            losses |= self._chat_losses(chunk, on_progress)
             losses |= self._vision_losses(
                 [entry for entry in chunk if isinstance(entry.item, VisionItem)], on_progress
             )
@@ -86,6 +87,23 @@ class Scorer:
                 lengths = [len(answer) - 1 for answer in question.answers]  # without the joining space
                 chosen = int(nats.argmin()), int((nats / lengths).argmin())
                 yield entry.key, Loss(entry.bytes, right, *(choice == question.gold for choice in chosen))
+
+    def _chat_losses(self, entries: list[Entry], on_progress: OnProgress) -> Iterator[tuple[str, Loss]]:
+        items = [(entry, entry.item) for entry in entries if isinstance(entry.item, ChatItem)]
+        if not items or items[0][1].dataset.tokenizer.vocab != self.tokenizer.vocab:
+            return
+        limit = context_of(self.likelihoods.model.config)
+        items = [(entry, item) for entry, item in items if len(item.ids) <= limit]
+        total = sum(entry.bytes for entry, _ in items)
+        # One window reaches from the first answer to the last, and the questions between them are then left out.
+        answers = [np.flatnonzero(item.is_answer) for _, item in items]
+        groups = [
+            [Window(item.ids[: at[-1]].tolist(), item.ids[at[0] : at[-1] + 1].tolist())]
+            for (_, item), at in zip(items, answers, strict=True)
+        ]
+        results = self._run(groups, False, lambda share: on_progress(share * total))
+        for (entry, _), at, losses in zip(items, answers, results, strict=True):
+            yield entry.key, Loss(entry.bytes, [round(float(losses.nats[at - at[0]].sum()), 5)])
 
     def _vision_losses(self, entries: list[Entry], on_progress: OnProgress) -> Iterator[tuple[str, Loss]]:
         items = [(entry, entry.item) for entry in entries if isinstance(entry.item, VisionItem)]

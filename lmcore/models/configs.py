@@ -1,5 +1,6 @@
 """Turning the recipe's `model` into a transformers config."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,6 +55,11 @@ def as_input_error(what: str) -> Iterator[None]:
         if from_storage or isinstance(error, LmcoreError) or is_out_of_memory(error):
             raise
         raise InputError(f"model: {what}: {' '.join(str(error).split())[:400] or repr(error)}") from None
+
+
+def context_of(config: Any) -> float:
+    """Return the most tokens that a model takes, which is infinite if it states none."""
+    return max(0, getattr(config.get_text_config(), "max_position_embeddings", None) or 0) or math.inf
 
 
 def has_vision(config: Any) -> bool:

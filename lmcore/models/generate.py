@@ -1,7 +1,6 @@
 """Sampling text from a trained model."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ import torch
 
 from lmcore.base.errors import InputError
 from lmcore.models.building import eos_token_ids
-from lmcore.models.configs import has_vision
+from lmcore.models.configs import context_of, has_vision
 from lmcore.models.devices import choose_device
 from lmcore.models.loading import load_model
 from lmcore.runs.finding import find_model
@@ -37,6 +36,7 @@ class Sampler:
         # Most CPUs only emulate half precision.
         self.model = load_model(self.folder, torch.float32 if device.type == "cpu" else "auto").to(device)
         self.has_vision = has_vision(self.model.config)
+        self.context = context_of(self.model.config)
 
     def complete(self, prompt: str = "") -> str:
         """Return what the model writes after `prompt`, up to the end of a document."""
@@ -45,7 +45,7 @@ class Sampler:
         ids = ids or [tokenizer.end_of_text or 0]  # what follows the end of a document is the start of one
         input_ids = torch.tensor([ids])
         inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        new_ids = self._generate(inputs, default_temperature=0.8, min_tokens=0 if prompt else 1)
+        new_ids = self.generate(inputs, default_temperature=0.8, min_tokens=0 if prompt else 1)
         # Some decoders drop the space that starts a text, so the prompt is decoded with it and then cut off.
         whole, start = tokenizer.decode(ids + new_ids), tokenizer.decode(ids)
         return whole.removeprefix(start) if whole.startswith(start) else tokenizer.decode(new_ids)
@@ -79,21 +79,22 @@ class Sampler:
         text_positions = inputs["attention_mask"].cumsum(1)[None] - 1
         inputs["position_ids"] = torch.cat([text_positions, inputs["position_ids"]])
         stop_ids = [self.tokenizer.token_id(TURN_END)]
-        new_ids = self._generate(
+        new_ids = self.generate(
             inputs, default_temperature=0, stop_ids=stop_ids, banned_ids=question.pads[:2]
         )
         return self.tokenizer.decode(new_ids)
 
-    def _generate(
+    def generate(
         self,
         inputs: dict[str, torch.Tensor],
         default_temperature: float,
         min_tokens: int = 0,
         stop_ids: Sequence[int] = (),
         banned_ids: Sequence[int] = (),
+        streamer: object = None,
     ) -> list[int]:
-        length = inputs["input_ids"].shape[1]
-        limit = getattr(self.model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        """Return the ids that the model writes after `inputs`."""
+        length, limit = inputs["input_ids"].shape[1], self.context
         if length >= limit:
             raise InputError(f"The prompt has {length} tokens, but this model takes fewer than {limit}.")
         if self.seed is None:
@@ -112,5 +113,6 @@ class Sampler:
             eos_token_id=[id for id in end_ids if id is not None] or None,
             pad_token_id=self.tokenizer.end_of_text,
             suppress_tokens=[*banned_ids, *padding_ids] or None,
+            streamer=streamer,
             **sampling,
         )[0, length:].tolist()

@@ -41,3 +41,8 @@ def _suits(inputs: torch.Tensor, weight: torch.Tensor) -> bool:
         and inputs.dim() > 1
         and inputs.numel() > 0
     )
+
+
+def has_fast_bfloat16() -> bool:
+    """Return whether this CPU multiplies bfloat16 itself. Most others emulate it, many times more slowly."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from lmcore.base.errors import InputError
+from lmcore.chat.encoder import ChatEncoder, template_of
 from lmcore.models.building import eos_token_ids
 from lmcore.models.configs import has_vision
 from lmcore.models.devices import is_out_of_memory
@@ -83,11 +85,14 @@ def _raising_os_errors() -> Iterator[None]:
 
 def _end_ids(model: Any, tokenizer: Tokenizer) -> list[int]:
     """Return the ids that `generate` stops on: the model's own, a turn's end and a document's end."""
-    ids = eos_token_ids(model)
+    ids: list[int | None] = [*eos_token_ids(model)]
     template = str(tokenizer.config.get("chat_template"))
     tokens = [tokenizer.config.get("eos_token"), *(token for token in TURN_ENDS if token in template)]
     if has_vision(model.config):
         tokens.append(TURN_END)
+    if default := template_of(tokenizer):
+        with suppress(InputError):  # the template of a model that is trained on text may be of any kind
+            ids.append(ChatEncoder(tokenizer, default).end_id)
     ids += [*(tokenizer.vocab.get(token) for token in tokens if token), tokenizer.end_of_text]
     return [id for id in dict.fromkeys(ids) if id is not None]
 

@@ -8,7 +8,7 @@ import torch
 from lmcore.base.errors import InputError
 from lmcore.dataset.dataset import Dataset
 from lmcore.models.building import build_model, fit_embeddings
-from lmcore.models.configs import TRAINED_LENGTH, build_config, has_vision
+from lmcore.models.configs import TRAINED_LENGTH, build_config, context_of, has_vision
 from lmcore.models.loading import merge_adapter
 from lmcore.models.lora import includes_parents
 from lmcore.models.settings import ModelSettings
@@ -40,6 +40,14 @@ def find_start(model: ModelSettings, train: TrainSettings, run: Run, dataset: Da
             raise InputError(
                 "The dataset has vision samples, which this model cannot see. Set model.type: qwen3_vl."
             )
+    if longest := dataset.manifest.longest_chat:
+        if not settings.path:
+            seq_length = max(seq_length, longest)
+        if longest > (context := context_of(build_config(settings, seq_length, None, run.revision))):
+            raise InputError(
+                f"A chat sample has {longest:,} tokens, but this model takes {context:,}. "
+                f"Set `max_length: {context}` on the chat sources."
+            )
     return Start(settings, seq_length, adapter, is_from_scratch=not model.path)
 
 
@@ -52,5 +60,6 @@ def build_start(start: Start, train: TrainSettings, run: Run, dataset: Dataset) 
     # The checkpoints of format 1 fit the model as that release built it.
     fit_embeddings(model, dataset.tokenizer, may_grow=not (train.lora or run.record.format == 1))
     if start.is_from_scratch or hasattr(model.config, TRAINED_LENGTH):
-        setattr(model.config, TRAINED_LENGTH, max(train.seq_length, getattr(model.config, TRAINED_LENGTH, 0)))
+        lengths = train.seq_length, dataset.manifest.longest_chat, getattr(model.config, TRAINED_LENGTH, 0)
+        setattr(model.config, TRAINED_LENGTH, max(lengths))
     return model

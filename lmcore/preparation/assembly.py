@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from lmcore.base.hashing import digest
+from lmcore.cleaning.reasons import TOO_LONG
 from lmcore.dataset import versions
 from lmcore.dataset.manifest import Manifest, SourceEntry, VisionEntry, Vocabulary, health_of
 from lmcore.preparation.build import Build
 from lmcore.preparation.changes import dataset_settings
+from lmcore.preparation.chats import chat_template
 from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded
 from lmcore.preparation.tables import columns_of
@@ -39,18 +41,20 @@ def assemble(
         for name in vocabulary.files
     ]
     set_aside = [loaded.set_aside for _, loaded in kept.documents.units] + [
-        shard.set_aside for *_, shard in samples
+        shard.set_aside for *_, shard in (*shards, *samples)
     ]
     masked = [loaded.masked for _, loaded in kept.documents.units]
+    too_long = [shard.examples for *_, shard in shards if shard.examples]
     for lists, joined, name in (
         ([bad.file for bad in set_aside if bad and bad.file], layout.JOINED_BAD_RECORDS, layout.BAD_RECORDS),
         ([masks.file for masks in masked if masks.file], layout.JOINED_MASKS, layout.MASKS),
+        ([kept.merged.examples, *too_long] if too_long else [], layout.JOINED_DROPPED, layout.DROPPED),
     ):
         if lists:
             other_files.append(place(_join(store, lists, joined), name))
         elif store.exists(joined):  # it may quote a record that has since been deleted
             store.remove(joined)
-    if kept.merged.examples.bytes:
+    if kept.merged.examples.bytes and not too_long:
         other_files.append(place(kept.merged.examples, layout.DROPPED))
     evaluation_sets = {}
     for name, file in kept.filtered.evaluation_sets.items():
@@ -60,6 +64,11 @@ def assemble(
         place(file, layout.shard("tokens", file.split, number, key))
         for number, (key, _, shard) in enumerate(shards)
         for file in shard.tokens
+    ]
+    chat_files = [
+        place(file, layout.shard("chat", file.split, number, key))
+        for number, (key, _, shard) in enumerate(shards)
+        for file in shard.chats
     ]
     sample_files = [
         place(file, layout.shard("vision", file.split, number, key))
@@ -91,6 +100,8 @@ def assemble(
         tokens=token_files,
         vision=vision,
         samples=sample_files,
+        chats=chat_files,
+        chat_template=chat_template(recipe, store, vocabulary),
         media=[place(file, path) for path, file in kept.media.shards.items()],
         other_files=other_files,
         evaluate=evaluation_sets,
@@ -113,11 +124,13 @@ def _count(recipe: Recipe, name: str, kept: Kept, shards: Sequence[Encoded]) -> 
     source, units = recipe.all_sources[name], kept.documents.of(name)
     unreadable = sum(unit.set_aside.count for unit in units)
     dropped = Counter(bad_record=unreadable)
-    rows = rewritten = 0
+    rows = rewritten = cut = 0
     for _, selection, shard in shards:
         if selection.source == name:
             dropped.update(selection.drops.counts)
             dropped["bad_record"] += shard.set_aside.count if shard.set_aside else 0
+            dropped[TOO_LONG] += len(shard.too_long_rows)
+            cut += shard.cut
             rows += shard.kept
             rewritten += selection.drops.rewritten
     unchecked, languages = Counter[str](), Counter[str]()
@@ -127,6 +140,8 @@ def _count(recipe: Recipe, name: str, kept: Kept, shards: Sequence[Encoded]) -> 
             languages.update(item.filtered.languages)
     media_files = 0 if name in recipe.sources else len(kept.media.checksums)
     return SourceEntry(
+        kind=getattr(source, "kind", "text"),
+        cut=cut,
         read=unreadable + sum(part.rows for unit in units for part in unit.parts),
         kept=rows,
         dropped=dict(sorted((+dropped).items())),
@@ -148,7 +163,9 @@ def _version_id(recipe: Recipe, manifest: Manifest, shard_keys: list[str]) -> st
     was made count through their results. Defaults are left out, so that a release with a new key keeps every id.
     """
     settings = dataset_settings(recipe, exclude_defaults=True)
-    counts = manifest.model_dump(mode="json", include={"sources", "vision"}, exclude_defaults=True)
+    counts = manifest.model_dump(
+        mode="json", include={"sources", "vision", "chat_template"}, exclude_defaults=True
+    )
     return digest(
         settings.get("clean") or None,
         settings.get("split") or None,

@@ -30,6 +30,7 @@ def save_catalog(store: Store, version: str, kept: Kept, shards: Sequence[Encode
             dropped=selection.drops.counts,
             drops_start=selection.drops.start,
             set_aside=encoded[selection.key].set_aside_rows,
+            too_long=encoded[selection.key].too_long_rows,
         )
         for selection in selections
     ]

@@ -67,7 +67,9 @@ def list_sources(recipe: Recipe) -> dict[str, Listing]:
     for name in sorted(listings, key=precedence):
         source = recipe.sources[name]
         record_path = source.records or source.text[0].rpartition(".")[0]
-        same_fields = taken.setdefault((tuple(map(fold, source.text)), source.records), {})
+        same_fields = taken.setdefault(
+            (source.kind, *source.columns.values(), *map(fold, source.text), source.records), {}
+        )
         listing = without(listings[name], same_fields)
         listing = without(listing, _loose_files(listing, recipe.request_for(name), taken.values()))
         for other_record_path, files in held_out.items():

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lmcore.cleaning.selection import Selection
-from lmcore.dataset.manifest import SampleFile, TokenFile, Vocabulary
+from lmcore.dataset.manifest import ChatFile, SampleFile, TokenFile, Vocabulary
 from lmcore.documents.bad_records import SetAside
 from lmcore.preparation.build import Build
 from lmcore.storage.jobs import CachedJob, JobResult
+from lmcore.storage.store import StoredFile
 
 
 class Shard(JobResult):
@@ -17,8 +18,12 @@ class Shard(JobResult):
     kept: int
     tokens: tuple[TokenFile, ...] = ()
     samples: tuple[SampleFile, ...] = ()
+    chats: tuple[ChatFile, ...] = ()
     set_aside: SetAside | None = None
     set_aside_rows: tuple[int, ...] = ()  # in the part
+    too_long_rows: tuple[int, ...] = ()  # conversations of which not even one answer fits
+    examples: StoredFile | None = None  # of those, as lines of dropped.jsonl
+    cut: int = 0  # conversations that were ended early to fit
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from lmcore.dataset.manifest import TokenFile, Vocabulary
 from lmcore.dataset.vocabulary import tokenizer_of
 from lmcore.documents.kept_fields import FieldType, columns_of, schema_of
 from lmcore.preparation.build import Build
+from lmcore.preparation.chats import encode_chats
 from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded, Shard, ShardJob, encode
 from lmcore.sources.settings import Split
@@ -41,9 +42,10 @@ _loading_encoder = threading.Lock()
 
 
 def tokenize_shards(build: Build, kept: Kept, vocabulary: Vocabulary) -> list[Encoded]:
-    texts = [selection for selection in kept.selections if not selection.part.has_samples]
+    texts = [one for one in kept.selections if not (one.part.has_samples or one.part.has_chats)]
     engine, fields = build.recipe.tokenizer.engine, kept.documents.kept_fields
-    return encode(build, [TokenizeJob(text, vocabulary, engine, fields) for text in texts])
+    shards = encode(build, [TokenizeJob(text, vocabulary, engine, fields) for text in texts])
+    return shards + encode_chats(build, kept, vocabulary)
 
 
 @dataclass(frozen=True)

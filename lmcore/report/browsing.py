@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from lmcore.base.arrays import offsets_of
 from lmcore.base.errors import DamagedError, InputError
 from lmcore.base.redaction import without_cut_secrets
-from lmcore.cleaning.reasons import BAD_RECORD, KEPT
+from lmcore.cleaning.reasons import BAD_RECORD, KEPT, TOO_LONG
 from lmcore.dataset.catalog import NOT_CACHED, ListedPart, MediaPlace, ShownMedia, read_catalog
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import dropped_examples
@@ -158,7 +159,8 @@ class Browser:
 
 
 def _count(listed: ListedPart, query: Query) -> int:
-    counts = listed.dropped | {KEPT: listed.part.rows - sum(listed.dropped.values()) - len(listed.set_aside)}
+    counts = Counter(listed.dropped) + Counter({TOO_LONG: len(listed.too_long)})
+    counts[KEPT] = listed.part.rows - counts.total() - len(listed.set_aside)
     return sum(count for reason, count in counts.items() if query.takes(listed.source, reason))
 
 

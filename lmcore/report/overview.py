@@ -176,6 +176,7 @@ def _sources(manifest: Manifest) -> list[SourceRow]:
 
 
 def _lengths(manifest: Manifest) -> list[tuple[int, int]]:
-    counts = [sum(column) for column in zip_longest(*(file.lengths for file in manifest.tokens), fillvalue=0)]
+    lengths = [file.lengths for file in manifest.tokens] + [file.lengths for file in manifest.chats]
+    counts = [sum(column) for column in zip_longest(*lengths, fillvalue=0)]
     first = next((power for power, count in enumerate(counts) if count), len(counts))
     return [(1 << power, counts[power]) for power in range(first, len(counts))]

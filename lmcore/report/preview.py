@@ -9,11 +9,13 @@ from typing import TypeVar
 
 import numpy as np
 from PIL import Image
+from pydantic import Field
 
 from lmcore.base.errors import InputError
 from lmcore.dataset.catalog import MediaPlace
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import drop_reasons
+from lmcore.dataset.marked import MarkedSample, marked_samples
 from lmcore.dataset.windows import open_shard
 from lmcore.preparation.build import Build
 from lmcore.preparation.publishing import Published
@@ -36,6 +38,7 @@ class Preview(Stored):
     kept: list[Document]
     dropped: list[Document]
     pictures: list[tuple[MediaPlace, str]]  # as data: URLs
+    chats: list[MarkedSample] = Field(default_factory=list)  # one of each chat source
 
 
 def preview_dataset(build: Build, dataset: Published) -> None:
@@ -66,8 +69,10 @@ class PreviewJob(Job[None]):
             (place, f"data:image/jpeg;base64,{base64.b64encode(thumbnail(dataset, place)).decode()}")
             for place in places[:MAX_PICTURES]
         ]
+        chats = [one for name in dataset.manifest.chat_sources for one in marked_samples(dataset, name, 1)]
         store.save_record(
-            layout.preview(self.version), Preview(kept=kept, dropped=dropped, pictures=pictures)
+            layout.preview(self.version),
+            Preview(kept=kept, dropped=dropped, pictures=pictures, chats=chats[:KEPT_DOCUMENTS]),
         )
 
 

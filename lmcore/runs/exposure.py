@@ -14,7 +14,7 @@ import numpy as np
 from lmcore.base.errors import DamagedError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.hashes import COLUMNS, NO_HASHES, all_hashes, hashes_of, origin_hashes, read_columns
-from lmcore.dataset.manifest import ShardFile, TokenFile
+from lmcore.dataset.manifest import ChatFile, ShardFile, TokenFile
 from lmcore.documents.splits import CUT_HASH, held_out
 from lmcore.runs.run import Run
 
@@ -80,10 +80,14 @@ def _same_records(earlier: Dataset, trained: Iterable[ShardFile], dataset: Datas
     before, now = earlier.manifest.settings, dataset.manifest.settings
     if _shaping(before, dataset.manifest.sources) == _shaping(now, earlier.manifest.sources):
         return NO_HASHES
-    tables = (read_columns(earlier.store, file, ORIGIN) for file in trained if isinstance(file, TokenFile))
+    tables = (
+        read_columns(earlier.store, file, ORIGIN)
+        for file in trained
+        if isinstance(file, TokenFile | ChatFile)
+    )
     origins = np.concatenate([NO_HASHES, *map(origin_hashes, tables)])
     found = [NO_HASHES]
-    for file in dataset.manifest.token_files("validation"):
+    for file in (*dataset.manifest.token_files("validation"), *dataset.manifest.chat_files("validation")):
         rows = read_columns(dataset.store, file, [*COLUMNS, *ORIGIN])
         is_trained = np.isin(origin_hashes(rows), origins)
         # With a tail split, a cut document's end was held out then too.
@@ -95,7 +99,11 @@ def _same_records(earlier: Dataset, trained: Iterable[ShardFile], dataset: Datas
 
 def _shaping(settings: Mapping[str, Any], sources: Iterable[str]) -> object:
     """Return those of a version's settings that decide the text of these sources' records."""
-    fields = {name: source["text"] for name, source in settings.get("sources", {}).items() if name in sources}
+    fields = {
+        name: (source["text"], source.get("columns") or {})
+        for name, source in settings.get("sources", {}).items()
+        if name in sources
+    }
     clean = settings.get("clean", {})
     return fields, [clean.get(key) for key in ("filters", "secrets", "pii")], tail_share(settings) is None
 

@@ -1,17 +1,18 @@
 """The recipe's `sources`, `split` and `evaluate`."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import webencodings
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from lmcore.base.errors import unknown_name
-from lmcore.base.settings import OneOrMany, RecipePath, Settings
+from lmcore.base.settings import OneOrMany, RecipePath, Settings, one_of
 from lmcore.sources.registry import READERS
 
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, Split] = ("train", "validation")
+CHAT_COLUMNS = ("messages", "prompt", "input", "completion", "system", "history", "tools")
 
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 # Python's names for encodings that the web's standard calls something else.
@@ -74,12 +75,26 @@ class FileSettings(Settings):
 
 
 class Source(FileSettings):
+    kind: Literal["text", "chat"] = "text"
     text: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)] = ("text",)
     separator: Separator | None = None
     weight: float | None = Field(None, ge=0)
     split: Split | None = None
     filters: bool = True
     keep: Annotated[tuple[str, ...], OneOrMany] = ()  # fields that go into the shards and exports
+    # These two are for chats.
+    columns: dict[Annotated[str, one_of("column", CHAT_COLUMNS)], str] = Field(default_factory=dict)
+    max_length: int = Field(8192, ge=2, le=1 << 24)  # in tokens
+
+    @model_validator(mode="after")
+    def _keys_suit_its_kind(self) -> Self:
+        unsuited = {"text", "separator"} if self.kind == "chat" else {"columns", "max_length"}
+        if given := sorted(unsuited & self.model_fields_set):
+            way_out = (
+                "A chat's fields are named in `columns`" if self.kind == "chat" else "It needs `kind: chat`"
+            )
+            raise ValueError(f"`{given[0]}` is not for a source of {self.kind}. {way_out}")
+        return self
 
 
 class EvaluationSet(FileSettings):

@@ -30,6 +30,7 @@ CHECKSUMS = "cache/checked.json"
 FINGERPRINTS = "cache/fingerprints.json"
 MEDIA_FINGERPRINTS = "cache/media-fingerprints.json"
 JOINED_BAD_RECORDS = "cache/bad_records.jsonl"
+JOINED_DROPPED = "cache/dropped.jsonl"
 JOINED_MASKS = "cache/masks.jsonl"
 EXPORTS = "cache/exports.json"  # where the recipe has exported to, for `gc` and `find`
 LAST_INPUTS = "cache/inputs.json"
@@ -45,7 +46,7 @@ VERSION_ID = re.compile(r"[0-9a-f]{16}")
 VERSION_FILE = re.compile(
     r"manifest\.json|(bad_records|dropped|masks)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
     r"|evaluate/[0-9a-f]{12}\.jsonl"
-    r"|(tokens|vision)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
+    r"|(tokens|vision|chat)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
 )
 CACHE_FILE = re.compile(
     r"cache/\w+/(?P<key>[0-9a-f]{32}|[0-9a-f]{16})"
@@ -63,7 +64,7 @@ def manifest(folder: str = CURRENT) -> str:
 
 
 def shard(folder: str, split: str, number: int, key: str) -> str:
-    """Within a version. `folder` is tokens or vision."""
+    """Within a version. `folder` is tokens, chat or vision."""
     return f"{folder}/{split}/{number:06d}-{key[:12]}.parquet"
 
 

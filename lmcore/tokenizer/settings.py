@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lmcore.base.settings import PathOrHubName, Settings, one_of
+from lmcore.base.settings import PathOrHubName, RecipePath, Settings, one_of
 
 END_OF_TEXT = "<|endoftext|>"
 # Every vocabulary built here has these, in Qwen3-VL's order, so that any of them can serve a vision model.
@@ -37,6 +37,7 @@ class TokenizerSettings(Settings):
     sample_bytes: int = Field(64 << 20, ge=1024, le=1 << 40)
     seed: int = Field(0, ge=0)
     end_of_text: str | None = None
+    chat_template: RecipePath | None = None
     keep: bool = False
     engine: Engine = "auto"
 

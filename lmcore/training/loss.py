@@ -12,12 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmcore.chat.turns import IGNORED
+from lmcore.models.kernels import has_fast_bfloat16
 from lmcore.runs.events import Listener, NoteEvent
 from lmcore.runs.settings import TrainSettings
+from lmcore.training import packed_attention
 from lmcore.training.contracts import Parallelism
 from lmcore.training.data import TokenBatch
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches
+BFLOAT16_PARAMETERS = 10**7
 
 
 class NextTokenLoss(nn.Module):
@@ -31,6 +34,9 @@ class NextTokenLoss(nn.Module):
         self.use_bfloat16 = settings.precision == "bfloat16"
         if settings.precision == "auto" and self.device.type == "cuda":
             self.use_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        if settings.precision == "auto" and self.device.type == "cpu":
+            # In a small model, converting the numbers takes longer than the products gain.
+            self.use_bfloat16 = has_fast_bfloat16() and model.num_parameters() >= BFLOAT16_PARAMETERS
         self._set_compiled(False)
         self.balancing_weight = self._find_balancing_weight(example)
         self.is_chunked = not self.balancing_weight and self._has_plain_head(example)
@@ -63,8 +69,8 @@ class NextTokenLoss(nn.Module):
         """Compile with the fastest attention that works. Only running it shows which suit a model and a GPU."""
         on_cuda = self.device.type == "cuda"
         wanted = self.settings.compile
-        if wanted is None:  # padded batches all differ in shape, so nothing compiled would be reused
-            wanted = on_cuda and not example.is_padded
+        if wanted is None:  # batches of samples all differ in shape, so nothing compiled would be reused
+            wanted = on_cuda and not example.is_of_samples
         if not wanted:
             return
         attentions = [self.model.config._attn_implementation]
@@ -104,16 +110,16 @@ class NextTokenLoss(nn.Module):
     def _chunked_loss(self, batch: TokenBatch) -> torch.Tensor:
         hidden = self.hidden_states(batch).flatten(0, 1)
         targets = batch.targets.flatten()
-        if batch.is_padded:  # only the answers are targets, so most rows need no logits
+        if batch.is_of_samples:  # only the answers are targets, so most rows need no logits
             hidden, targets = hidden[targets != IGNORED], targets[targets != IGNORED]
         weight = self.model.get_output_embeddings().weight
         return _ChunkedLoss.apply(hidden, weight, targets, torch.is_grad_enabled(), self.chunk_loss)
 
     def _outputs(self, batch: TokenBatch) -> Any:
-        return self.model(**batch.inputs, use_cache=False)
+        return self.model(**model_inputs(self.model, batch))
 
     def _hidden_states(self, batch: TokenBatch) -> torch.Tensor:
-        return self.model.base_model(**batch.inputs, use_cache=False)[0]
+        return self.model.base_model(**model_inputs(self.model, batch))[0]
 
     @torch.no_grad()
     def _find_balancing_weight(self, example: TokenBatch) -> float:
@@ -141,6 +147,13 @@ class NextTokenLoss(nn.Module):
             return hidden.shape[-1] == head.in_features and torch.allclose(head(hidden), logits, 1e-4, 1e-5)
         finally:
             self.model.train(was_training)
+
+
+def model_inputs(model: Any, batch: TokenBatch) -> dict[str, Any]:
+    inputs: dict[str, Any] = {**batch.inputs, "use_cache": False}
+    if batch.chat_lengths and packed_attention.is_used_by(model):
+        inputs["sample_lengths"] = batch.chat_lengths
+    return inputs
 
 
 def _chunk_loss(

@@ -24,6 +24,7 @@ from lmcore.training.data import TokenBatch, TokenBatches
 from lmcore.training.loop import TrainingLoop
 from lmcore.training.loss import NextTokenLoss
 from lmcore.training.memory import check_fits_memory
+from lmcore.training.packed_attention import use_packed_attention
 from lmcore.training.parallelism import DataParallel
 from lmcore.training.process_group import ProcessGroup
 from lmcore.training.trainer import Trainer
@@ -65,11 +66,14 @@ def build_trainer(
     model = build_start(start, settings, run, dataset)
     bundle = _make_trainable(model, recipe, run, dataset, group.device, config.dtype or torch.float32)
 
+    if batches.order.chats:
+        use_packed_attention(model)
+
     example = batches.training(0, 1)[0].to(group.device)
     with as_input_error("this model cannot run on the dataset"):
         objective = NextTokenLoss(model, settings, example)
         parallelism = DataParallel(group, group.size > 1 and _may_skip_parameters(objective, example))
-        if batches.order.text:
+        if batches.order.text or batches.order.chats:
             _check_isolation(model, batches, group.device)
     first_batch = batches.training(*group.share(0, settings.batch_size))[0]
     objective.compile_if_it_works(first_batch.to(group.device), on_event)

@@ -94,7 +94,7 @@ def test_a_weight_is_the_samples_share_of_the_training_tokens(tmp_path, weight):
     vision = {"path": "table.jsonl", "size": 32, "weight": weight}
     prepare(recipe := write_recipe(tmp_path, vision=vision, split={"validation": 0}))
     dataset, train = Dataset.open(tmp_path / "out"), load_recipe(recipe).train
-    samples, windows = Order(dataset, train).deal(0, 100_000)
+    samples, windows, _ = Order(dataset, train).deal(0, 100_000)
     sample_tokens = len(samples) * dataset.manifest.samples[0].tokens / 20
     assert sample_tokens / (sample_tokens + len(windows) * train.seq_length) == pytest.approx(
         weight, abs=0.001

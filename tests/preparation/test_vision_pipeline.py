@@ -326,7 +326,7 @@ def mixed(tmp_path):
 def test_a_sources_weight_leaves_the_rest_of_the_tokens_to_vision(mixed, tmp_path):
     prepare(mixed, "sources.docs.weight=0.3")
     dataset = Dataset.open(tmp_path / "out")
-    samples, windows = Order(dataset, load_recipe(mixed).train).deal(0, 10_000)
+    samples, windows, _ = Order(dataset, load_recipe(mixed).train).deal(0, 10_000)
     (file,) = dataset.manifest.samples
     text, vision = 32 * len(windows), len(samples) * file.tokens / file.rows
     assert text / (text + vision) == pytest.approx(0.3, abs=0.001)

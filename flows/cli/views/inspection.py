@@ -21,6 +21,11 @@ def describe_inspection(inspection: Inspection) -> str:
         lines.append(f"\nWindow {number}")
         for side, tokens in window.items():
             lines += [f"  {side:<7}{tokens.ids}", f"  {'':<7}{one_line(tokens.text)}"]
+    for number, chat in enumerate(inspection.chats, 1):
+        lines.append(f"\nChat sample {number}, {one_line(chat.origin)} ({chat.tokens:,} tokens)")
+        lines += [
+            f"  {'trained' if piece.trained else 'context'}  {one_line(piece.text)}" for piece in chat.pieces
+        ]
     for number, sample in enumerate(inspection.samples, 1):
         lines.append(f"\nVision sample {number}, {one_line(sample.origin)} ({sample.tokens:,} tokens)")
         lines += [f"  input  {one_line(sample.text)}", f"  answer {one_line(sample.answer) or '(none)'}"]

@@ -52,6 +52,8 @@ def describe_documents(counts: DocumentCounts | SourceEntry) -> str:
     text = f"{counts.read:,} read, {counts.kept:,} kept"
     if counts.rewritten:
         text += f" ({counts.rewritten:,} rewritten)"
+    if counts.cut:
+        text += f" ({counts.cut:,} ended early to fit max_length)"
     dropped = ", ".join(f"{count:,} {reason}" for reason, count in counts.dropped.items() if count)
     return f"{text}; dropped {dropped}" if dropped else text
 
@@ -90,6 +92,9 @@ def _dataset_rows(dataset: Published) -> Iterator[Row]:
     if dataset.sources:
         yield "documents", describe_documents(dataset.documents)
         yield "tokens", f"{dataset.tokens['train']:,} train, {dataset.tokens['validation']:,} validation"
+    if chat := dataset.chat:
+        samples = f"{chat.train:,} train and {chat.validation:,} validation samples"
+        yield "chat", f"{samples}; {chat.answer_tokens:,} tokens of answers to train on"
     if vision:
         yield "vision", describe_vision(vision)
     if masked := Counter(dataset.documents.masked) + Counter(vision.masked if vision else {}):

@@ -20,6 +20,7 @@ from lmcore.commands.init.media import vision_settings
 from lmcore.commands.init.probing import Probe
 from lmcore.commands.init.scripts import find_scripts
 from lmcore.commands.init.survey import Group, survey
+from lmcore.commands.init.tuning import NEEDS_A_MODEL, choose_tuning
 from lmcore.masking.masker import mask_message
 from lmcore.masking.settings import PERSONAL_KINDS
 from lmcore.recipe import load_recipe
@@ -42,11 +43,12 @@ model: {type: qwen3}
 optimizer: {type: adamw, lr: 2e-3}
 train: {steps: 1000, seq_length: 256, batch_size: 16}
 """
-VISION_TRAINING = """\
+VISION_SIZES = """\
   max_pixels: 65536  # small, for a first run on a CPU; Qwen3-VL's usual is 589824
   max_length: 2048
-
-# A small model from scratch. To fine-tune one, replace these three lines by model: {path: FOLDER_OR_HUB_NAME}.
+"""
+VISION_TRAINING = """
+# A small model from scratch. To fine-tune one, run `lmcore init` with --model FOLDER_OR_HUB_NAME.
 tokenizer: {type: bpe, vocab_size: 4096}
 model: {type: qwen3_vl}
 optimizer: {type: adamw, lr: 1e-3}
@@ -107,8 +109,11 @@ class _Input(NamedTuple):
         return settings
 
 
-def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> Starter:
-    """Look at the files under `path`, write a recipe for them, and return what was chosen."""
+def write_starter(path: str, recipe_file: Path, overwrite: bool = False, model: str | None = None) -> Starter:
+    """Look at the files under `path`, write a recipe for them, and return what was chosen.
+
+    The recipe fine-tunes `model`, or without one trains a small model from scratch.
+    """
     if recipe_file.exists() and not overwrite:
         raise InputError(
             f"{recipe_file} exists. Pass --force to replace it, or --recipe NAME.yaml for another."
@@ -120,7 +125,7 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False) -> Star
     vision = vision_settings(data.files)
     if vision is None:
         data = _look(data.path, recipe_file, with_media=False)
-    text, starter = _text_recipe(data) if vision is None else _vision_recipe(data, vision)
+    text, starter = _text_recipe(data, model) if vision is None else _vision_recipe(data, vision, model)
     if secrets := credentials_as_variables(path)[1]:
         note = f"the URL's credentials are not written here, so set {' and '.join(secrets)} before a run"
         starter = replace(starter, notes=[*starter.notes, f"path: {note}"])
@@ -154,7 +159,7 @@ def _with_name_on_disk(file: InputFile) -> InputFile:
     return replace(file, name="/".join(file.location.split("/")[-depth:]))
 
 
-def _vision_recipe(data: _Input, vision: Section) -> tuple[str, Starter]:
+def _vision_recipe(data: _Input, vision: Section, model: str | None) -> tuple[str, Starter]:
     kinds = sort_files(Listing(data.files, {}))
     # `vision` cannot pin files to validation, so those that are named as held out are not read.
     samples = [*kinds.tables, *(file for pair in kinds.loose for file in pair if file)]
@@ -170,13 +175,15 @@ def _vision_recipe(data: _Input, vision: Section) -> tuple[str, Starter]:
     if not trainable:
         note += "; none has a caption in a .txt file of its name, which training needs"
     left_out = [f"{shown_location(file.location)}: its name says that it is held out." for file in held_out]
-    text = "vision:\n" + _yaml_lines(settings, "  ") + VISION_TRAINING
+    text = "vision:\n" + _yaml_lines(settings, "  ") + VISION_SIZES
+    notes = [note]
+    text += _tuning(data, model, 0, notes) if model else VISION_TRAINING
     passed_over = sorted(data.passed_over), data.passed_over
-    return text, VisionStarter(str(data.recipe_file), {}, [note], left_out, *passed_over, settings, trainable)
+    return text, VisionStarter(str(data.recipe_file), {}, notes, left_out, *passed_over, settings, trainable)
 
 
-def _text_recipe(data: _Input) -> tuple[str, Starter]:
-    groups, unreadable, by_content = survey(data.files)
+def _text_recipe(data: _Input, model: str | None) -> tuple[str, Starter]:
+    groups, unreadable, by_content = survey(data.files, with_chats=bool(model))
     probes = {file: probe for group in groups for file, probe in group.files.items()}
     left_out = [as_utf8_name(reason) for reason in unreadable.values()]
     # These stay in the source, where each is a counted drop, so that a better copy is read when it comes.
@@ -188,6 +195,8 @@ def _text_recipe(data: _Input) -> tuple[str, Starter]:
     passed_over = data.passed_over | by_content
     if all(probe.no_text for probe in probes.values()):
         first = left_out[0] if left_out else ": ".join(next(iter(passed_over.items()), ("it is empty",)))
+        if chats := [reason for reason in left_out if NEEDS_A_MODEL in reason]:
+            raise InputError(chats[0])
         raise InputError(f"No file in {shown_location(data.path)} can be read. The first: {first}")
 
     # The first group takes the files that no other does, so it should be the one that reads the most kinds.
@@ -211,8 +220,12 @@ def _text_recipe(data: _Input) -> tuple[str, Starter]:
         )
     has_held_out_files = bool(held_out) or any(part.held_out for part in parts)
     split, split_note = _choose_split(list(probes.values()), has_held_out_files)
-    tokenizer, tokenizer_note = _choose_tokenizer(list(probes.values()))
-    for key, settings, note in (("split", split, split_note), ("tokenizer", tokenizer, tokenizer_note)):
+    chosen = [("split", split, split_note)]
+    tokenizer: Section = {}  # a model brings its own
+    if not model:
+        tokenizer, tokenizer_note = _choose_tokenizer(list(probes.values()))
+        chosen.append(("tokenizer", tokenizer, tokenizer_note))
+    for key, settings, note in chosen:
         notes.append(f"{key}: {note}")
         text += f"\n{_comment(note)}{key}: {_yaml(settings)}\n"
     clean, clean_note = _choose_masks(probes.values())
@@ -220,6 +233,8 @@ def _text_recipe(data: _Input) -> tuple[str, Starter]:
     text += f"\n{_comment(clean_note)}clean:\n" + "".join(
         f"  {key}: {_yaml(value)}\n" for key, value in clean.items()
     )
+    conversations = sum(probe.documents for probe in probes.values() if probe.is_chat)
+    text += SUGGESTED + (_tuning(data, model, conversations, notes) if model else TRAINING)
     starter = TextStarter(
         str(data.recipe_file),
         sources,
@@ -231,7 +246,16 @@ def _text_recipe(data: _Input) -> tuple[str, Starter]:
         tokenizer,
         clean,
     )
-    return text + SUGGESTED + TRAINING, starter
+    return text, starter
+
+
+def _tuning(data: _Input, model: str, conversations: float, notes: list[str]) -> str:
+    """Return the lines that fine-tune a model, and add the reason for them to `notes`."""
+    sections, note = choose_tuning(model, conversations)
+    notes.append(f"model: {note}")
+    path = os.path.join(".", data.in_recipe(os.path.abspath(model))) if os.path.isdir(model) else model
+    sections = {"model": {"path": path}, **sections}
+    return f"\n{_comment(note)}" + "".join(f"{key}: {_yaml(value)}\n" for key, value in sections.items())
 
 
 def _validation_on_hub(data: _Input, sources: dict[str, Section]) -> Section | None:
@@ -259,7 +283,7 @@ def _choose_masks(probes: Collection[Probe]) -> tuple[Section, str]:
 
 def _narrowness(group: Group) -> tuple[bool, bool, bool, int]:
     settings = group.settings
-    is_unusual = bool(settings.records) or settings.encoding not in (None, "utf-8")
+    is_unusual = settings.is_chat or bool(settings.records) or settings.encoding not in (None, "utf-8")
     return settings.held_out, is_unusual, settings.field not in (None, "text"), -len(group.files)
 
 
@@ -281,10 +305,12 @@ def _source_name(selection: Selection, group: Group, taken: Collection[str]) -> 
 
 def _choose_reading(group: Group, files: list[InputFile]) -> tuple[Section, str]:
     """Return the keys that say how a source's files are read, and the reason for them."""
-    field, encoding, separator, records, held_out = group.settings
-    settings: Section = {}
+    field, encoding, separator, records, held_out, is_chat = group.settings
+    settings: Section = {"kind": "chat"} if is_chat else {}
     formats = ", ".join(sorted({group.files[file].format for file in files}))
-    notes = [f"{len(files):,} {'files' if len(files) > 1 else 'file'} ({formats})"]
+    notes = [
+        f"{len(files):,} {'files' if len(files) > 1 else 'file'} ({formats}){' of conversations' if is_chat else ''}"
+    ]
     if records:
         settings["records"] = records
         notes.append(f"only the records at {records!r} are read")
@@ -315,6 +341,8 @@ def _choose_split(probes: list[Probe], has_held_out_files: bool) -> tuple[Sectio
     if has_held_out_files:
         return {"validation": 0}, "the files come with their own validation split"
     documents = sum(probe.documents for probe in probes)
+    if documents < 100 and all(probe.is_chat for probe in probes):
+        return {"validation": 0}, "there are few conversations, so all are trained on"
     if documents < 100:
         note = "there are few documents, so the last tenth of each file is held out"
         return {"validation": 0.1, "by": "tail"}, note

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 import charset_normalizer
 
 from lmcore.base.errors import InputError, quoted_names
+from lmcore.chat.messages import USUAL_COLUMNS, read_chat
+from lmcore.chat.values import RowError
 from lmcore.commands.init.columns import NoTextColumn, check_is_text, field_sizes, text_field
 from lmcore.commands.init.wrappers import Wrapper
 from lmcore.masking.masker import masker_for
@@ -60,6 +62,7 @@ class Probe:
     text_bytes: float
     personal: frozenset[str]  # the kinds of personal data in the text that was read
     no_text: str | None  # why it gives none, as a scan does
+    is_chat: bool = False
 
     @property
     def field(self) -> str | None:
@@ -134,16 +137,17 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
     wrapper = Wrapper.of(file, request) if format == "json" else None
     path = wrapper.training_key if wrapper else None
     records, is_whole, no_text = _first_records(file, replace(request, records=path))
-    sizes = _field_sizes(file, records, format)
+    chats = _chats_in(records)
+    sizes = {} if chats else _field_sizes(file, records, format)
     field = text_field(sizes)
-    if wrapper:
+    if wrapper and not chats:
         path, sampled_others = wrapper.records_for(field)
         if sampled_others:
             records, is_whole, no_text = _first_records(
                 file, replace(request, fields=(field or "text",), records=path)
             )
     results = [document_text(record, [field or ""]) for record in records]
-    texts = [text for text in results if isinstance(text, bytes)]
+    texts = chats or [text for text in results if isinstance(text, bytes)]
     if results and not texts and isinstance(results[0], Broken):
         raise fault(file, *results[0])
     scale = 1.0  # from the sample to the whole file
@@ -167,7 +171,17 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
         text_bytes,
         personal,
         no_text,
+        is_chat=bool(chats),
     )
+
+
+def _chats_in(records: list[Record]) -> list[bytes]:
+    """Return the text of each conversation, if most of the records are conversations."""
+    texts = []
+    for record in records:
+        with suppress(RowError):
+            texts.append(read_chat(record.value, USUAL_COLUMNS).text.encode(errors="replace"))
+    return texts if len(texts) * 2 >= len(records) else []
 
 
 def _decodes(head: bytes, encoding: str) -> bool:

@@ -13,6 +13,7 @@ from typing import NamedTuple, cast
 from lmcore.base.errors import InputError
 from lmcore.base.machine import available_cores
 from lmcore.commands.init.probing import MIN_BYTES_TO_GUESS, Probe, probe_file
+from lmcore.commands.init.tuning import NEEDS_A_MODEL
 from lmcore.sources.extraction.pool import pool_of
 from lmcore.sources.files import InputFile, shown_location
 from lmcore.sources.held_out import held_out_names
@@ -40,6 +41,7 @@ class ReadSettings(NamedTuple):
     separator: str | None
     records: str | None
     held_out: bool
+    is_chat: bool
 
 
 @dataclass
@@ -54,13 +56,15 @@ class Survey(NamedTuple):
     passed_over: dict[str, str]  # why, by location
 
 
-def survey(files: Sequence[InputFile]) -> Survey:
+def survey(files: Sequence[InputFile], with_chats: bool) -> Survey:
     probes, left_out, passed_over = {}, {}, {}
     for file, result in _probe_all(files):
         if isinstance(result, PassedOver):
             passed_over[shown_location(file.location)] = result.reason
         elif isinstance(result, str):
             left_out[file] = result
+        elif result.is_chat and not with_chats:
+            left_out[file] = f"{shown_location(file.location)}: {NEEDS_A_MODEL}."
         else:
             probes[file] = result
     probes = _pool_evidence(probes)
@@ -70,7 +74,7 @@ def survey(files: Sequence[InputFile]) -> Survey:
     # Files that constrain the settings most come first, and the others join any group that reads them.
     for file, probe in sorted(probes.items(), key=lambda pair: _count_unset(pair[1])):
         settings = ReadSettings(
-            probe.field, probe.encoding, probe.separator, probe.records, file.name in held_out
+            probe.field, probe.encoding, probe.separator, probe.records, file.name in held_out, probe.is_chat
         )
         for group in groups:
             if merged := _merge(group.settings, settings):
@@ -107,7 +111,7 @@ def _pool_evidence(probes: dict[InputFile, Probe]) -> dict[InputFile, Probe]:
 
 def _merge(first: ReadSettings, second: ReadSettings) -> ReadSettings | None:
     """Return settings that read both kinds of file, or None if there are none."""
-    if first.held_out != second.held_out or first.records != second.records:
+    if first[3:] != second[3:]:
         return None
     pairs = list(zip(first[:3], second[:3], strict=True))
     if any(a and b and a != b for a, b in pairs):
@@ -120,7 +124,7 @@ def _merge(first: ReadSettings, second: ReadSettings) -> ReadSettings | None:
     if None in encodings and encodings & {"utf-16le", "utf-16be"}:
         return None  # plain ASCII suits every encoding but these
     field, encoding, separator = (b if a is None else a for a, b in pairs)
-    return ReadSettings(field, encoding, separator, first.records, first.held_out)
+    return ReadSettings(field, encoding, separator, *first[3:])
 
 
 def _probe_all(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, Result]]:

@@ -34,6 +34,8 @@ class Request:
     # Yield every field as Python values. A table then needs only one of `fields`, if any are named.
     whole_rows: bool = False
     records: str | None = None  # where a JSON file keeps its records, if the recipe says
+    # For a chat source: the columns that may hold each part of a conversation.
+    chat_columns: dict[str, tuple[str, ...]] | None = None
 
     @classmethod
     def of(cls, settings: FileSettings, fields: tuple[str, ...], **others: Any) -> Self:

@@ -1,0 +1,26 @@
+"""The terminal's side of `lmcore chat`."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from lmcore.base.terminal import printable
+from lmcore.models.chatting import Conversation
+
+
+def talk(conversation: Conversation, asked: Iterable[str]) -> None:
+    """Print the answer to each question as its words come."""
+    for question in asked:
+        conversation.answer(question, lambda text: print(printable(text), end="", flush=True))
+        print()
+
+
+def questions() -> Iterator[str]:
+    """Yield each line of standard input."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        print("Type a message and press Enter. Ctrl-D ends the conversation.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            if question := input("\n> " if is_terminal else "").strip():
+                yield question

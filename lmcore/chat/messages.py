@@ -1,0 +1,278 @@
+"""Reading a row of a chat source as the messages and tools that a chat template takes."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NotRequired, TypedDict
+
+from lmcore.base.errors import quoted_names
+from lmcore.chat.conversations import ROLES, parse_messages
+from lmcore.chat.keys import OtherKeys
+from lmcore.chat.values import RowError, as_list, as_text, describe, is_absent, non_empty
+from lmcore.sources.readers.fields import MISSING, field_names, lookup, matching
+
+# The columns that each part is looked for in, unless the source's `columns` names one.
+USUAL_COLUMNS = {
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question"),
+    "input": ("input", "context"),
+    "completion": ("completion", "output", "response", "answer"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+}
+CHAT_ROLES = ROLES | {
+    **dict.fromkeys(("model", "bot", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
+    "developer": "system",
+}
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+PLAIN_MESSAGE = {"role", "content"}
+
+
+class ToolCall(TypedDict):
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class Message(TypedDict):
+    role: str  # system, user, assistant or tool
+    content: str
+    reasoning: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    weight: NotRequired[int]  # 0, for an answer that is only context
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+
+    @property
+    def first_question(self) -> str:
+        return next(message["content"] for message in self.messages if message["role"] == "user")
+
+    @property
+    def text(self) -> str:
+        """What filters see. The system turn is left out, since all conversations may share it."""
+        pieces = []
+        for message in self.messages:
+            if message["role"] != "system":
+                pieces += [message.get("reasoning"), message["content"]]
+            for call in message.get("tool_calls", ()):
+                pieces.append(f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})")
+        return "\n".join(filter(None, pieces))
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) == 1
+
+
+def column_names(columns: Mapping[str, str]) -> dict[str, tuple[str, ...]]:
+    """Return the columns that may hold each part. One that `columns` names has that part alone."""
+    return {
+        part: (columns[part],)
+        if part in columns
+        else tuple(name for name in usual if name not in columns.values())
+        for part, usual in USUAL_COLUMNS.items()
+    }
+
+
+def read_chat(row: object, names: Mapping[str, tuple[str, ...]]) -> Chat:
+    """Return a row's conversation, or raise RowError. `names` is from `column_names`."""
+    if not isinstance(row, dict):
+        raise RowError("it is plain text, and not a conversation. Give it a source without `kind: chat`")
+    values, keys = _values(row, names), OtherKeys()
+    if "messages" in values:
+        messages = _read_messages(values["messages"], keys)
+    elif "completion" in values and ("prompt" in values or "input" in values):
+        messages = _from_prompt(values, keys)
+    elif all(lookup(row, name) is MISSING for part in ("messages", "completion") for name in names[part]):
+        raise RowError(
+            "there is no `messages`, and no prompt with a completion. "
+            f"Fields found: {quoted_names(field_names(row, 0))}. Name the right ones in the source's `columns`"
+        )
+    else:
+        raise RowError("its messages, its prompt or its completion is empty")
+    if (system := as_text(values.get("system"), "system")) and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    _check_order(messages)
+    if len(row) > len(values) and not keys.is_trained(non_empty(row)):
+        for message in filter(is_trained, messages):
+            message["weight"] = 0
+    if keys.refusals:
+        raise RowError(keys.refusals[0])
+    return Chat(messages, [_tool(tool) for tool in as_list(_parsed(values.get("tools"), "its tools are"))])
+
+
+def _values(row: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
+    """Return the parts that the row has."""
+    columns = _columns_of(tuple(row), tuple(names.items()))
+    values = ((part, row[name] if name in row else lookup(row, name)) for part, name in reversed(columns))
+    return {part: value for part, value in values if value is not MISSING and not is_absent(value)}
+
+
+@functools.lru_cache(maxsize=256)
+def _columns_of(
+    keys: tuple[str, ...], names: tuple[tuple[str, tuple[str, ...]], ...]
+) -> list[tuple[str, str]]:
+    """Return each part with the columns that a row with these keys may have it in. Most rows have the same keys."""
+    pairs = ((part, name) for part, of_a_part in names for name in of_a_part)
+    return [(part, name) for part, name in pairs if matching(name, keys) or "." in name]
+
+
+def _from_prompt(values: Mapping[str, Any], keys: OtherKeys) -> list[Message]:
+    """Read Alpaca's form, or a prompt with a completion. Either of those two may be a list of messages."""
+    messages: list[Message] = []
+    for pair in as_list(_parsed(values.get("history"), "its history is")):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise RowError("its history should be a list of [question, answer] pairs")
+        messages += _read_messages(
+            [{"role": "user", "content": pair[0]}, {"role": "gpt", "content": pair[1]}], keys
+        )
+    prompt, completion = values.get("prompt"), values["completion"]
+    if isinstance(prompt, list):
+        messages += _read_messages(prompt, keys)
+        for message in filter(is_trained, messages):
+            message["weight"] = 0  # the completion is what is asked for
+    else:
+        texts = as_text(prompt, "prompt"), as_text(values.get("input"), "input")
+        messages.append({"role": "user", "content": "\n\n".join(filter(None, texts))})
+    is_messages = isinstance(completion, list)
+    return messages + _read_messages(
+        completion if is_messages else [{"role": "gpt", "content": completion}], keys
+    )
+
+
+def _read_messages(value: Any, keys: OtherKeys) -> list[Message]:
+    if isinstance(value, list) and all(map(_is_plain, value)):  # as most are, and much quicker
+        return list(value)
+    messages: list[Message] = []
+    calls: list[ToolCall] = []
+    for fields in parse_messages(value):
+        message = _read_message(fields, keys, len(calls))
+        calls += message.get("tool_calls", ())
+        if message["role"] == "tool":
+            _name_its_call(message, messages)
+        messages.append(message)
+    return messages
+
+
+def _is_plain(message: Any) -> bool:
+    if not isinstance(message, dict) or message.keys() != PLAIN_MESSAGE:
+        return False
+    content = message["content"]
+    return (
+        message["role"] in ("system", "user", "assistant")
+        and isinstance(content, str)
+        and bool(content.strip())
+    )
+
+
+def _read_message(fields: dict[str, Any], keys: OtherKeys, calls_before: int) -> Message:
+    speaker = fields.pop("role", None) or fields.pop("from", None)
+    if (role := CHAT_ROLES.get(str(speaker).lower())) is None:
+        raise RowError(f"a turn has the role {describe(speaker)}, but only {', '.join(CHAT_ROLES)} are known")
+    content = next((fields.pop(key) for key in ("content", "value", "refusal") if key in fields), None)
+    calls, reasoning = [], []
+    if role == "assistant":
+        calls = as_list(
+            _parsed(fields.pop("tool_calls", None) or fields.pop("function_call", None), "a tool call is")
+        )
+        reasoning = [as_text(fields.pop(key), key) for key in REASONING_KEYS if key in fields][:1]
+    if speaker in ("function_call", "tool_call"):  # ShareGPT's turn that is nothing but calls
+        calls, content = as_list(_parsed(content, "a tool call is")), None
+    if role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    texts = []
+    for part in as_list(content):
+        kind = part.get("type", "text") if isinstance(part, dict) else None
+        if kind in REASONING_KEYS and role == "assistant":
+            reasoning.append(as_text(part.get(kind) or part.get("text"), "reasoning"))
+        elif kind in TEXT_PARTS:
+            texts.append(part.get("text") or part.get("refusal") or "")
+        elif kind:
+            raise RowError(
+                f"a turn holds {describe(kind)}, but a chat source takes only text. Pictures go in `vision`"
+            )
+        else:
+            texts.append(as_text(part, "content") or "")
+    message: Message = {"role": role, "content": "".join(map(str, texts))}
+    if any(reasoning):
+        message["reasoning"] = "\n".join(filter(None, reasoning))
+    if calls:
+        message["tool_calls"] = [_call(call, calls_before + number) for number, call in enumerate(calls)]
+    if name := fields.pop("name", None):
+        message["name"] = str(name)
+    if role == "tool" and (call_id := fields.pop("tool_call_id", None)):
+        message["tool_call_id"] = str(call_id)
+    if role == "assistant" and not (calls or message["content"].strip()):
+        raise RowError("a turn by the assistant has no text, and calls no tool")
+    if fields and not keys.check_message(fields, role) and role == "assistant":
+        message["weight"] = 0
+    return message
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in content
+    )
+
+
+def _call(given: Any, number: int) -> ToolCall:
+    function = given.get("function") or given if isinstance(given, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RowError("a tool call has no name")
+    arguments = (
+        _parsed(function.get("arguments") or function.get("parameters"), "a tool call's arguments are") or {}
+    )
+    if not isinstance(arguments, dict):
+        raise RowError(f"a tool call's arguments are {describe(arguments)}, and not a JSON object")
+    # Mistral's templates insist on an id of nine characters.
+    return {
+        "id": str(given.get("id") or f"call{number:05d}"),
+        "name": function["name"],
+        "arguments": arguments,
+    }
+
+
+def _name_its_call(result: Message, before: list[Message]) -> None:
+    """Give a tool's result the id and name of its call, which some templates print and some files leave out."""
+    asked = next((index for index in reversed(range(len(before))) if before[index]["role"] != "tool"), None)
+    calls = [] if asked is None else before[asked].get("tool_calls", [])
+    if asked is None or not calls:
+        raise RowError("a tool's result follows no tool call")
+    in_turn = calls[min(len(before) - asked - 1, len(calls) - 1)]
+    call = next((call for call in calls if call["id"] == result.get("tool_call_id")), in_turn)
+    result.setdefault("tool_call_id", call["id"])
+    result.setdefault("name", call["name"])
+
+
+def _tool(given: Any) -> dict[str, Any]:
+    function = given.get("function") or given if isinstance(given, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise RowError("one of its tools has no name")
+    if "function" in given:
+        return given
+    return {"type": "function", "function": {key: value for key, value in given.items() if key != "type"}}
+
+
+def _parsed(value: Any, what: str) -> Any:
+    """Return a value that may be given as JSON in a string."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError):
+        raise RowError(f"{what} not valid JSON") from None
+
+
+def _check_order(messages: list[Message]) -> None:
+    roles = [message["role"] for message in messages]
+    if not any(message["content"].strip() for message in messages if message["role"] == "user"):
+        raise RowError("the conversation has no turn by the user")
+    if "assistant" not in roles[roles.index("user") :]:
+        raise RowError("the conversation has no answer")
