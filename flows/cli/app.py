@@ -465,8 +465,8 @@ def chat(
     sampler = Sampler(_output_folder(output), max_tokens, temperature, seed=seed, device=device)
     conversation, asked = Conversation(sampler, system), questions() if prompt is None else [prompt]
     if as_json:
-        exchanges = [{"prompt": question, "text": conversation.answer(question)} for question in asked]
-        show({"exchanges": exchanges}, "", as_json)
+        answers = [conversation.answer(question) for question in asked]
+        show({"text": answers[-1] if answers else "", "messages": conversation.messages}, "", as_json)
     else:
         talk(conversation, asked)
 

@@ -60,7 +60,7 @@ def test_the_chat_command_answers_each_question(trained, lmcore):
     output = trained[0].output
     assert lmcore("chat", output, "--prompt", "3. Taste of salt?").stdout == "Salty.\n"
     printed = lmcore("chat", output, "--prompt", "3. Taste of salt?", "--json")
-    assert printed["exchanges"] == [{"prompt": "3. Taste of salt?", "text": "Salty."}]
+    assert (printed["text"], len(printed["messages"])) == ("Salty.", 2)
 
 
 def test_held_out_answers_are_scored_and_a_worse_model_is_not_promoted(trained):
@@ -117,7 +117,7 @@ def test_a_weight_is_a_share_of_the_tokens(tmp_path):
     tokens = sum(len(order.chats["talk"].sample(number).encoded.ids) for number in chats["talk"])
     assert tokens / (tokens + len(windows) * 32) == pytest.approx(0.25, abs=0.01)
     result = train_recipe(load_recipe(recipe.file, overrides=["train.steps=3"]))
-    assert set(result["evaluation"]["after"]["validation"]) == {"talk", "text"}
+    assert set(result["evaluation"]["after"]["sets"]) == {"talk", "text"}
 
 
 def test_transformers_trainer_takes_the_examples(tmp_path):
