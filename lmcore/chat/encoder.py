@@ -54,7 +54,12 @@ class ChatEncoder:
         }
         spellings = sorted((name for name in self._plain_names if len(name) > 1), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._needs_escaping = re.compile(f"{self._control.pattern}|[{TAG_START}{TAG_END}{BREAK}]")
+        # Looking for these is far quicker than a search for the tokens, and most conversations have none.
+        self._signs = {json.dumps(name[:2], ensure_ascii=False)[1:-1] for name in spellings} | {
+            TAG_START,
+            TAG_END,
+            BREAK,
+        }
         self._renderer = Renderer(self.template, self._control)
         try:
             ending = self.template.turn_ending
@@ -65,7 +70,8 @@ class ChatEncoder:
 
     def render(self, chat: Chat, as_json: str | None = None) -> list[Rendered]:
         """Return a conversation's samples. Giving it `as_json` too saves time. Raises RowError or DropsData."""
-        return self._renderer.samples(self._escaped(chat, as_json))
+        is_safe = as_json is not None and not any(map(as_json.__contains__, self._signs))
+        return self._renderer.samples(chat if is_safe else self._escaped(chat))
 
     def prompt_ids(self, chat: Chat) -> list[int]:
         """Return the ids after which the model writes its next answer."""
@@ -98,7 +104,7 @@ class ChatEncoder:
             offsets_of([len(row[0]) for row in rows]), *map(np.concatenate, zip(*rows, strict=True))
         )
 
-    def _escaped(self, chat: Chat, as_json: str | None = None) -> Chat:
+    def _escaped(self, chat: Chat) -> Chat:
         def escape(value: Any) -> Any:
             if isinstance(value, dict):
                 return {escape(key): escape(inner) for key, inner in value.items()}
@@ -106,11 +112,13 @@ class ChatEncoder:
                 return list(map(escape, value))
             if not isinstance(value, str):
                 return value
-            value = re.sub(f"[{TAG_START}{TAG_END}{BREAK}]", "\ufffd", value)
-            return re.sub(f"(?={self._control.pattern})(?s:.)", rf"\g<0>{BREAK}", value)
+            if not value.isascii():
+                value = re.sub(f"[{TAG_START}{TAG_END}{BREAK}]", "\ufffd", value)
+            while self._control.search(value):  # again, since two spellings may overlap
+                value = self._control.sub(lambda token: token[0][0] + BREAK + token[0][1:], value)
+            return value
 
-        is_safe = as_json is not None and not self._needs_escaping.search(as_json)
-        return chat if is_safe else Chat(escape(chat.messages), escape(chat.tools))
+        return Chat(escape(chat.messages), escape(chat.tools))
 
     def _by_offsets(self, sample: Rendered) -> tuple[np.ndarray, np.ndarray]:
         """Encode one sample with `tokenizers`, which tells each id's place in any text."""

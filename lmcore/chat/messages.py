@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
+import pydantic_core
+
 from lmcore.base.errors import quoted_names
 from lmcore.chat.conversations import ROLES, parse_messages
 from lmcore.chat.keys import OtherKeys
@@ -28,7 +30,7 @@ CHAT_ROLES = ROLES | {
 }
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-PLAIN_MESSAGE = {"role", "content"}
+PLAIN_ROLES = ("system", "user", "assistant")
 
 
 class ToolCall(TypedDict):
@@ -51,6 +53,14 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]]
 
+    @classmethod
+    def from_json(cls, text: str) -> "Chat":
+        return cls(*pydantic_core.from_json(text, cache_strings="keys"))
+
+    def to_json(self) -> str:
+        """Raises ValueError for half of a surrogate pair. pydantic's JSON is several times as fast as Python's."""
+        return pydantic_core.to_json([self.messages, self.tools], fallback=str).decode()
+
     @property
     def first_question(self) -> str:
         return next(message["content"] for message in self.messages if message["role"] == "user")
@@ -61,7 +71,7 @@ class Chat(NamedTuple):
         pieces = []
         for message in self.messages:
             if message["role"] != "system":
-                pieces += [message.get("reasoning"), message["content"]]
+                pieces += message.get("reasoning"), message["content"]
             for call in message.get("tool_calls", ()):
                 pieces.append(f"{call['name']}({json.dumps(call['arguments'], ensure_ascii=False)})")
         return "\n".join(filter(None, pieces))
@@ -85,6 +95,10 @@ def read_chat(row: object, names: Mapping[str, tuple[str, ...]]) -> Chat:
     """Return a row's conversation, or raise RowError. `names` is from `column_names`."""
     if not isinstance(row, dict):
         raise RowError("it is plain text, and not a conversation. Give it a source without `kind: chat`")
+    if (
+        len(row) == 1 and _is_plain_dialogue(row.get(key := next(iter(row)))) and key in names["messages"]
+    ):  # as most are, and much quicker
+        return Chat(row[key], [])
     values, keys = _values(row, names), OtherKeys()
     if "messages" in values:
         messages = _read_messages(values["messages"], keys)
@@ -148,7 +162,7 @@ def _from_prompt(values: Mapping[str, Any], keys: OtherKeys) -> list[Message]:
 
 
 def _read_messages(value: Any, keys: OtherKeys) -> list[Message]:
-    if isinstance(value, list) and all(map(_is_plain, value)):  # as most are, and much quicker
+    if _is_plain_dialogue(value):
         return list(value)
     messages: list[Message] = []
     calls: list[ToolCall] = []
@@ -161,15 +175,17 @@ def _read_messages(value: Any, keys: OtherKeys) -> list[Message]:
     return messages
 
 
-def _is_plain(message: Any) -> bool:
-    if not isinstance(message, dict) or message.keys() != PLAIN_MESSAGE:
+def _is_plain_dialogue(messages: Any) -> bool:
+    """Return whether a value is a list of messages that are only text, and ends with a question and its answer."""
+    if not isinstance(messages, list) or len(messages) < 2:
         return False
-    content = message["content"]
-    return (
-        message["role"] in ("system", "user", "assistant")
-        and isinstance(content, str)
-        and bool(content.strip())
-    )
+    for message in messages:
+        if not isinstance(message, dict) or len(message) != 2 or message.get("role") not in PLAIN_ROLES:
+            return False
+        content = message.get("content")
+        if not isinstance(content, str) or not content or content.isspace():
+            return False
+    return messages[-2]["role"] == "user" and messages[-1]["role"] == "assistant"
 
 
 def _read_message(fields: dict[str, Any], keys: OtherKeys, calls_before: int) -> Message:

@@ -76,7 +76,7 @@ class Renderer:
             samples = [form.filled(chat.messages) for form in forms]
             self._uses[key] += 1
             is_due = self._uses[key] <= CHECK_FIRST or self._uses[key] % CHECK_EVERY == 0
-            is_sure = all(map(self._is_left_alone, chat.messages))
+            is_sure = self._is_left_alone(chat.messages)
             if (is_sure and not is_due) or all(self._is_right(sample, chat) for sample in samples):
                 return samples
             if is_sure:  # the template does something to texts that was not foreseen
@@ -93,11 +93,20 @@ class Renderer:
         ]
         return [_cut(sample) for sample in render_samples(self.template, self.control, Chat(marked, []))]
 
-    def _is_left_alone(self, message: Message) -> bool:
-        text = message["content"]
-        if self._looked_for is None or not text or text[0].isspace() or text[-1].isspace():
+    def _is_left_alone(self, messages: list[Message]) -> bool:
+        """Return whether the template surely prints these messages' texts as they are."""
+        if self._looked_for is None:
             return False
-        return not any(sought in text for sought in self._looked_for)
+        for message in messages:
+            text = message["content"]
+            if (
+                not text
+                or text[0].isspace()
+                or text[-1].isspace()
+                or any(map(text.__contains__, self._looked_for))
+            ):
+                return False
+        return True
 
     def _is_right(self, sample: Rendered, chat: Chat) -> bool:
         return without_tags(self.template.render(chat.messages[: sample.turns])) == sample.text

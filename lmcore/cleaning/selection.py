@@ -96,7 +96,7 @@ class Selection:
 def _chat_texts(batch: pa.Table) -> pa.LargeStringArray:
     """Return conversations as the vocabulary's own template shows them, near enough."""
     texts = []
-    for chat in (Chat(*json.loads(text)) for text in batch["conversation"].to_pylist()):
+    for chat in map(Chat.from_json, batch["conversation"].to_pylist()):
         systems = (message["content"] for message in chat.messages if message["role"] == "system")
         roles = (f"{message['role']}\n" for message in chat.messages)
         texts += [chat.text, *systems, *roles, *(json.dumps(tool, ensure_ascii=False) for tool in chat.tools)]

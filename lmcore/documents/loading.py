@@ -249,11 +249,9 @@ class _Loader:
         """Return a conversation with its values masked, and the same as JSON."""
         chat = Chat(*self.masking.value(list(chat), path, line))
         try:
-            as_json = json.dumps(chat, ensure_ascii=False, default=str)
-            as_json.encode()
-        except UnicodeEncodeError:
+            return chat, chat.to_json()
+        except ValueError:
             raise RowError(UNDECODABLE) from None
-        return chat, as_json
 
     def _from_texts(self, paths: pa.Array, texts: Texts) -> pa.Table:
         no = np.zeros(len(paths), bool)

@@ -196,14 +196,14 @@ class _Encoding:
         encoded, owners = self._encode(samples)
         if len(too_long := np.unique(owners[np.diff(encoded.offsets) > self.max_length])):
             for index in too_long.tolist():
-                samples[index] = self._shortened(batch, index, Chat(*json.loads(texts[index])))
+                samples[index] = self._shortened(batch, index, Chat.from_json(texts[index]))
             encoded, owners = self._encode(samples)
         return self._table(encoded, batch.take(owners), samples) if len(owners) else None
 
     def _render(self, batch: pa.Table, index: int, text: str) -> list[Rendered]:
         stopping.check()
         try:
-            return self.encoder.render(Chat(*json.loads(text)), text)
+            return self.encoder.render(Chat.from_json(text), text)
         except (RowError, DropsData) as error:
             path, line = batch["path"][index].as_py(), batch["line"][index].as_py()
             first = self.job.selection.unit.files[0]

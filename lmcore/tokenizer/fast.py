@@ -1,7 +1,9 @@
 """Bulk encoding with gigatoken, kept to the tokenizers and documents on which it equals the reference."""
 
 import json
+import string
 import unicodedata
+from itertools import compress
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -13,6 +15,7 @@ import pyarrow.compute as pc
 import tokenizers
 
 from lmcore.base.arrays import Ragged, string_bytes
+from lmcore.tokenizer.bpe import byte_alphabet
 from lmcore.tokenizer.reference import Encode
 
 # Letters and digits that are new in Unicode 17. gigatoken knows them and tokenizers does not, so the two
@@ -22,6 +25,10 @@ NEWER_LETTERS = (
     r"\x{11db0}-\x{11de9}\x{16ea0}-\x{16ed3}\x{16ff2}-\x{16ff6}\x{187f8}-\x{187ff}\x{18d09}-\x{18d1e}"
     r"\x{18d80}-\x{18df2}\x{1e6c0}-\x{1e6ff}\x{2b73a}-\x{2b73f}\x{2cea2}-\x{2cead}\x{323b0}-\x{33479}]"
 )
+
+# Numerals other than 0 to 9, and characters that are too new for Arrow to tell from them.
+OTHER_NUMERALS = r"[^0-9\p{L}\p{M}\p{P}\p{S}\p{Z}\p{Cc}\p{Cf}]"
+SINGLE_DIGITS = {"type": "Digits", "individual_digits": True}
 
 
 class FastEngine:
@@ -43,7 +50,14 @@ class FastEngine:
             "post_processor": None,
             "normalizer": None if self.nfc else normalizer,
         }
-        self._json = json.dumps(spec | changes)
+        spec = spec | changes
+        self._splits_digits = (spec["pre_tokenizer"] or {}).get("pretokenizers", [])[:-1] == [SINGLE_DIGITS]
+        if self._splits_digits:
+            spec = _with_digits_as_added_tokens(spec)
+        spec, self._lacks_byte = _with_every_byte(spec)
+        if self._lacks_byte.any() and normalizer:
+            raise ValueError("a normalizer may bring in a byte that the vocabulary lacks")
+        self._json = json.dumps(spec)
         # One engine shared by threads is slower than a single thread.
         self._idle: SimpleQueue[gigatoken.Tokenizer] = SimpleQueue()
         try:
@@ -55,6 +69,13 @@ class FastEngine:
         """Encode the documents, leaving to `reference` those on which gigatoken might differ from it."""
         max_bytes = _max_bytes(text)
         unsafe = _has_newer_letters(text, max_bytes)
+        if self._splits_digits and len(rows := np.flatnonzero(max_bytes >= 0x80)):
+            unsafe[rows] |= pc.match_substring_regex(text.take(rows), OTHER_NUMERALS).to_numpy(
+                zero_copy_only=False
+            )
+        if self._lacks_byte.any():
+            offsets, utf8 = string_bytes(text)
+            unsafe[np.searchsorted(offsets, np.flatnonzero(self._lacks_byte.take(utf8)), "right") - 1] = True
         normalized = text
         if self.nfc:
             normalized, has_added_token = self._apply_nfc(text, np.flatnonzero(max_bytes >= 0x80))
@@ -96,6 +117,28 @@ class FastEngine:
         ids = engine.encode_batch(ak.Array(strings), parallel=False).layout
         self._idle.put(engine)
         return Ragged(np.asarray(ids.offsets.data), np.asarray(ids.content.data))
+
+
+def _with_digits_as_added_tokens(spec: dict[str, Any]) -> dict[str, Any]:
+    """gigatoken has no step that splits off digits, as SmolLM's tokenizer does. But text is split at added tokens."""
+    vocab = spec["model"]["vocab"]
+    if not vocab.keys() >= set(string.digits):
+        raise ValueError("a digit is not in the vocabulary")
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    digits = [{"id": vocab[digit], "content": digit, **flags} for digit in string.digits]
+    last_step = spec["pre_tokenizer"]["pretokenizers"][-1]
+    return spec | {"pre_tokenizer": last_step, "added_tokens": spec["added_tokens"] + digits}
+
+
+def _with_every_byte(spec: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
+    """gigatoken needs an id for each byte. Return a spec that has them, and a flag for each byte that had none."""
+    vocab = spec["model"]["vocab"]
+    lacks = np.array([token not in vocab for token in byte_alphabet()])
+    if "ByteLevel" not in json.dumps(spec["pre_tokenizer"]) or not lacks.any():
+        return spec, np.zeros(256, bool)
+    first_free = max([*vocab.values(), *(token["id"] for token in spec["added_tokens"])]) + 1
+    unused = {token: first_free + number for number, token in enumerate(compress(byte_alphabet(), lacks))}
+    return spec | {"model": spec["model"] | {"vocab": vocab | unused}}, lacks
 
 
 def _max_bytes(text: pa.LargeStringArray) -> np.ndarray:

@@ -25,6 +25,7 @@ from lmcore.tokenizer.fast import FastEngine
 from support import prepare, sentences, write_jsonl, write_recipe
 
 GPT2, T5, MINILM = "openai-community/gpt2", "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PIECES = [
     *" \n\r\t\xa0\u3000'.a1床\u0301\u0338\u212a\U000113cf\U000323b0",
     "'s",
@@ -41,11 +42,13 @@ def encode(encoder, texts):
     return [ids[start:end].tolist() for start, end in pairwise(offsets)]
 
 
-@pytest.fixture(scope="module", params=["gpt2", "qwen", "bpe", "char"])
+@pytest.fixture(scope="module", params=["gpt2", "qwen", "smol", "bpe", "char"])
 def engines(request):
     """The fast encoder, and a plain use of tokenizers that should give the same ids."""
     if request.param == "qwen":
         tokenizer = load_tokenizer(request.getfixturevalue("shared") / "tokenizers/qwen3-vl")
+    elif request.param == "smol":  # which splits off digits, and lacks some bytes
+        tokenizer = load_tokenizer(SMOL)
     elif request.param == "bpe":
         tokenizer = train_bpe((text.encode() for text in sentences(100) + PIECES * 9), 350)
     else:
@@ -64,6 +67,12 @@ def engines(request):
 def test_the_fast_engine_equals_the_reference(engines, texts):
     encoder, expected = engines
     assert encode(encoder, texts) == expected(texts)
+
+
+def test_the_engines_agree_on_what_is_a_digit():
+    tokenizer = load_tokenizer(SMOL)
+    texts = [f"a  {chr(point) * 2}" for point in [*range(0x20000), 0x40000] if not 0xD800 <= point < 0xE000]
+    assert encode(DocumentEncoder(tokenizer), texts) == encode(DocumentEncoder(tokenizer, "reference"), texts)
 
 
 def test_the_engines_agree_on_what_is_a_letter():
