@@ -50,34 +50,27 @@ def recipe_for(file: Path) -> dict[str, object]:
 
 def with_trl(bench: Bench, file: Path, mode: str) -> dict[str, float]:
     python = bench.work / "trl/bin/python"
-    if (
-        not python.exists()
-    ):  # on top of this environment, so that both sides have the same torch and transformers
+    # On top of this environment, so that both sides have the same torch and transformers.
+    if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
         packages = next(python.parents[1].glob("lib/*/site-packages"))
         (packages / "lmcore.pth").write_text(sysconfig.get_path("purelib"))
         subprocess.run([python, "-m", "pip", "install", "-q", TRL], check=True)
-    printed = measure([python, Path(__file__).with_name("trl_sft.py"), MODEL, file, mode]).stdout
-    return json.loads(printed.splitlines()[-1])
+    whole = measure([python, Path(__file__).with_name("trl_sft.py"), MODEL, file, mode])
+    return json.loads(whole.stdout.splitlines()[-1]) | {"whole": whole.seconds}
 
 
 def preparing(bench: Bench) -> None:
-    header("Conversations", "Tokens", "`lmcore prepare`, s", "TRL, s", "Times as fast")
+    header("Conversations", "Tokens", "`lmcore prepare`", "TRL's script", "The same, less its start-up")
     with bench.server() as env:
         for count in TO_PREPARE:
             file = conversations(bench, count)
-            ours, theirs = (
-                bench.prepare_often(recipe_for(file), env),
-                with_trl(bench, file, "prepare")["prepare"],
-            )
-            tokens = ours.dataset["tokens"]["train"]
-            row(
-                f"{count:,}",
-                f"{tokens:,}",
-                f"{ours.seconds:.1f}",
-                f"{theirs:.1f}",
-                f"{theirs / ours.seconds:.1f}",
-            )
+            ours = bench.prepare_often(recipe_for(file), env)
+            theirs = with_trl(bench, file, "prepare")
+            cells = [
+                f"{theirs[key]:.1f} s, {theirs[key] / ours.seconds:.1f} times" for key in ("whole", "prepare")
+            ]
+            row(f"{count:,}", f"{ours.dataset['tokens']['train']:,}", f"{ours.seconds:.1f} s", *cells)
 
 
 def training(bench: Bench) -> None:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lmcore.chat.messages import Chat, Message, is_trained
+from lmcore.chat.messages import Chat, Message
 from lmcore.chat.template import TAG_END, TAG_START, ChatTemplate, without_tags
 from lmcore.chat.values import RowError
 
@@ -28,7 +28,7 @@ def render_samples(template: ChatTemplate, control: re.Pattern[str], chat: Chat)
     """Return a conversation's samples. `control` matches the tokenizer's control tokens."""
     messages, tools = chat
     samples: list[Rendered] = []
-    for index in (index for index, message in enumerate(messages) if is_trained(message) and index):
+    for index in chat.answers:
         prompt = without_tags(template.render(messages[:index], tools, for_an_answer=True))
         tagged = template.render(messages[: index + 1], tools)
         text = without_tags(tagged)
@@ -38,9 +38,8 @@ def render_samples(template: ChatTemplate, control: re.Pattern[str], chat: Chat)
             raise RowError("the chat template shows nothing of an answer")
         earlier = samples.pop().answers if samples and _goes_on(samples[-1], text) else []
         samples.append(Rendered(text, [*earlier, span], index + 1))
-    if samples and samples[-1].turns < len(
-        messages
-    ):  # what follows the last answer gets no loss, but is not lost
+    # What follows the last answer gets no loss, but is not lost.
+    if samples and samples[-1].turns < len(messages):
         text = without_tags(template.render(messages, tools))
         if _goes_on(samples[-1], text):
             samples[-1] = Rendered(text, samples[-1].answers, len(messages))
@@ -108,7 +107,7 @@ def check_nothing_is_dropped(template: ChatTemplate, chat: Chat) -> None:
         tool | {"function": tool["function"] | {"description": marked("list of tools", 0)}}
         for tool in chat.tools
     ]
-    for last in (index for index, message in enumerate(messages) if is_trained(message) and index):
+    for last in chat.answers:
         text = template.render(messages[: last + 1], tools)
         if missing := list(dict.fromkeys(_missing(parts, last, text))):
             raise DropsData(" and the ".join(missing))

@@ -55,7 +55,8 @@ class ChatEncoder:
         spellings = sorted((name for name in self._plain_names if len(name) > 1), key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         # Looking for these is far quicker than a search for the tokens, and most conversations have none.
-        self._signs = {json.dumps(name[:2], ensure_ascii=False)[1:-1] for name in spellings} | {
+        starts = {name[:2] if name[0] in "[{" else name[0] for name in spellings}  # JSON itself has brackets
+        self._signs = {json.dumps(start, ensure_ascii=False)[1:-1] for start in starts} | {
             TAG_START,
             TAG_END,
             BREAK,

@@ -3,6 +3,8 @@
 import functools
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import pydantic_core
@@ -66,9 +68,14 @@ class Chat(NamedTuple):
         return next(message["content"] for message in self.messages if message["role"] == "user")
 
     @property
+    def answers(self) -> list[int]:
+        """The index of each message that is trained on."""
+        return [index for index, message in enumerate(self.messages) if is_trained(message)]
+
+    @property
     def text(self) -> str:
         """What filters see. The system turn is left out, since all conversations may share it."""
-        pieces = []
+        pieces: list[str | None] = []
         for message in self.messages:
             if message["role"] != "system":
                 pieces += message.get("reasoning"), message["content"]
@@ -95,13 +102,15 @@ def read_chat(row: object, names: Mapping[str, tuple[str, ...]]) -> Chat:
     """Return a row's conversation, or raise RowError. `names` is from `column_names`."""
     if not isinstance(row, dict):
         raise RowError("it is plain text, and not a conversation. Give it a source without `kind: chat`")
-    if (
-        len(row) == 1 and _is_plain_dialogue(row.get(key := next(iter(row)))) and key in names["messages"]
-    ):  # as most are, and much quicker
+    key = next(iter(row), "")
+    # Most rows are like this, and need none of the work below.
+    if len(row) == 1 and key in names["messages"] and _is_plain_dialogue(row[key]):
         return Chat(row[key], [])
     values, keys = _values(row, names), OtherKeys()
     if "messages" in values:
         messages = _read_messages(values["messages"], keys)
+        if "completion" in values and messages and messages[-1]["role"] != "assistant":
+            messages = _from_prompt({"prompt": values["messages"], "completion": values["completion"]}, keys)
     elif "completion" in values and ("prompt" in values or "input" in values):
         messages = _from_prompt(values, keys)
     elif all(lookup(row, name) is MISSING for part in ("messages", "completion") for name in names[part]):
@@ -111,9 +120,15 @@ def read_chat(row: object, names: Mapping[str, tuple[str, ...]]) -> Chat:
         )
     else:
         raise RowError("its messages, its prompt or its completion is empty")
-    if (system := as_text(values.get("system"), "system")) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
     _check_order(messages)
+    if system := as_text(values.get("system"), "system"):
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        elif messages[0]["content"].strip() != system.strip():
+            raise RowError("it has a system turn, and another in its `system` field")
+    for message in takewhile(lambda message: message["role"] != "user", messages):
+        if is_trained(message):  # a greeting, which answers nothing
+            message["weight"] = 0
     if len(row) > len(values) and not keys.is_trained(non_empty(row)):
         for message in filter(is_trained, messages):
             message["weight"] = 0
@@ -147,8 +162,10 @@ def _from_prompt(values: Mapping[str, Any], keys: OtherKeys) -> list[Message]:
         messages += _read_messages(
             [{"role": "user", "content": pair[0]}, {"role": "gpt", "content": pair[1]}], keys
         )
-    prompt, completion = values.get("prompt"), values["completion"]
+    prompt, completion = _messages_in_cell(values.get("prompt")), _messages_in_cell(values["completion"])
     if isinstance(prompt, list):
+        if "input" in values:
+            raise RowError("its prompt is a list of messages, so its `input` or `context` has no place")
         messages += _read_messages(prompt, keys)
         for message in filter(is_trained, messages):
             message["weight"] = 0  # the completion is what is asked for
@@ -159,6 +176,18 @@ def _from_prompt(values: Mapping[str, Any], keys: OtherKeys) -> list[Message]:
     return messages + _read_messages(
         completion if is_messages else [{"role": "gpt", "content": completion}], keys
     )
+
+
+def _messages_in_cell(value: Any) -> Any:
+    """Return the list of messages that a table's cell holds as JSON, or else the value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        with suppress(RowError):
+            parsed = _parsed(value, "it is")
+            if parsed and all(
+                isinstance(item, dict) and {"role", "content"} <= item.keys() for item in parsed
+            ):
+                return parsed
+    return value
 
 
 def _read_messages(value: Any, keys: OtherKeys) -> list[Message]:
@@ -176,7 +205,7 @@ def _read_messages(value: Any, keys: OtherKeys) -> list[Message]:
 
 
 def _is_plain_dialogue(messages: Any) -> bool:
-    """Return whether a value is a list of messages that are only text, and ends with a question and its answer."""
+    """Return whether a value is a list of messages that are only text, from a question to an answer."""
     if not isinstance(messages, list) or len(messages) < 2:
         return False
     for message in messages:
@@ -185,7 +214,8 @@ def _is_plain_dialogue(messages: Any) -> bool:
         content = message.get("content")
         if not isinstance(content, str) or not content or content.isspace():
             return False
-    return messages[-2]["role"] == "user" and messages[-1]["role"] == "assistant"
+    first = messages[1] if messages[0]["role"] == "system" else messages[0]
+    return first["role"] == "user" and messages[-1]["role"] == "assistant"
 
 
 def _read_message(fields: dict[str, Any], keys: OtherKeys, calls_before: int) -> Message:
@@ -199,7 +229,7 @@ def _read_message(fields: dict[str, Any], keys: OtherKeys, calls_before: int) ->
             _parsed(fields.pop("tool_calls", None) or fields.pop("function_call", None), "a tool call is")
         )
         reasoning = [as_text(fields.pop(key), key) for key in REASONING_KEYS if key in fields][:1]
-    if speaker in ("function_call", "tool_call"):  # ShareGPT's turn that is nothing but calls
+    if str(speaker).lower() in ("function_call", "tool_call"):  # ShareGPT's turn of calls
         calls, content = as_list(_parsed(content, "a tool call is")), None
     if role == "tool" and not isinstance(content, str | None) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)

@@ -17,10 +17,8 @@ from lmcore.chat.template import ChatTemplate, without_tags
 
 MARK = re.compile(mark(0).replace("0", r"(\d+)"))
 MAX_FORMS = 4096
-CHECK_FIRST, CHECK_EVERY = (
-    16,
-    64,
-)  # filled forms that are compared with the template's own rendering all the same
+# Of the uses of a form, these are compared with the template's own rendering all the same.
+CHECK_FIRST, CHECK_EVERY = 16, 64
 # With only these, a template can change a text only at its ends, or where it holds one of the template's own strings.
 HARMLESS_FILTERS = {
     "trim",

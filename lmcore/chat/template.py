@@ -12,7 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from lmcore.base.errors import InputError
-from lmcore.chat.messages import Message
+from lmcore.chat.messages import REASONING_KEYS, Message
 from lmcore.chat.values import RowError
 
 PINNED_DATE = datetime(2024, 7, 26)  # Llama's own default. Today's date would change the shards every night
@@ -112,9 +112,7 @@ def _as_given(message: Message, arguments_as_text: bool) -> Mapping[str, Any]:
         key: value for key, value in message.items() if key not in ("weight", "reasoning")
     }
     if reasoning := message.get("reasoning"):
-        given["reasoning_content"] = given["thinking"] = given["reasoning"] = (
-            reasoning  # each template has its name
-        )
+        given |= dict.fromkeys(REASONING_KEYS, reasoning)  # each template has its own name for it
     if "tool_calls" in message:
         given["tool_calls"] = []
         for call in message["tool_calls"]:

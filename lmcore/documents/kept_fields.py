@@ -11,7 +11,10 @@ from lmcore.sources.readers.fields import MISSING, lookup
 # `json` is for lists, objects, and fields whose type varies. Such a column holds each value's JSON.
 FieldType = Literal["string", "integer", "float", "boolean", "json", "null"]
 ARROW_TYPES = {"integer": pa.int64(), "float": pa.float64(), "boolean": pa.bool_()}
-OWN_COLUMNS = ("input_ids", "text", "source", "path", "line", "text_hash", "text_bytes", "split_hash")
+OWN_COLUMNS = (
+    *("input_ids", "text", "source", "path", "line", "text_hash", "text_bytes", "split_hash"),
+    *("is_answer", "tokens", "answer_tokens", "answer_bytes"),
+)
 
 
 def kept_values(record: object, fields: Sequence[str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from lmcore.base.arrays import offsets_of
 from lmcore.base.hashing import digest
-from lmcore.chat.messages import Chat, is_trained, read_chat
+from lmcore.chat.messages import Chat, read_chat
 from lmcore.chat.values import RowError
 from lmcore.documents.bad_records import BadRecords, SetAside
 from lmcore.documents.kept_fields import FieldType, kept_values, type_of
@@ -239,9 +239,8 @@ class _Loader:
             [metadata_text(record, name) for name in request.metadata],
         )
         if chat:
-            has_answer = any(map(is_trained, chat.messages[1:]))
             return row._replace(
-                no_text=None if has_answer else NO_ANSWER, chat=(as_json, chat.first_question)
+                no_text=None if chat.answers else NO_ANSWER, chat=(as_json, chat.first_question)
             )
         return row
 

@@ -32,6 +32,7 @@ def text_pieces(dataset: Dataset, format: str) -> Iterator[Piece]:
     """Yield a file for each split of each part, as the shards have."""
     store, types = dataset.output, dataset.manifest.kept_fields
     catalog = read_catalog(store, dataset.id)
+    # Only a part of text has `splits`.
     parts = sorted((listed for listed in catalog.parts if listed.splits), key=lambda listed: listed.source)
     integrity = Integrity(store)
     if not all(integrity.intact(listed.part.file) for listed in parts):

@@ -41,6 +41,7 @@ class ModelBundle:
     attention: str  # the implementation that it was built with, which training may replace
     dtype: torch.dtype  # to save its weights in: its base's
     adapter_only: bool
+    trained_on_chats: bool = False
 
 
 def save_model(bundle: ModelBundle, folder: Path) -> None:
@@ -63,7 +64,8 @@ def save_model(bundle: ModelBundle, folder: Path) -> None:
     generation.to_json_file(folder / "generation_config.json")
     _save_tokenizer(tokenizer, model.config, folder)
     if has_vision(model.config):
-        for name, text in processor_files(bundle.vision, tokenizer.config.get("chat_template")).items():
+        template = tokenizer.config.get("chat_template")
+        for name, text in processor_files(bundle.vision, template, bundle.trained_on_chats).items():
             (folder / name).write_text(text, encoding="utf-8")
     for path in filter(Path.is_file, folder.rglob("*")):
         if path.stat().st_mode != (folder / "config.json").stat().st_mode:

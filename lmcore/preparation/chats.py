@@ -20,7 +20,7 @@ from lmcore.base.hashing import digest
 from lmcore.chat.answers import DropsData, Rendered
 from lmcore.chat.chatml import CHATML
 from lmcore.chat.encoder import ChatEncoder, EncodedSamples, template_of
-from lmcore.chat.messages import Chat, is_trained
+from lmcore.chat.messages import Chat
 from lmcore.chat.values import RowError
 from lmcore.cleaning.merging import EXAMPLE_CHARS, EXAMPLES
 from lmcore.cleaning.reasons import TOO_LONG
@@ -196,14 +196,15 @@ class _Encoding:
         encoded, owners = self._encode(samples)
         if len(too_long := np.unique(owners[np.diff(encoded.offsets) > self.max_length])):
             for index in too_long.tolist():
-                samples[index] = self._shortened(batch, index, Chat.from_json(texts[index]))
+                samples[index] = self._render(batch, index, texts[index], shorten=True)
             encoded, owners = self._encode(samples)
         return self._table(encoded, batch.take(owners), samples) if len(owners) else None
 
-    def _render(self, batch: pa.Table, index: int, text: str) -> list[Rendered]:
+    def _render(self, batch: pa.Table, index: int, text: str, shorten: bool = False) -> list[Rendered]:
         stopping.check()
         try:
-            return self.encoder.render(Chat.from_json(text), text)
+            chat = Chat.from_json(text)
+            return self._shortened(batch, index, chat) if shorten else self.encoder.render(chat, text)
         except (RowError, DropsData) as error:
             path, line = batch["path"][index].as_py(), batch["line"][index].as_py()
             first = self.job.selection.unit.files[0]
@@ -222,7 +223,7 @@ class _Encoding:
 
     def _shortened(self, batch: pa.Table, index: int, chat: Chat) -> list[Rendered]:
         """Return the samples of a conversation up to its last answer that fits, and count it as cut or dropped."""
-        ends = [number + 1 for number, message in enumerate(chat.messages) if is_trained(message) and number]
+        ends = [number + 1 for number in chat.answers]
 
         def samples_to(end: int) -> list[Rendered]:
             return self.encoder.render(Chat(chat.messages[:end], chat.tools))
@@ -248,10 +249,8 @@ class _Encoding:
     def _table(
         self, encoded: EncodedSamples, origins: pa.Table, samples: Mapping[int, list[Rendered]]
     ) -> pa.Table:
-        offsets, dtype = (
-            encoded.offsets.astype(np.int32),
-            np.uint16 if self.job.vocabulary.size <= 1 << 16 else np.uint32,
-        )
+        offsets = encoded.offsets.astype(np.int32)
+        dtype = np.uint16 if self.job.vocabulary.size <= 1 << 16 else np.uint32
         answer_bytes = [
             sum(len(sample.text[start:end].encode()) for start, end in sample.answers)
             for some in samples.values()

@@ -44,11 +44,9 @@ def _generate_samples(recipe: Recipe, run: Run, model: str) -> Samples:
 
     sampler = Sampler(model, SAMPLE_TOKENS, device=recipe.train.device)
     dataset = Dataset.open(recipe.output, run.record.dataset if run.has_dataset else None)
-    if dataset.manifest.chats:
-        return list(_chat_samples(sampler, dataset))
-    rows = []
+    rows = list(_chat_samples(sampler, dataset))
     if not (dataset.manifest.vision and sampler.has_vision):
-        for seed in range(SAMPLES):
+        for seed in range(0 if rows else SAMPLES):
             sampler.seed = seed
             rows.append({"text": sampler.complete()})
         return rows

@@ -89,7 +89,7 @@ class Source(FileSettings):
     @model_validator(mode="after")
     def _keys_suit_its_kind(self) -> Self:
         unsuited = {"text", "separator"} if self.kind == "chat" else {"columns", "max_length"}
-        if given := sorted(unsuited & self.model_fields_set):
+        if given := sorted(unsuited & self.model_dump(exclude_defaults=True).keys()):
             way_out = (
                 "A chat's fields are named in `columns`" if self.kind == "chat" else "It needs `kind: chat`"
             )

@@ -96,7 +96,17 @@ def _make_trainable(
     )
     attention = model.config._attn_implementation
     adapter_only = bool(recipe.train.lora and not recipe.train.lora.merge)
-    return ModelBundle(model, parameters, dataset.tokenizer, lora, vision, attention, dtype, adapter_only)
+    return ModelBundle(
+        model,
+        parameters,
+        dataset.tokenizer,
+        lora,
+        vision,
+        attention,
+        dtype,
+        adapter_only,
+        bool(dataset.manifest.chats),
+    )
 
 
 def _note_what_trains(bundle: ModelBundle, on_event: Listener) -> None:

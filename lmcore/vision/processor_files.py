@@ -34,9 +34,12 @@ CHAT_TEMPLATE = """\
     {{- "<|im_start|>assistant\\n" }}
 {%- endif %}
 """
+LINE_END = "\n"  # Jinja drops one from the end of a template
 
 
-def processor_files(settings: EncoderSettings, tokenizer_template: object) -> dict[str, str]:
+def processor_files(
+    settings: EncoderSettings, tokenizer_template: object, trained_on_chats: bool = False
+) -> dict[str, str]:
     """Return each file's text. The tokenizer's own chat template is kept if it can show pictures."""
     max_pixels = max_picture_pixels(settings)
     min_pixels = max_pixels if settings.size else min(MIN_IMAGE_PIXELS, max_pixels)
@@ -70,6 +73,13 @@ def processor_files(settings: EncoderSettings, tokenizer_template: object) -> di
         template = _jinja_set("with_prompt", instruction or "")
         template += _jinja_set("without_prompt", DEFAULT_INSTRUCTION if instruction is None else instruction)
         template += CHAT_TEMPLATE
+        if trained_on_chats:
+            # A processor gives each message's content as a list of parts, and a plain chat gives it as a string.
+            template = (
+                "{% if messages | map(attribute='content') | reject('string') | select | list %}\n"
+                f"{template.removesuffix(LINE_END)}{{% else %}}\n"
+                f"{str(tokenizer_template).removesuffix(LINE_END)}{{% endif %}}"
+            )
     return {
         "preprocessor_config.json": json.dumps(image, indent=2),
         "video_preprocessor_config.json": json.dumps(video, indent=2),

@@ -54,6 +54,11 @@ EXPECTED = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n[Yo<|im_end|>
         chat("Hi", "Yo"),
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]},
         {"instruction": "Hi", "input": "", "output": "Yo"},
+        chat("Hi") | {"completion": "Yo"},
+        {
+            "prompt": json.dumps(chat("Hi")["messages"]),
+            "completion": '[{"role": "assistant", "content": "Yo"}]',
+        },
         {"Prompt": "Hi", "Completion": "Yo"},
         {"prompt": chat("Hi")["messages"], "completion": [{"role": "assistant", "content": "Yo"}]},
         chat([{"type": "text", "text": "Hi"}], [{"type": "text", "text": "Yo"}]),
@@ -73,6 +78,19 @@ def test_tables_give_the_same_sample(tmp_path):
         csv.writer(file).writerows([["messages"], [json.dumps(chat("Hi", "Yo")["messages"])]])
     prepare(recipe_for(tmp_path))
     assert shown(tmp_path) == [EXPECTED] * 3
+
+
+def test_a_greeting_is_not_trained_on(tmp_path):
+    prepared(
+        tmp_path, [{"messages": [{"role": "assistant", "content": "Hey"}, *chat("Hi", "Yo")["messages"]]}]
+    )
+    assert shown(tmp_path) == [f"<|im_start|>assistant\nHey<|im_end|>\n{EXPECTED}"]
+
+
+def test_a_kept_field_does_not_replace_a_column(tmp_path):
+    prepared(tmp_path, [chat("Hi", "Yo") | {"tokens": 9999}], {"keep": "tokens"})
+    (row,) = pq.read_table(tmp_path / "out/dataset/chat/train").to_pylist()
+    assert (row["tokens"], row["record_tokens"]) == (len(row["input_ids"]), 9999)
 
 
 def test_columns_names_other_fields(tmp_path):
@@ -97,6 +115,7 @@ def test_the_real_files_keep_their_tools(tmp_path, shared):
         (chat("Hi"), "has no answer"),
         (chat("Hi", ""), "has no text"),
         ({"messages": [{"role": "narrator", "content": "Hi"}]}, "the role"),
+        ({"prompt": chat("Hi")["messages"], "context": "More", "completion": "Yo"}, "has no place"),
         ({"text": "Hi"}, "no `messages`"),
     ],
 )

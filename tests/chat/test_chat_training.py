@@ -6,6 +6,8 @@ import transformers
 
 from lmcore import Dataset
 from lmcore.commands.trace import trace
+from lmcore.evaluation.held_out import HeldOut
+from lmcore.evaluation.near_copies import without_near_copies
 from lmcore.models.chatting import Conversation
 from lmcore.models.generate import Sampler
 from lmcore.recipe import load_recipe
@@ -133,3 +135,26 @@ def test_transformers_trainer_takes_the_examples(tmp_path):
     )
     trainer = transformers.Trainer(model, arguments, train_dataset=examples)
     assert trainer.train().global_step == -(-len(examples) // 8)
+
+
+def test_a_vision_model_is_saved_with_the_template_of_its_chats(tmp_path):
+    recipe = recipe_for(tmp_path, model={"type": "qwen3_vl"}, train={"steps": 1}, promote="always")
+    saved = transformers.AutoTokenizer.from_pretrained(train_recipe(recipe)["model"])
+    text = saved.apply_chat_template(
+        [{"role": "user", "content": "Hi"}], tools=[{"name": "f"}], tokenize=False
+    )
+    assert text == '<|im_start|>tools\n{"name": "f"}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n'
+    with_picture = [{"role": "user", "content": [{"type": "image"}]}]
+    assert "<|image_pad|>" in saved.apply_chat_template(with_picture, tokenize=False)
+
+
+def test_answers_that_a_rival_saw_near_copies_of_are_not_scored(tmp_path):
+    texts = [" ".join(f"w{n}x{word}" for word in range(60)) for n in range(30)]
+    rows = [{"prompt": f"Q{n}{twin}", "completion": text} for n, text in enumerate(texts) for twin in "ab"]
+    write_rows(tmp_path / "twins.jsonl", rows)
+    keys = {"sources": {"talk": {"path": "twins.jsonl", "kind": "chat"}}, "split": {"validation": 0.3}}
+    versions = [
+        Dataset.open(recipe_for(tmp_path, clean={"dedup": how}, **keys).output) for how in ("near", "exact")
+    ]
+    sets = HeldOut(versions[1], [], 10**6).validation()
+    assert len(without_near_copies(sets, versions)["talk"]) < len(sets["talk"])

@@ -179,6 +179,8 @@ def _chats_in(records: list[Record]) -> list[bytes]:
     """Return the text of each conversation, if most of the records are conversations."""
     texts = []
     for record in records:
+        if isinstance(record.value, dict) and {"text", "question"} <= record.value.keys():
+            continue  # a text with a question about it
         with suppress(RowError):
             texts.append(read_chat(record.value, USUAL_COLUMNS).text.encode(errors="replace"))
     return texts if len(texts) * 2 >= len(records) else []

@@ -111,7 +111,7 @@ def _pool_evidence(probes: dict[InputFile, Probe]) -> dict[InputFile, Probe]:
 
 def _merge(first: ReadSettings, second: ReadSettings) -> ReadSettings | None:
     """Return settings that read both kinds of file, or None if there are none."""
-    if first[3:] != second[3:]:
+    if (first.records, first.held_out, first.is_chat) != (second.records, second.held_out, second.is_chat):
         return None
     pairs = list(zip(first[:3], second[:3], strict=True))
     if any(a and b and a != b for a, b in pairs):
@@ -124,7 +124,7 @@ def _merge(first: ReadSettings, second: ReadSettings) -> ReadSettings | None:
     if None in encodings and encodings & {"utf-16le", "utf-16be"}:
         return None  # plain ASCII suits every encoding but these
     field, encoding, separator = (b if a is None else a for a, b in pairs)
-    return ReadSettings(field, encoding, separator, *first[3:])
+    return first._replace(field=field, encoding=encoding, separator=separator)
 
 
 def _probe_all(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, Result]]:
