@@ -1,5 +1,6 @@
 """The terminal's side of `lmcore chat`."""
 
+import io
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,6 +18,8 @@ def talk(conversation: Conversation, asked: Iterable[str]) -> None:
 
 def questions() -> Iterator[str]:
     """Yield each line of standard input."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")  # which `answer` then refuses
     is_terminal = sys.stdin.isatty()
     if is_terminal:
         print("Type a message and press Enter. Ctrl-D ends the conversation.", file=sys.stderr)

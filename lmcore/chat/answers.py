@@ -36,6 +36,11 @@ def render_samples(template: ChatTemplate, control: re.Pattern[str], chat: Chat)
         span = _tagged_span(tagged, start) or (start, _end_of_answer(template, control, text, start))
         if span[0] >= span[1]:
             raise RowError("the chat template shows nothing of an answer")
+        # DeepSeek's template, for one, cuts an answer's text at </think>.
+        if not all(
+            text.find(word, min(start, span[0])) >= 0 for word in _first_words(messages[index]["content"])
+        ):
+            raise DropsData("start of an answer, such as its reasoning")
         earlier = samples.pop().answers if samples and _goes_on(samples[-1], text) else []
         samples.append(Rendered(text, [*earlier, span], index + 1))
     # What follows the last answer gets no loss, but is not lost.
@@ -44,6 +49,10 @@ def render_samples(template: ChatTemplate, control: re.Pattern[str], chat: Chat)
         if _goes_on(samples[-1], text):
             samples[-1] = Rendered(text, samples[-1].answers, len(messages))
     return samples
+
+
+def _first_words(text: str) -> list[str]:
+    return re.findall(r"\w+", re.sub(r"<[^<>]*>", " ", text[:200]).partition("<")[0])
 
 
 def _goes_on(sample: Rendered, text: str) -> bool:

@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from lmcore.base.arrays import Ragged, offsets_of, string_bytes
 from lmcore.base.errors import InputError
-from lmcore.chat.answers import Rendered
-from lmcore.chat.messages import Chat
+from lmcore.chat.answers import DropsData, Rendered
+from lmcore.chat.messages import Chat, ToolCall
 from lmcore.chat.rendering import Renderer
 from lmcore.chat.template import TAG_END, TAG_START, ChatTemplate, without_tags
 from lmcore.chat.values import RowError
@@ -68,6 +68,20 @@ class ChatEncoder:
             raise InputError(f"A plain question and answer cannot be rendered: {error}.") from None
         token = self._control.search(ending)
         self.end_id = tokenizer.token_id(token[0]) if token else None  # of the token that ends an answer
+
+    @cached_property
+    def end_ids(self) -> list[int]:
+        """The tokens that end an answer, and one that calls a tool."""
+        ids = [self.end_id]
+        call: ToolCall = {"id": "call00000", "name": "f", "arguments": {}}
+        chat = Chat(
+            [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}], []
+        )
+        with suppress(RowError, DropsData):
+            (sample,) = self.render(chat)
+            answer = sample.text[slice(*sample.answers[-1])]
+            ids += [self.tokenizer.token_id(token) for token in self._plain_names if answer.endswith(token)]
+        return [id for id in dict.fromkeys(ids) if id is not None]
 
     def render(self, chat: Chat, as_json: str | None = None) -> list[Rendered]:
         """Return a conversation's samples. Giving it `as_json` too saves time. Raises RowError or DropsData."""

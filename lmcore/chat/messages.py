@@ -30,6 +30,7 @@ CHAT_ROLES = ROLES | {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
     "developer": "system",
 }
+MEDIA_COLUMNS = ("image", "images", "video", "videos")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 PLAIN_ROLES = ("system", "user", "assistant")
@@ -106,6 +107,10 @@ def read_chat(row: object, names: Mapping[str, tuple[str, ...]]) -> Chat:
     # Most rows are like this, and need none of the work below.
     if len(row) == 1 and key in names["messages"] and _is_plain_dialogue(row[key]):
         return Chat(row[key], [])
+    if media := [key for key in MEDIA_COLUMNS if not is_absent(row.get(key))]:
+        raise RowError(
+            f"it has the field {media[0]!r}, but a chat source takes only text. Pictures go in `vision`"
+        )
     values, keys = _values(row, names), OtherKeys()
     if "messages" in values:
         messages = _read_messages(values["messages"], keys)
@@ -139,9 +144,21 @@ def read_chat(row: object, names: Mapping[str, tuple[str, ...]]) -> Chat:
 
 def _values(row: dict[str, Any], names: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
     """Return the parts that the row has."""
-    columns = _columns_of(tuple(row), tuple(names.items()))
-    values = ((part, row[name] if name in row else lookup(row, name)) for part, name in reversed(columns))
-    return {part: value for part, value in values if value is not MISSING and not is_absent(value)}
+    values: dict[str, Any] = {}
+    for part, name in _columns_of(tuple(row), tuple(names.items())):
+        value = row[name] if name in row else lookup(row, name)
+        if value is MISSING or is_absent(value):
+            continue
+        first = values.setdefault(part, value)
+        # An instruction may come with a question. A ready-made prompt already holds both.
+        if (
+            part in ("prompt", "input")
+            and isinstance(first, str)
+            and isinstance(value, str)
+            and value not in first
+        ):
+            values[part] = value if first in value else f"{first}\n\n{value}"
+    return values
 
 
 @functools.lru_cache(maxsize=256)
@@ -162,8 +179,13 @@ def _from_prompt(values: Mapping[str, Any], keys: OtherKeys) -> list[Message]:
         messages += _read_messages(
             [{"role": "user", "content": pair[0]}, {"role": "gpt", "content": pair[1]}], keys
         )
-    prompt, completion = _messages_in_cell(values.get("prompt")), _messages_in_cell(values["completion"])
+    prompt, completion = _messages_in_cell(values.get("prompt")), values["completion"]
+    if isinstance(completion, dict):  # one message, or an answer that is itself JSON
+        completion = (
+            [completion] if "role" in completion else json.dumps(completion, ensure_ascii=False, default=str)
+        )
     if isinstance(prompt, list):
+        completion = _messages_in_cell(completion)
         if "input" in values:
             raise RowError("its prompt is a list of messages, so its `input` or `context` has no place")
         messages += _read_messages(prompt, keys)

@@ -54,7 +54,8 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise InputError(
-                f"The chat template is not valid Jinja: line {error.lineno}: {error.message}"
+                "The model's chat template, or the file in tokenizer.chat_template, is not valid Jinja: "
+                f"line {error.lineno}: {error.message}"
             ) from None
 
     def render(

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from lmcore.base.arrays import offsets_of
 from lmcore.base.hashing import digest
-from lmcore.chat.messages import Chat, read_chat
+from lmcore.chat.messages import USUAL_COLUMNS, Chat, read_chat
 from lmcore.chat.values import RowError
 from lmcore.documents.bad_records import BadRecords, SetAside
 from lmcore.documents.kept_fields import FieldType, kept_values, type_of
@@ -25,7 +25,7 @@ from lmcore.masking.masker import mask_message
 from lmcore.masking.settings import MASK_VERSION, KindsToMask
 from lmcore.sources.files import InputFile, one_thread_for_tiny_files
 from lmcore.sources.readers import fault, joined_files, read_files
-from lmcore.sources.readers.fields import document_text, metadata_text
+from lmcore.sources.readers.fields import MISSING, document_text, lookup, metadata_text
 from lmcore.sources.readers.members import Member
 from lmcore.sources.readers.reading import Found
 from lmcore.sources.readers.records import (
@@ -58,6 +58,7 @@ class LoadedUnit(JobResult):
     passed_over: dict[str, str] = Field(default_factory=dict)  # why, by name, for what listing could not tell
     members: int = 0  # the files in archives and the sheets that were read
     kept_fields: list[tuple[str, FieldType]] = Field(default_factory=list)  # each with every type that it had
+    chat_columns: list[str] = Field(default_factory=list)  # those of the source's `columns` that a record had
     # Only a table of samples has these.
     pack: StoredFile | None = None  # the pictures and clips that it holds as bytes
     columns: tuple[str, ...] = ()
@@ -108,6 +109,7 @@ class LoadJob(CachedJob[LoadedUnit]):
             passed_over=loader.passed_over,
             members=loader.members,
             kept_fields=sorted(loader.kept_fields),
+            chat_columns=sorted(loader.chat_columns),
         )
 
 
@@ -153,6 +155,7 @@ class _Loader:
     passed_over: dict[str, str] = field(default_factory=dict)
     members: int = 0
     kept_fields: set[tuple[str, FieldType]] = field(default_factory=set)
+    chat_columns: set[str] = field(default_factory=set)
 
     def batches(self) -> Generator[pa.Table, None, None]:
         files = self.unit.files
@@ -214,6 +217,9 @@ class _Loader:
         request = self.unit.request
         chat = None
         if request.chat_columns:
+            for name in self._named_columns:
+                if name not in self.chat_columns and lookup(record.value, name) is not MISSING:
+                    self.chat_columns.add(name)
             try:
                 chat = read_chat(
                     _without_nulls(record.value) if format in COLUMNAR else record.value, request.chat_columns
@@ -244,13 +250,20 @@ class _Loader:
             )
         return row
 
+    @cached_property
+    def _named_columns(self) -> list[str]:
+        parts = (self.unit.request.chat_columns or {}).items()
+        return [name for part, names in parts for name in names if name not in USUAL_COLUMNS[part]]
+
     def _masked_chat(self, chat: Chat, path: str, line: int) -> tuple[Chat, str]:
         """Return a conversation with its values masked, and the same as JSON."""
         chat = Chat(*self.masking.value(list(chat), path, line))
         try:
             return chat, chat.to_json()
         except ValueError:
-            raise RowError(UNDECODABLE) from None
+            raise RowError(
+                f"it holds half of a character, as a cut emoji leaves, or else {UNDECODABLE}"
+            ) from None
 
     def _from_texts(self, paths: pa.Array, texts: Texts) -> pa.Table:
         no = np.zeros(len(paths), bool)

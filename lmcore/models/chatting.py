@@ -1,5 +1,6 @@
 """Holding a conversation with a saved model."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,8 @@ class Conversation:
 
     def answer(self, question: str, on_text: Callable[[str], object] = lambda text: None) -> str:
         """Return the model's answer, and give `on_text` each piece of it as it is written."""
+        if re.search("[\ud800-\udfff]", "".join([question, *(turn["content"] for turn in self.opening)])):
+            raise InputError("The message is not valid UTF-8. Convert it, or set the terminal to UTF-8.")
         self.messages.append({"role": "user", "content": question})
         ids = self._prompt()
         # The oldest exchanges go, once there is no room for an answer.
@@ -35,12 +38,11 @@ class Conversation:
             del self.messages[:2]
             ids = self._prompt()
         stream = _Stream(self.sampler, on_text)
-        stop_ids = [] if self.encoder.end_id is None else [self.encoder.end_id]
         inputs = {
             "input_ids": torch.tensor([ids]),
             "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
         }
-        self.sampler.generate(inputs, default_temperature=0, stop_ids=stop_ids, streamer=stream)
+        self.sampler.generate(inputs, default_temperature=0, stop_ids=self.encoder.end_ids, streamer=stream)
         self.messages.append({"role": "assistant", "content": stream.shown})
         return stream.shown
 

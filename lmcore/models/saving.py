@@ -87,15 +87,17 @@ def _raising_os_errors() -> Iterator[None]:
 
 def _end_ids(model: Any, tokenizer: Tokenizer) -> list[int]:
     """Return the ids that `generate` stops on: the model's own, a turn's end and a document's end."""
-    ids: list[int | None] = [*eos_token_ids(model)]
-    template = str(tokenizer.config.get("chat_template"))
-    tokens = [tokenizer.config.get("eos_token"), *(token for token in TURN_ENDS if token in template)]
+    turn_ends: list[int] = []
+    if template := template_of(tokenizer):
+        with suppress(InputError):  # the template of a model that is trained on text may be of any kind
+            turn_ends = ChatEncoder(tokenizer, template).end_ids
+    tokens = [tokenizer.config.get("eos_token")]
+    if not turn_ends:
+        tokens += [token for token in TURN_ENDS if token in str(tokenizer.config.get("chat_template"))]
     if has_vision(model.config):
         tokens.append(TURN_END)
-    if default := template_of(tokenizer):
-        with suppress(InputError):  # the template of a model that is trained on text may be of any kind
-            ids.append(ChatEncoder(tokenizer, default).end_id)
-    ids += [*(tokenizer.vocab.get(token) for token in tokens if token), tokenizer.end_of_text]
+    named = [tokenizer.vocab.get(token) for token in tokens if token]
+    ids = [*eos_token_ids(model), *named, *turn_ends, tokenizer.end_of_text]
     return [id for id in dict.fromkeys(ids) if id is not None]
 
 

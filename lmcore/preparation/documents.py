@@ -1,11 +1,12 @@
 """The stage that reads every source's records into cached parts: documents for text, and samples for vision."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from lmcore.base.errors import InputError, quoted_names
+from lmcore.chat.messages import USUAL_COLUMNS
 from lmcore.documents.kept_fields import FieldType, column_name, common_types
 from lmcore.documents.loading import LoadedUnit, LoadJob
 from lmcore.preparation.build import Build
@@ -56,6 +57,7 @@ def load_documents(build: Build, files: Files) -> Documents:
         for name, source in recipe.sources.items():
             _check_readable(name, documents.of(name))
             _check_kept_fields(name, source.keep, documents.of(name))
+            _check_chat_columns(name, source.columns, documents.of(name))
     return documents
 
 
@@ -65,6 +67,15 @@ def _check_readable(source: str, units: Sequence[LoadedUnit]) -> None:
         raise InputError(f"Every record of the source {source!r} is broken. The first: {errors[0]}")
     if reason := never_found([fields for unit in units for fields in unit.absent.values()]):
         raise InputError(f"In the source {source!r}, {reason}.")
+
+
+def _check_chat_columns(source: str, columns: Mapping[str, str], units: Sequence[LoadedUnit]) -> None:
+    found = {name for unit in units for name in unit.chat_columns}
+    for part, name in columns.items():
+        if name not in found and name not in USUAL_COLUMNS[part]:
+            raise InputError(
+                f"sources.{source}.columns.{part}: no record has the field {name!r}. Check its name."
+            )
 
 
 def _check_kept_fields(source: str, keep: Sequence[str], units: Sequence[LoadedUnit]) -> None:

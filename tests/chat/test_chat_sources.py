@@ -93,6 +93,29 @@ def test_a_kept_field_does_not_replace_a_column(tmp_path):
     assert (row["tokens"], row["record_tokens"]) == (len(row["input_ids"]), 9999)
 
 
+@pytest.mark.parametrize(
+    ("row", "question", "answer"),
+    [
+        ({"instruction": "Be brief.", "question": "Why?", "answer": "So."}, "Be brief.\n\nWhy?", "So."),
+        ({"prompt": "Q: Why?", "question": "Why?", "answer": "So."}, "Q: Why?", "So."),
+        ({"prompt": "Why?", "output": {"a": 1}}, "Why?", '{"a": 1}'),
+        (
+            {"prompt": "Why?", "output": '[{"role": "user", "content": "x"}]'},
+            "Why?",
+            '[{"role": "user", "content": "x"}]',
+        ),
+    ],
+)
+def test_no_part_of_a_question_or_answer_is_lost(tmp_path, row, question, answer):
+    prepared(tmp_path, [row])
+    assert shown(tmp_path) == [EXPECTED.replace("Hi", question).replace("Yo", answer)]
+
+
+def test_a_misspelt_column_is_an_error(tmp_path):
+    with pytest.raises(InputError, match=r"columns\.system: no record has the field 'sytem'"):
+        prepared(tmp_path, [chat("Hi", "Yo") | {"sys": "S"}], {"columns": {"system": "sytem"}})
+
+
 def test_columns_names_other_fields(tmp_path):
     prepared(tmp_path, [{"q": "Hi", "a": "Yo"}], {"columns": {"prompt": "q", "completion": "a"}})
     assert shown(tmp_path) == [EXPECTED]
@@ -116,6 +139,8 @@ def test_the_real_files_keep_their_tools(tmp_path, shared):
         (chat("Hi", ""), "has no text"),
         ({"messages": [{"role": "narrator", "content": "Hi"}]}, "the role"),
         ({"prompt": chat("Hi")["messages"], "context": "More", "completion": "Yo"}, "has no place"),
+        (chat("Hi", "Yo") | {"image": "a.png"}, "takes only text"),
+        (chat("Hi", "\ud83d"), "half of a character"),
         ({"text": "Hi"}, "no `messages`"),
     ],
 )

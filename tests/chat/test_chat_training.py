@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from lmcore import Dataset
+from lmcore.base.errors import InputError
 from lmcore.commands.trace import trace
 from lmcore.evaluation.held_out import HeldOut
 from lmcore.evaluation.near_copies import without_near_copies
@@ -53,6 +54,8 @@ def test_the_model_answers_and_stops(trained):
     pieces = []
     assert Conversation(Sampler(recipe.output)).answer("3. Legs of a crab?", pieces.append) == "Ten of them."
     assert len(pieces) > 1
+    with pytest.raises(InputError, match="not valid UTF-8"):
+        Conversation(Sampler(recipe.output)).answer("caf\udce9")
     pipeline = transformers.pipeline("text-generation", result["model"], do_sample=False, max_new_tokens=40)
     (reply,) = pipeline([{"role": "user", "content": "3. Colour of a plum?"}])
     assert reply["generated_text"][-1]["content"] == "It is purple."

@@ -187,6 +187,22 @@ def test_a_template_that_drops_the_system_turn_is_refused(backend):
         samples_of(encoder_for(backend, template), {"system": "Be brief.", "messages": turns("Q", "A")})
 
 
+def test_a_template_that_cuts_the_reasoning_from_an_answer_is_refused(backend):
+    template = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}</s>{% endfor %}"
+    with pytest.raises(DropsData, match="reasoning"):
+        samples_of(encoder_for(backend, template), {"messages": turns("Q", "<think>Let me add.</think>Four")})
+
+
+def test_a_tool_call_may_end_with_a_token_of_its_own(backend):
+    call = "{{ m.tool_calls | tojson }}<|eom_id|>"
+    template = (
+        "{% for m in messages %}{% if m.tool_calls %}"
+        + call
+        + "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    assert list(map(backend.id_to_token, encoder_for(backend, template).end_ids)) == ["</s>", "<|eom_id|>"]
+
+
 def test_the_date_is_pinned(backend):
     encoder = encoder_for(backend, "{{ strftime_now('%Y') }}" + CHATML)
     assert encoder.render(read_chat({"messages": turns("Q", "A")}, USUAL_COLUMNS))[0].text.startswith("2024")

@@ -75,7 +75,7 @@ def test_a_model_that_leaks_is_refused_unless_allowed(recipe, kind):
 
 def test_micro_batches_of_1_and_9_tokens_give_the_joint_gradient(recipe):
     trainer = trainer_for(recipe("train.batch_size=2"))
-    ((inputs, targets),) = trainer.micro_batches(1)
+    ((inputs, targets, _),) = trainer.micro_batches(1)
     targets[0, 1:], targets[1, 9:] = IGNORED, IGNORED
     trainer.backward(
         [
@@ -116,7 +116,7 @@ def test_trace_names_the_lines_that_are_really_in_the_batch(recipe, tmp_path):
     train_recipe(settings)
     trainer = trainer_for(settings)
     for step in (1, 30):
-        ((inputs, targets),) = trainer.micro_batches(step)
+        ((inputs, targets, _),) = trainer.micro_batches(step)
         documents = trace(str(tmp_path / "out"), step).documents
         for sequence, ids in enumerate(torch.cat([inputs["input_ids"], targets[:, -1:]], 1)):
             parts = [document for document in documents if document.sequence == sequence]

@@ -138,6 +138,12 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
     path = wrapper.training_key if wrapper else None
     records, is_whole, no_text = _first_records(file, replace(request, records=path))
     chats = _chats_in(records)
+    for record in records[:1]:
+        cells = map(record.value.get, USUAL_COLUMNS["messages"]) if isinstance(record.value, dict) else ()
+        if any(isinstance(cell, str) and cell.startswith("[{'") for cell in cells):
+            raise fault(
+                file, record.line, "its messages are written as Python, and not JSON. Save it as JSON Lines"
+            )
     sizes = {} if chats else _field_sizes(file, records, format)
     field = text_field(sizes)
     if wrapper and not chats:
