@@ -68,6 +68,10 @@ class SampleFile(ShardFile):
     rows_a_group: int  # rows in each row group
     answered: int  # rows that have an answer to train on
 
+    @property
+    def group_count(self) -> int:
+        return -(-self.rows // self.rows_a_group)
+
 
 class ChatFile(SampleFile):
     source: str
@@ -86,9 +90,8 @@ class SourceEntry(Stored):
     unchecked: dict[str, int] = Field(default_factory=dict)  # kept, though a filter could not judge them
     rewritten: int = 0  # kept, with text that a filter changed
     masked: dict[str, int] = Field(default_factory=dict)  # values in all that was read, by kind
-    languages: dict[str, int] = Field(
-        default_factory=dict
-    )  # documents, kept or not, if the recipe lists languages
+    # Documents, kept or not, if the recipe lists languages.
+    languages: dict[str, int] = Field(default_factory=dict)
     cut: int = 0  # conversations that were kept, but ended early to fit
     members: int = 0  # the files in its archives, and the sheets of its workbooks
     weight: float | None = None

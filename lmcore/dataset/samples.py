@@ -80,6 +80,6 @@ class SampleReader:
 
     def _has_answer(self) -> Iterator[np.ndarray]:
         for file in self.files:
-            for group in range(-(-file.rows // file.rows_a_group)):
+            for group in range(file.group_count):
                 table = read_group(self.store, file.path, group, ["answer_tokens"])
                 yield table["answer_tokens"].to_numpy() > 0

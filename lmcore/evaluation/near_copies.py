@@ -54,7 +54,7 @@ def _runs_of_words(texts: list[str]) -> Ragged:
 def _training_texts_outside(kept: np.ndarray, versions: Sequence[Dataset]) -> Iterator[list[str]]:
     files = {file.checksum: (version, file) for version in versions for file in _text_shards(version)}
     for version, file in files.values():
-        groups = len(file.row_groups) if isinstance(file, TokenFile) else -(-file.rows // file.rows_a_group)
+        groups = len(file.row_groups) if isinstance(file, TokenFile) else file.group_count
         for group in range(groups):
             stopping.check()
             rows = read_group(version.store, file.path, group, ["input_ids", *COLUMNS[:2]])

@@ -4,13 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from lmcore.base.errors import InputError
 from lmcore.chat.encoder import ChatEncoder, template_of
 from lmcore.chat.messages import Chat, Message
 from lmcore.chat.values import RowError
-from lmcore.models.generate import Sampler
+from lmcore.models.generate import Sampler, text_inputs
 
 
 class Conversation:
@@ -38,11 +36,9 @@ class Conversation:
             del self.messages[:2]
             ids = self._prompt()
         stream = _Stream(self.sampler, on_text)
-        inputs = {
-            "input_ids": torch.tensor([ids]),
-            "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
-        }
-        self.sampler.generate(inputs, default_temperature=0, stop_ids=self.encoder.end_ids, streamer=stream)
+        self.sampler.generate(
+            text_inputs(ids), default_temperature=0, stop_ids=self.encoder.end_ids, streamer=stream
+        )
         self.messages.append({"role": "assistant", "content": stream.shown})
         return stream.shown
 

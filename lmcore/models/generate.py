@@ -18,6 +18,12 @@ from lmcore.vision.layout import TURN_END
 from lmcore.vision.tensors import Sample
 
 
+def text_inputs(ids: list[int]) -> dict[str, torch.Tensor]:
+    """Return a model's arguments for one prompt of text."""
+    input_ids = torch.tensor([ids])
+    return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+
+
 @dataclass
 class Sampler:
     """Generates text with a saved model. Temperature 0 is greedy, which by default only answers are."""
@@ -43,9 +49,7 @@ class Sampler:
         tokenizer = self.tokenizer
         ids = tokenizer.begin_ids + tokenizer.encode(prompt, add_special_tokens=False, parse_special=False)
         ids = ids or [tokenizer.end_of_text or 0]  # what follows the end of a document is the start of one
-        input_ids = torch.tensor([ids])
-        inputs = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        new_ids = self.generate(inputs, default_temperature=0.8, min_tokens=0 if prompt else 1)
+        new_ids = self.generate(text_inputs(ids), default_temperature=0.8, min_tokens=0 if prompt else 1)
         # Some decoders drop the space that starts a text, so the prompt is decoded with it and then cut off.
         whole, start = tokenizer.decode(ids + new_ids), tokenizer.decode(ids)
         return whole.removeprefix(start) if whole.startswith(start) else tokenizer.decode(new_ids)

@@ -65,13 +65,12 @@ def _generate_samples(recipe: Recipe, run: Run, model: str) -> Samples:
 
 
 def _chat_samples(sampler: "Sampler", dataset: Dataset) -> Iterator[dict[str, str]]:
-    import torch
+    from lmcore.models.generate import text_inputs
 
     for (ids, is_answer), _, path, line in _some_samples(dataset, ALL_CHATS):
         start = int(is_answer.argmax())
         end = start + int(np.append(is_answer[start:], False).argmin())
-        prompt = torch.from_numpy(ids[None, :start])
-        answer = sampler.generate({"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}, 0)
+        answer = sampler.generate(text_inputs(ids[:start].tolist()), default_temperature=0)
         decode = dataset.tokenizer.decode
         yield {"from": f"{path}, line {line}", "answer": decode(answer), "truth": decode(ids[start:end])}
 

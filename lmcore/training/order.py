@@ -34,9 +34,10 @@ class Order:
         self.manifest = manifest
         self.settings = settings
         self.samples = SampleReader(dataset.store, manifest, "train", settings.seed, answered_only=True)
+        shares = chat_shares(manifest)
         self.chats = {
             name: SampleReader(dataset.store, manifest, "train", settings.seed, source=name)
-            for name in chat_shares(manifest)
+            for name in shares
         }
         has_text = source_shares(manifest) or not (manifest.vision or manifest.chats)
         self.text = dataset.windows("train", settings.seq_length, settings.seed) if has_text else None
@@ -50,7 +51,6 @@ class Order:
         chats: dict[str, float] = {name: len(reader) for name, reader in self.chats.items()}
         self._vision_fraction = Fraction(len(self.samples), others or 1)  # of the samples that are not chats
         if any(entry.weight is not None for _, entry, _ in manifest.by_source()):
-            shares = chat_shares(manifest)
             chats = {name: shares[name] / _mean_tokens(reader) for name, reader in self.chats.items()}
             share = vision_share(manifest)
             vision = share / _mean_tokens(self.samples) if share else 0
