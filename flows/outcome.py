@@ -165,8 +165,8 @@ def _counts(entry: Entry) -> str:
         rows["Documents"] = f"{dataset.documents:,} ({signed(sum(one.documents for one in growth))})"
         rows["Tokens"] = f"{dataset.tokens:,} ({signed(sum(one.tokens for one in growth))})"
         rows["Files"] = f"{dataset.files.processed:,} processed, {dataset.files.reused:,} reused"
-    if entry.model and entry.model.bits_per_byte is not None:
-        rows["Score"] = f"{entry.model.bits_per_byte:.3f} bits per byte"
+    if entry.model and entry.model.score is not None:
+        rows["Score"] = entry.model.describe()
     if entry.ended:
         rows["Time"] = duration((entry.ended - entry.started).total_seconds())
     return "| | |\n|---|---|\n" + "\n".join(f"| {name} | {value} |" for name, value in rows.items())

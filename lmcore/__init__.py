@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from lmcore import errors
 
 if TYPE_CHECKING:
+    from lmcore.commands.embed.embedder import Embedder
+    from lmcore.commands.embed.files import embed
     from lmcore.commands.prepare import prepare, run
     from lmcore.dataset.dataset import Dataset
     from lmcore.tokenizer.loading import load_tokenizer
@@ -14,9 +16,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Dataset",
+    "Embedder",
     "InverseSqrtScheduler",
     "build_optimizer",
     "build_scheduler",
+    "embed",
     "errors",
     "load_tokenizer",
     "prepare",
@@ -24,9 +28,11 @@ __all__ = [
 ]
 _MODULES = {
     "Dataset": "dataset.dataset",
+    "Embedder": "commands.embed.embedder",
     "InverseSqrtScheduler": "training.schedules",
     "build_optimizer": "training.optimizers",
     "build_scheduler": "training.schedules",
+    "embed": "commands.embed.files",
     "load_tokenizer": "tokenizer.loading",
     "prepare": "commands.prepare",
     "run": "commands.prepare",

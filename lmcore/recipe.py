@@ -20,13 +20,14 @@ from lmcore.base.urls import is_url
 from lmcore.cleaning.settings import CleanSettings
 from lmcore.export.settings import TEXT_ONLY, ExportSettings
 from lmcore.models.settings import ModelSettings
+from lmcore.retrieval.settings import EmbeddingSettings
 from lmcore.runs.schedule import ScheduleSettings
 from lmcore.runs.settings import OptimizerSettings, PromoteSettings, SchedulerSettings, TrainSettings
 from lmcore.sources.kinds import leads_into_container
 from lmcore.sources.settings import EvaluationSet, FileSettings, Source, SplitSettings
 from lmcore.storage import layout
 from lmcore.tokenizer.settings import TokenizerSettings
-from lmcore.vision.settings import VISION, VisionSettings
+from lmcore.vision.settings import VISION, EncoderSettings, VisionSettings
 
 if TYPE_CHECKING:
     from lmcore.sources.readers.records import Request
@@ -44,6 +45,7 @@ class Recipe(Settings):
     split: SplitSettings = Field(default_factory=SplitSettings)
     tokenizer: TokenizerSettings = Field(default_factory=TokenizerSettings)
     vision: VisionSettings | None = None
+    embedding: EmbeddingSettings = Field(default_factory=EmbeddingSettings)
     model: ModelSettings = Field(default_factory=ModelSettings)
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     scheduler: SchedulerSettings = Field(default_factory=SchedulerSettings)
@@ -83,6 +85,23 @@ class Recipe(Settings):
         return any(source.kind == "chat" for source in self.sources.values())
 
     @property
+    def has_pairs(self) -> bool:
+        """Whether it trains a model for retrieval. If one source is of pairs, all are."""
+        return any(source.kind == "pairs" for source in self.sources.values())
+
+    @property
+    def media_sources(self) -> list[str]:
+        """The names of the sources whose rows may show pictures and clips."""
+        if self.has_pairs:
+            return sorted(self.sources)
+        return [VISION] if self.vision else []
+
+    @property
+    def media_settings(self) -> EncoderSettings | None:
+        """How those pictures and clips are decoded."""
+        return self.embedding.encoder if self.has_pairs else self.vision
+
+    @property
     def all_sources(self) -> dict[str, Source | VisionSettings]:
         """The text sources in the order of their names, and then the vision samples."""
         sources: dict[str, Source | VisionSettings] = dict(sorted(self.sources.items()))
@@ -105,6 +124,8 @@ class Recipe(Settings):
 
         source = self.sources[name]
         metadata = self.clean.metadata_fields if source.filters else ()
+        if source.kind == "pairs":
+            return Request.of(source, (), metadata=metadata, whole_rows=True)
         if source.kind == "chat":
             names = column_names(source.columns)
             fields = (*names["messages"], *names["completion"])
@@ -119,7 +140,10 @@ class Recipe(Settings):
         """Return the recipe with an earlier run's recorded settings for its model, on this recipe's device."""
         train = TrainSettings(**settings["train"] | {"device": self.train.device})
         model, promote = ModelSettings(**settings["model"]), PromoteSettings(**settings["promote"])
-        return self.model_copy(update={"model": model, "train": train, "promote": promote})
+        embedding = EmbeddingSettings(**settings.get("embedding", {}))
+        return self.model_copy(
+            update={"model": model, "train": train, "promote": promote, "embedding": embedding}
+        )
 
     def check_paths_exist(self) -> None:
         """Refuse a local path that is not there. This is the commonest mistake, and needs no listing."""
@@ -178,6 +202,24 @@ class Recipe(Settings):
         if self.vision and VISION in self.sources:
             raise ValueError(
                 "sources.vision has the name that the samples of `vision` go by. Rename the source"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _pairs_stand_alone(self) -> Self:
+        if not self.has_pairs:
+            if self.embedding != EmbeddingSettings():
+                raise ValueError("`embedding` is for sources with `kind: pairs`, and there is none")
+            return self
+        others = [f"sources.{name}" for name, source in self.sources.items() if source.kind != "pairs"]
+        if others := others + ["vision"] * bool(self.vision):
+            raise ValueError(
+                f"a model is trained either on pairs or on next tokens, but {others[0]} is not of pairs. "
+                "Give it a recipe of its own, whose model can be this one's model.path"
+            )
+        if self.evaluate:
+            raise ValueError(
+                "`evaluate` holds text. For a fixed set of pairs, add a source with `split: validation`"
             )
         return self
 
@@ -245,7 +287,7 @@ def load_recipe(
         if isinstance(export := given.get("export"), dict) and export.get("path"):
             given["export"] = export | {"path": f"{str(export['path']).rstrip('/')}-{profile}"}
         given = _apply_layer(given, _profile(given, profile, path))
-    given = _apply_layer(given, _parse_overrides(overrides))
+    given = _apply_layer(given, parse_overrides(overrides))
     model, tokenizer = given.get("model"), given.get("tokenizer") or {}
     if given.get("vision") and isinstance(model or {}, dict) and not {"type", "path"} & set(model or {}):
         given["model"] = {"type": "qwen3_vl", **(model or {})}
@@ -314,7 +356,7 @@ def _profile(given: dict[str, Any], name: str, path: Path) -> dict[str, Any]:
     return profiles[name] or {}
 
 
-def _parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     layer: dict[str, Any] = {}
     for override in overrides:
         key, equals, text = override.partition("=")

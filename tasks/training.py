@@ -55,10 +55,8 @@ def close_trial(recipe: Recipe, scored: Handle) -> sweep.Trial:
 def rank_trials(recipe: Recipe, trials: Sequence[tuple[sweep.Combination, sweep.Trial]]) -> sweep.Ranking:
     with Watcher() as watcher:
         ranking = sweep.rank(recipe, trials, watcher)
-    order = "; ".join(
-        f"{run.name} ({run.bits_per_byte:.3f})" for run in ranking.runs if run.bits_per_byte is not None
-    )
+    order = "; ".join(f"{run.name} ({run.score:.3f})" for run in ranking.runs if run.score is not None)
     reporter().recorder.ranked(
-        [run.id for run in ranking.runs if run.id], f"Best first, in bits per byte: {order}."
+        [run.id for run in ranking.runs if run.id], f"Best first, in {ranking.runs[0].measure.name}: {order}."
     )
     return ranking

@@ -155,7 +155,8 @@ def evaluate(
     paths: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="PATH", help="Files of text or questions, or an output. By default, the model's own."
+            metavar="PATH",
+            help="Files of text, questions or pairs, or an output. By default, the model's own.",
         ),
     ] = None,
     run: Annotated[
@@ -165,7 +166,7 @@ def evaluate(
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Score a model in bits per byte, and on questions by accuracy."""
+    """Score a model in bits per byte, on questions by accuracy, and on pairs by NDCG@10."""
     from flows.cli.views.scores import describe_evaluated
     from lmcore.commands import evaluate as evaluating
     from tasks.runtime.progress import ScoringBars
@@ -469,6 +470,46 @@ def chat(
         show({"text": answers[-1] if answers else "", "messages": conversation.messages}, "", as_json)
     else:
         talk(conversation, asked)
+
+
+@app.command()
+def embed(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An output, a model's folder or a hub name.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A file, a folder or a glob.")],
+    to: Annotated[str, typer.Option(metavar="FILE", help="The Parquet file to write.")],
+    keys: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="KEY=VALUE", help="How to read the files, as for a source: keep=id, encoding=gbk."
+        ),
+    ] = None,
+    field: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--field", "--text", metavar="NAME", help="Embed this field. [default: text, image and video]"
+        ),
+    ] = None,
+    query: Annotated[
+        bool, typer.Option("--query", help="Use the instruction that its queries trained with.")
+    ] = False,
+    instruction: Annotated[str | None, typer.Option(metavar="TEXT", help="Use this instruction.")] = None,
+    dimensions: Annotated[int | None, typer.Option(min=1, help="Keep only the first so many.")] = None,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Write a vector for each text, picture and clip."""
+    from flows.cli.embed import describe_embedded, embed_with_progress
+    from lmcore.commands.embed.files import Options
+    from lmcore.recipe import parse_overrides
+
+    if several := [word for word in keys or [] if "=" not in word]:
+        raise InputError(
+            f"PATH is one file, folder or glob, but {several[0]} is a second. Put a glob in quotes."
+        )
+    settings = {"path": path, "text": field or [], **parse_overrides(keys or [])}
+    model = _output_folder(model) if model.endswith((".yaml", ".yml")) else model
+    result = embed_with_progress(model, settings, to, Options(query, instruction, dimensions), device)
+    show(result, describe_embedded(result), as_json)
 
 
 def _output_folder(output: str) -> str:

@@ -219,7 +219,7 @@ def _done(place: Place, entry: str | None) -> str:
 
 
 def _named(shown: TrainingRun, opens_sentence: bool = True) -> str:
-    score = "" if shown.bits_per_byte is None else f" ({shown.bits_per_byte:.3f} bits per byte)"
+    score = "" if shown.scores.score is None else f" ({shown.scores.describe()})"
     return f"{'Run' if opens_sentence else 'run'} {shown.run.record.name or shown.run.record.id}{score}"
 
 

@@ -1,5 +1,7 @@
 """Views between Arrow and NumPy that copy no bulk data."""
 
+from bisect import bisect_left, insort
+from collections.abc import Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -49,3 +51,18 @@ def code_points(utf8: np.ndarray) -> np.ndarray:
 def open_parquet(stream: IO[bytes], **options: Any) -> pq.ParquetFile:
     # Reading ahead uses Arrow's own threads, and one that still holds a Python file at exit aborts the process.
     return pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True, **options)
+
+
+def pack(lengths: Sequence[int], size: int) -> list[list[int]]:
+    """Return the indices that go in each row: the longest first, each into the fullest row that has room."""
+    rows: list[list[int]] = []
+    spaces: list[tuple[int, int]] = []  # what is free in a row, and the row's number
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        if (place := bisect_left(spaces, (lengths[index], 0))) < len(spaces):
+            free, number = spaces.pop(place)
+        else:
+            free, number = size, len(rows)
+            rows.append([])
+        rows[number].append(index)
+        insort(spaces, (free - lengths[index], number))
+    return rows

@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from lmcore.chat.names import public_name
+from lmcore.chat.names import URL, public_name
 from lmcore.chat.turns import Kind
 from lmcore.sources.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
@@ -76,6 +76,15 @@ def as_media(kind: Kind, value: Any) -> Media:
         except ValueError:
             raise RowError(f"its {kind} is not valid base64") from None
     return Media("video" if kind_of(value.strip()) == "video" else kind, value.strip())
+
+
+def check_not_url(medium: Media) -> None:
+    """Refuse a URL before it is cached, since it may hold a password."""
+    if isinstance(medium.value, str) and URL.match(medium.value):
+        raise RowError(
+            f"{public_name(medium.value)!r} is a URL, and lmcore fetches none from a table. "
+            "Download it, and give its path"
+        )
 
 
 def describe(value: Any) -> str:

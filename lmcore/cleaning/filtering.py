@@ -65,9 +65,7 @@ class FilterJob(PartJob[Filtered]):
     def run(self, store: Store) -> Filtered:
         chain = _FilterChain(self, store)
         part = self.part
-        if any(filter.may_rewrite for filter in self.settings.filters) and not (
-            part.has_samples or part.has_chats
-        ):
+        if any(filter.may_rewrite for filter in self.settings.filters) and part.is_of_text:
             (rewritten,) = write_parts(store, self.file(""), chain.rewritten_batches(), float("inf"))
             if rewritten.content == part.content:
                 store.remove(rewritten.file.path)
@@ -123,16 +121,8 @@ class _FilterChain:
             if new_text is not None:  # a dropped document keeps its text, so that it can be looked at
                 kept = reasons == KEPT
                 text = pc.replace_with_mask(text, rows & kept, new_text.filter(kept[rows]))
-                if self.job.part.has_chats and not text.equals(as_array(batch["text"])):
-                    raise InputError(
-                        f"The filter {filter.name} rewrote a conversation, which it can only keep or drop. Remove the "
-                        f"filter, or set `filters: false` on the source {self.job.unit.source!r}."
-                    )
-                if self.job.part.has_samples and not text.equals(as_array(batch["text"])):
-                    raise InputError(
-                        f"The filter {filter.name} rewrote a vision sample, which it can only keep or drop. "
-                        "Remove the filter, or vision.filters."
-                    )
+                if not self.job.part.is_of_text and not text.equals(as_array(batch["text"])):
+                    raise self._cannot_rewrite(filter)
 
         lengths = as_numpy(pc.utf8_length(text))
         reasons[(reasons == KEPT) & (lengths < (settings.min_chars or 0))] = "too_short"
@@ -143,6 +133,16 @@ class _FilterChain:
             reasons[(reasons == KEPT) & leaks.leaking(self.store, self.job.leak_index, text)] = CONTAMINATED
         self.verdicts.extend(self.codes[reason] for reason in reasons)
         return text
+
+    def _cannot_rewrite(self, filter: Filter) -> InputError:
+        part = self.job.part
+        what, way_out = "a vision sample", "vision.filters"
+        if part.has_chats or part.has_pairs:
+            what = "a pair" if part.has_pairs else "a conversation"
+            way_out = f"set `filters: false` on the source {self.job.unit.source!r}"
+        return InputError(
+            f"The filter {filter.name} rewrote {what}, which it can only keep or drop. Remove the filter, or {way_out}."
+        )
 
     def _check_language(self, batch: pa.Table, reasons: np.ndarray) -> None:
         """Mark the documents that are in a language that is not listed. Source code is in none."""

@@ -282,7 +282,7 @@ class Verdicts:
                 yield as_array(self._read_group(index, group)["text"].take(wanted))
 
     def _drop_copies_of_held_out_text(self) -> None:
-        if all(candidate.part.has_samples for candidate in self.candidates):
+        if all(candidate.part.has_samples and not candidate.part.has_pairs for candidate in self.candidates):
             return
         split_rules = {(candidate.rule, candidate.part == candidate.loaded) for candidate in self.candidates}
         if len(split_rules) == 1 and not any(rule.tail or rule.tail_share for rule, _ in split_rules):

@@ -80,6 +80,9 @@ class Selection:
         for split, batch in self.batches(store):
             if split == "train" and self.part.has_chats:
                 yield _chat_texts(batch)
+            elif split == "train" and self.part.has_pairs:
+                items = (item for pair in batch["pair"].to_pylist() for item in json.loads(pair))
+                yield pa.array([text for text, _ in items], pa.large_string())
             elif split == "train":
                 yield self._sample_texts(batch) if self.part.has_samples else as_array(batch["text"])
 

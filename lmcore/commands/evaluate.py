@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from lmcore.base.errors import InputError
-from lmcore.base.hub import hub_model
 from lmcore.base.redaction import public_url
-from lmcore.base.settings import HUB_NAME, parse
+from lmcore.base.settings import parse
 from lmcore.base.urls import is_url
 from lmcore.dataset.dataset import Dataset
 from lmcore.documents.items import read_items
-from lmcore.evaluation.entries import Entry, all_entries, entry_for
+from lmcore.evaluation.entries import Entry, Search, all_entries, entry_for
 from lmcore.evaluation.held_out import HeldOut
+from lmcore.evaluation.searches import read_pair_files, searches_among
 from lmcore.evaluation.statistics import score_sets
 from lmcore.evaluation.subjects import Subject, load_folder, model_of
 from lmcore.runs import promotions
 from lmcore.runs.events import Listener, ignore
-from lmcore.runs.finding import find_model
+from lmcore.runs.finding import find_any_model
 from lmcore.runs.records import Scores
 from lmcore.runs.run import Run, all_runs, find_run
 from lmcore.runs.settings import TrainSettings
@@ -71,7 +71,13 @@ def evaluate(
         raise InputError(
             "There is no held-out text to score. Name a file of it, or raise split.validation and prepare again."
         )
+    if len({isinstance(entry.item, Search) for entry in entries}) > 1:
+        raise InputError("Pairs and text have different scores. Score them in two commands.")
     scores = score_sets(validation, fixed, subject.score(entries), left_out)
+    if not scores.sets:
+        raise InputError(
+            f"{shown_location(model)} cannot take any of the samples, such as for their pictures."
+        )
     return Evaluated(**dict(scores), model=shown_location(model), run=run.record.id if run else None)
 
 
@@ -106,9 +112,8 @@ def _find_subject(
         owner = Run.load(open_store(output), folder.parent.name)
         if owner and owner.has_model(folder.name):
             return owner, model_of(owner, folder.name, device, on_event)
-    is_hub_name = HUB_NAME.fullmatch(model) and not os.path.exists(model)
-    local = hub_model(model, None) if is_hub_name else find_model(model)
-    return None, Subject(shown_location(model), lambda: load_folder(Path(local)), device, on_event)
+    local = find_any_model(model)
+    return None, Subject(shown_location(model), lambda: load_folder(local), device, on_event)
 
 
 def _read_set(path: str, text: Sequence[str]) -> dict[str, list[Entry]]:
@@ -117,4 +122,7 @@ def _read_set(path: str, text: Sequence[str]) -> dict[str, list[Entry]]:
         raise InputError(f"There is no file or folder at {path}.")
     name = PurePath(COMPRESSED_NAME.sub("", public_url(settings.path[0]).partition("?")[0])).stem
     name = shown_location(name)
-    return {name: list(map(entry_for, read_items(name, list_files(settings.path).files, settings)))}
+    files = list_files(settings.path).files
+    if not text and (pairs := read_pair_files(files, settings)):
+        return {name: searches_among(pairs)}
+    return {name: list(map(entry_for, read_items(name, files, settings)))}

@@ -1,6 +1,6 @@
 """What `lmcore inspect` shows of a dataset, or of a recipe that has none yet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -15,14 +15,18 @@ from lmcore.commands.contact_sheet import contact_sheet
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import DroppedExample, Excerpt, drop_reasons, dropped_examples
 from lmcore.dataset.marked import MarkedSample, marked_samples
+from lmcore.dataset.pairs import PairReader
 from lmcore.dataset.samples import SampleReader, StoredSample
 from lmcore.dataset.summary import DatasetSummary, summarize
 from lmcore.dataset.windows import WindowStream
 from lmcore.documents.loading import is_loose
 from lmcore.masking.masker import masker_for
 from lmcore.preparation.listing import list_input, list_sources
+from lmcore.preparation.pair_tables import NOT_A_TABLE
 from lmcore.recipe import Recipe
 from lmcore.report.preview import take_in_turn
+from lmcore.retrieval.items import describe
+from lmcore.retrieval.rows import ItemReader, fields_by_role, read_pairs
 from lmcore.sources.files import Listing
 from lmcore.sources.readers import fault, read_files
 from lmcore.sources.readers.fields import document_text
@@ -31,6 +35,8 @@ from lmcore.sources.settings import Split
 from lmcore.storage.store import Stored
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.layout import PADS
+from lmcore.vision.locating import sort_files
+from lmcore.vision.rows import Row, Table, caption_request, loose_rows
 from lmcore.vision.settings import VISION
 
 MAX_IDS_PER_CHAR = 4
@@ -100,6 +106,11 @@ def inspect_dataset(
         start = ids[begin:-1][: (amounts.chars + 1) * MAX_IDS_PER_CHAR]
         documents.append(Document(**row, tokens=len(ids), text=decode(start, False)[: amounts.chars]))
 
+    if dataset.manifest.pairs:
+        documents = take_in_turn(
+            [_pairs(dataset, name, split, amounts.chars) for name in sources], amounts.documents
+        )
+
     chat_sources = [name for name in dataset.manifest.chat_sources if name in sources]
     chats = take_in_turn(
         [marked_samples(dataset, name, amounts.documents, split) for name in chat_sources], amounts.documents
@@ -120,6 +131,18 @@ def inspect_dataset(
         **dict(summarize(dataset.manifest)), end_of_text_token=dataset.tokenizer.end_of_text_token
     )
     return Inspection(dataset=summary, documents=documents, windows=windows, chats=chats)
+
+
+def _pairs(dataset: Dataset, source: str, split: Split | None, chars: int) -> Iterator[Document]:
+    reader = PairReader(dataset.store, dataset.manifest, split, None, source)
+    for stored in map(reader.pair, range(len(reader))):
+        text = _as_lines([describe(item)[:chars] for item in stored.pair.items])
+        yield Document(source=source, path=stored.path, line=stored.line, tokens=stored.tokens, text=text)
+
+
+def _as_lines(pair: Sequence[str]) -> str:
+    roles = ["query", "positive", *["negative"] * (len(pair) - 2)]
+    return "\n".join(f"{role}: {text}" for role, text in zip(roles, pair, strict=True))
 
 
 def inspect_samples(dataset: Dataset, count: int, sheet: Path, split: Split | None = None) -> list[Sample]:
@@ -175,8 +198,9 @@ def inspect_recipe(recipe: Recipe, amounts: Amounts, source: str | None = None) 
     if source and source not in recipe.sources:
         raise InputError(unknown_name("source", source, recipe.sources))
     listings = {name: listing for name, listing in list_sources(recipe).items() if source in (None, name)}
+    read = _read_pairs if recipe.has_pairs else _read
     documents = take_in_turn(
-        [_read(recipe, name, listing) for name, listing in listings.items()], amounts.documents
+        [read(recipe, name, listing) for name, listing in listings.items()], amounts.documents
     )
     if recipe.vision and not source:
         listings[VISION] = list_input(recipe, "vision")
@@ -208,6 +232,32 @@ def _read(recipe: Recipe, source: str, listing: Listing) -> Iterator[Document]:
         for line, text in rows:
             if text.strip():
                 yield Document(source=source, path=file.name, line=line, text=masker.mask_text(text)[0])
+
+
+def _read_pairs(recipe: Recipe, source: str, listing: Listing) -> Iterator[Document]:
+    request, masker = recipe.request_for(source), masker_for(recipe.clean.masks.kinds(True))
+    tables, loose, _ = sort_files(listing)
+    of_each: list[Iterable[Row]] = [Table(file, request) for file in tables]
+    for rows in (*of_each, loose_rows(loose, caption_request(request))):
+        reader = ItemReader()
+        for file, record in rows:
+            try:
+                if isinstance(record, Broken) or not isinstance(record.value, dict):
+                    raise RowError(record.reason if isinstance(record, Broken) else NOT_A_TABLE)
+                pairs = read_pairs(
+                    record.value, fields_by_role(record.value, recipe.sources[source].columns), reader
+                )
+            except RowError as error:
+                if recipe.bad_records == "stop":
+                    raise fault(file, record.line, str(error)) from None
+                continue
+            for pair in pairs:
+                items = [
+                    " ".join([*(f"[{kind}]" for kind, _ in item.media), item.text]).strip()
+                    for item in pair.items
+                ]
+                text = masker.mask_text(_as_lines(items))[0]
+                yield Document(source=source, path=file.name, line=record.line, text=text)
 
 
 def _text_of(record: Record, request: Request) -> object:

@@ -23,7 +23,7 @@ from lmcore.preparation.changes import (
     inputs_of,
     processed_files,
 )
-from lmcore.preparation.tables import TableJob
+from lmcore.preparation.media_rows import MediaRowsJob
 from lmcore.recipe import Recipe
 from lmcore.runs.choosing import next_run
 from lmcore.sources.readers.compression import COMPRESSED_NAME
@@ -72,11 +72,12 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
     processed = processed_files(build.cache, unpublished.kept, to_encode)
 
     inputs, before = inputs_of(recipe, unpublished.kept), build.store.load_record(layout.LAST_INPUTS, Inputs)
-    tables = build.cache.jobs_run_of(TableJob)
+    tables = build.cache.jobs_run_of(MediaRowsJob)
     unfiltered = any(job.part.has_samples for job in build.cache.jobs_run_of(FilterJob))
     # Until tables are loaded and filtered, the media that they name are unknown.
     if before and (unfiltered or any(job.unit.files for job in tables)):
-        inputs.files["media"] = before.files.get("media", {}) | inputs.files.get("media", {})
+        for label in ("media", *(f"{name} (media)" for name in recipe.sources)):
+            inputs.files[label] = before.files.get(label, {}) | inputs.files.get(label, {})
     changes = differences(before, inputs)
     if recipe.vision:
         items = [item for job in build.cache.jobs_run_of(MediaJob) for item in job.items]
@@ -90,7 +91,9 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
         disk += sum(job.size for job in tables) + sum(_pixel_bytes(item, recipe.vision) for item in items)
         disk += unseen * _picture_bytes(recipe.vision)
     # Any other stage is listed by its jobs.
-    others = Counter(job.name for job in build.cache.jobs_run if not isinstance(job, CLEANING_JOBS))
+    others = Counter(
+        job.name for job in build.cache.jobs_run if not isinstance(job, (*CLEANING_JOBS, LoadJob))
+    )
     stages |= {name: count for name, count in others.items() if name not in stages}
 
     has_work = any(stages.values())

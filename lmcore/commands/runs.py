@@ -4,17 +4,17 @@ import json
 from collections.abc import Sequence
 
 from lmcore.base.settings import flatten
-from lmcore.evaluation.statistics import bits_per_byte
+from lmcore.evaluation.statistics import overall_score
 from lmcore.evaluation.subjects import saved_losses
 from lmcore.runs import promotions
-from lmcore.runs.records import SetScore
+from lmcore.runs.records import Scored, SetScore
 from lmcore.runs.results import status_of
 from lmcore.runs.run import Run, all_runs, find_run
 from lmcore.storage.opening import open_output
 from lmcore.storage.store import Stored
 
 
-class ListedRun(Stored):
+class ListedRun(Scored):
     id: str
     name: str | None
     created: str
@@ -24,7 +24,6 @@ class ListedRun(Stored):
     parent: str | None
     dataset: str
     has_weights: bool
-    bits_per_byte: float | None
     held_out: str | None  # a label for the text that it was scored on. Only runs with the same one compare
     sets: dict[str, SetScore]
     differences: dict[str, object]  # its value of each setting that is not the same in all the listed runs
@@ -51,7 +50,7 @@ def list_runs(output: str, wanted: Sequence[str] = ()) -> Runs:
         is_current = model is not None and model.run.record.id == record.id
         if is_current and state != "model":
             state, reason = "model", "It stands in for the model, whose files are missing or cut short."
-        is_scored = scores is not None and scores.bits_per_byte is not None
+        is_scored = scores is not None and scores.score is not None
         listed.append(
             ListedRun(
                 id=record.id,
@@ -63,7 +62,7 @@ def list_runs(output: str, wanted: Sequence[str] = ()) -> Runs:
                 parent=record.started_from,
                 dataset=record.dataset,
                 has_weights=run.finished,
-                bits_per_byte=scores.bits_per_byte if scores else None,
+                **(scores or Scored()).score_fields,
                 held_out=labels.setdefault(scores.held_out, _label(len(labels)))
                 if scores and is_scored
                 else None,
@@ -74,8 +73,8 @@ def list_runs(output: str, wanted: Sequence[str] = ()) -> Runs:
     if len(runs) > 1 and wanted and (shared := scores_on_shared_text(runs)):
         count, scored = shared
         listed = [
-            run.model_copy(update={"bits_per_byte": bits, "held_out": _label(0)})
-            for bits, run in sorted(zip(scored, listed, strict=True), key=lambda pair: pair[0])
+            run.model_copy(update=score.score_fields | {"held_out": _label(0)})
+            for score, run in sorted(zip(scored, listed, strict=True), key=lambda pair: pair[0].badness)
         ]
         return Runs(runs=listed, shared_items=count, history=history)
     return Runs(runs=listed, shared_items=None, history=history)
@@ -111,15 +110,15 @@ def differences_between(runs: Sequence[Run]) -> list[dict[str, object]]:
     ]
 
 
-def scores_on_shared_text(runs: Sequence[Run]) -> tuple[int, list[float]] | None:
-    """Return how many held-out items all the runs were scored on, and each run's bits per byte on those."""
+def scores_on_shared_text(runs: Sequence[Run]) -> tuple[int, list[Scored]] | None:
+    """Return how many held-out items all the runs were scored on, and each run's score on those."""
     saved = [saved_losses(run, run.record.evaluation.folder) for run in runs if run.record.evaluation]
     known = [one for one in saved if one]
     if len(known) < len(runs):
         return None
     if not (keys := sorted(set.intersection(*(set(one.validation) & one.losses.keys() for one in known)))):
         return None
-    return len(keys), [bits_per_byte([one.losses[key] for key in keys]) for one in known]
+    return len(keys), [overall_score([one.losses[key] for key in keys]) for one in known]
 
 
 def _label(number: int) -> str:

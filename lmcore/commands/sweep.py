@@ -19,7 +19,7 @@ from lmcore.evaluation.subjects import model_of, with_saved_losses
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.runs.events import Listener
 from lmcore.runs.exposure import version_of
-from lmcore.runs.records import SetScore
+from lmcore.runs.records import Scored, SetScore
 from lmcore.runs.run import Run
 from lmcore.storage import locks
 from lmcore.storage.opening import open_store
@@ -45,10 +45,9 @@ class Trial(Stored):
     error: str | None = None
 
 
-class RankedRun(Trial):
+class RankedRun(Trial, Scored):
     name: str
     settings: dict[str, str]
-    bits_per_byte: float | None = None
     change: float | None = None  # from the best, as a share of it
     within_noise: bool = False  # of the best
     sets: dict[str, SetScore] = Field(default_factory=dict)
@@ -132,17 +131,17 @@ def rank(recipe: Recipe, trials: Sequence[tuple[Combination, Trial]], on_event: 
             f"Each held-out document is one that some run trained on, or a near copy of one. {NO_TEXT}"
         )
     scores = {id: score_sets(validation, fixed, known) for id, known in losses.items()}
-    best = min(scores, key=lambda id: scores[id].bits_per_byte or 0)
+    best = min(scores, key=lambda id: scores[id].badness)
 
     ranked = []
     for combination, trial in trials:
         row = RankedRun(**dict(trial), name=combination.name, settings=combination.settings)
         if trial.id and (gap := compare("", best, entries, losses[trial.id], losses[best])):
             within_noise = trial.id != best and (gap.noise is None or gap.change <= gap.noise)
-            update = {"bits_per_byte": gap.candidate, "change": gap.change, "within_noise": within_noise}
+            update = {gap.measure.field: gap.candidate, "change": gap.change, "within_noise": within_noise}
             row = row.model_copy(update=update | {"sets": scores[trial.id].sets})
         ranked.append(row)
-    ranked.sort(key=lambda row: math.inf if row.bits_per_byte is None else row.bits_per_byte)
+    ranked.sort(key=lambda row: row.badness)
     return Ranking(output=store.root, items=len(entries), runs=ranked)
 
 

@@ -9,11 +9,12 @@ from lmcore.base.arrays import list_values
 from lmcore.base.errors import InputError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.windows import read_group
+from lmcore.retrieval.items import describe
 from lmcore.runs.run import Run, all_runs, find_run
 from lmcore.runs.settings import TrainSettings
 from lmcore.storage.opening import open_store
 from lmcore.training.metrics import read_metrics
-from lmcore.training.order import Order
+from lmcore.training.order import Order, PairOrder
 
 EXCERPT_TOKENS = 48
 
@@ -49,11 +50,28 @@ def trace(output: str, step: int, run_id: str | None = None) -> Trace:
         )
     dataset = Dataset.open(output, run.record.dataset)
     settings = TrainSettings(**run.record.settings.get("train", {}))
-    order = Order(dataset, settings)
+    order = PairOrder(dataset, settings) if dataset.manifest.pairs else Order(dataset, settings)
     if not 1 <= step <= order.steps:
         raise InputError(f"Run {run.record.id} has steps 1 to {order.steps:,}, so there is no step {step:,}.")
+    stretch = (step - 1) * settings.batch_size, settings.batch_size
+    documents = (
+        _pairs(order, *stretch) if isinstance(order, PairOrder) else _sequences(dataset, order, *stretch)
+    )
+    loss = next((row.loss for row in read_metrics(run) if row.step == step), None)
+    return Trace(run.record.id, dataset.id, step, loss, documents)
 
-    vision, windows, chats = order.deal((step - 1) * settings.batch_size, settings.batch_size)
+
+def _pairs(order: PairOrder, first: int, count: int) -> list[TracedDocument]:
+    return [
+        TracedDocument(
+            sequence, source, stored.path, stored.line, 1, stored.tokens, describe(stored.pair.query)
+        )
+        for sequence, (source, stored) in enumerate(order.take(first, count))
+    ]
+
+
+def _sequences(dataset: Dataset, order: Order, first: int, count: int) -> list[TracedDocument]:
+    vision, windows, chats = order.deal(first, count)
     samples = [("vision", order.samples, number) for number in vision]
     samples += [(name, order.chats[name], number) for name, numbers in chats.items() for number in numbers]
     documents = []
@@ -63,8 +81,7 @@ def trace(output: str, step: int, run_id: str | None = None) -> Trace:
         documents.append(TracedDocument(sequence, source, path, line, 1, len(ids), answer))
     for sequence, window in enumerate(windows, len(samples)):
         documents += _documents_in(dataset, order, window, sequence)
-    loss = next((row.loss for row in read_metrics(run) if row.step == step), None)
-    return Trace(run.record.id, dataset.id, step, loss, documents)
+    return documents
 
 
 def _find_run(output: str, run_id: str | None) -> Run:

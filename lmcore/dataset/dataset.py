@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from lmcore.base.arrays import list_values
 from lmcore.base.errors import DamagedError, InputError, unknown_name
-from lmcore.dataset.manifest import Manifest, TokenFile, read_manifest
+from lmcore.dataset.manifest import Manifest, PairFile, TokenFile, read_manifest
 from lmcore.dataset.mixture import Epochs, Mixture, source_shares
 from lmcore.dataset.windows import read_group
 from lmcore.sources.settings import SPLITS, Split
@@ -63,7 +63,7 @@ class Dataset:
         return open_store(output).exists(layout.manifest())
 
     def __repr__(self) -> str:
-        tokens = sum(file.tokens for file in (*self.manifest.tokens, *self.manifest.chats))
+        tokens = sum(file.tokens for file in self.manifest.source_files())
         return f"<Dataset {self.id}: {tokens:,} tokens>"
 
     @property
@@ -117,7 +117,9 @@ class Dataset:
                         "split": split,
                         "documents": sum(file.rows for file in files),
                         "tokens": sum(file.tokens for file in files),
-                        "text_bytes": sum(file.text_bytes for file in files if isinstance(file, TokenFile)),
+                        "text_bytes": sum(
+                            file.text_bytes for file in files if isinstance(file, TokenFile | PairFile)
+                        ),
                     }
                 )
         return pd.DataFrame(rows)

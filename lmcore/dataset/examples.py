@@ -1,11 +1,9 @@
 """A dataset as rows of one length, which transformers' Trainer takes with no collator."""
 
-from bisect import bisect_left, insort
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
+from lmcore.base.arrays import pack
 from lmcore.base.errors import InputError
 from lmcore.chat.turns import IGNORED
 from lmcore.dataset.hashes import read_columns
@@ -49,18 +47,3 @@ class Examples(torch.utils.data.Dataset):
             ),
             "position_ids": torch.from_numpy(np.concatenate([np.arange(len(ids)) for ids, _ in pieces])),
         }
-
-
-def pack(lengths: Sequence[int], size: int) -> list[list[int]]:
-    """Return the indices that go in each row: the longest first, each into the fullest row that has room."""
-    rows: list[list[int]] = []
-    spaces: list[tuple[int, int]] = []  # what is free in a row, and the row's number
-    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-        if (place := bisect_left(spaces, (lengths[index], 0))) < len(spaces):
-            free, number = spaces.pop(place)
-        else:
-            free, number = size, len(rows)
-            rows.append([])
-        rows[number].append(index)
-        insort(spaces, (free - lengths[index], number))
-    return rows

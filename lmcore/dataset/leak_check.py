@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 from lmcore.base.arrays import open_parquet
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.hashes import read_columns
-from lmcore.dataset.manifest import Manifest, SampleFile, TokenFile
+from lmcore.dataset.manifest import Manifest, SampleFile, ShardFile
 from lmcore.documents.splits import CUT_HASH
 from lmcore.storage.store import Store
 from lmcore.vision.media import pixel_hash, visual_at
 
 DOCUMENT_HASHES = ("text_hash", "split_hash")
 
-Shards = Sequence[TokenFile | SampleFile]
+Shards = Sequence[ShardFile]
 Location = tuple[str, int, int]  # of a stored picture or clip: file, row group and row
 Identity = int | str  # a hash of its pixels, or the checksum of its file
 
@@ -25,7 +25,7 @@ def check_splits(dataset: Dataset) -> Iterator[str]:
     """Yield a problem for each training file that has a held-out text, picture or clip."""
     manifest = dataset.manifest
     yield from _find_shared_media(dataset.store, manifest)
-    texts: Shards = [*manifest.tokens, *manifest.chats]
+    texts: Shards = manifest.source_files()
     documents = _held_out_hashes(dataset, texts, DOCUMENT_HASHES)
     answers = _held_out_hashes(dataset, manifest.samples, ["answer_hashes"])
     samples = _held_out_hashes(dataset, manifest.samples, ["media_hash"])
@@ -58,7 +58,7 @@ def _find_leaks(
 
 
 def _read_hashes(
-    dataset: Dataset, file: TokenFile | SampleFile, columns: Sequence[str]
+    dataset: Dataset, file: ShardFile, columns: Sequence[str]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the rows and hashes of each column that the file has. An older release wrote fewer."""
     table = read_columns(dataset.store, file, columns)

@@ -64,13 +64,24 @@ class TokenFile(ShardFile):
     row_groups: PackedInts  # tokens in each
 
 
-class SampleFile(ShardFile):
+class RowFile(ShardFile):
+    """A shard whose rows are read one at a time, in any order."""
+
     rows_a_group: int  # rows in each row group
-    answered: int  # rows that have an answer to train on
 
     @property
     def group_count(self) -> int:
         return -(-self.rows // self.rows_a_group)
+
+
+class SampleFile(RowFile):
+    answered: int  # rows that have an answer to train on
+
+
+class PairFile(RowFile):
+    source: str
+    text_bytes: int
+    lengths: PackedInts  # as a TokenFile's, of each pair's longest text
 
 
 class ChatFile(SampleFile):
@@ -118,6 +129,7 @@ class Manifest(Stored):
     evaluate: dict[str, str] = Field(default_factory=dict)  # each fixed set's path among other_files
     chats: list[ChatFile] = Field(default_factory=list)
     chat_template: str | None = None  # that they were rendered with
+    pairs: list[PairFile] = Field(default_factory=list)
     kept_fields: dict[str, FieldType] = Field(default_factory=dict)  # the shards' further columns
     locations: dict[str, str] = Field(default_factory=dict)  # on object storage: where each path really is
 
@@ -129,7 +141,7 @@ class Manifest(Stored):
     @property
     def files(self) -> list[StoredFile]:
         """Every file of the version but the manifest."""
-        return [*self.tokens, *self.chats, *self.samples, *self.media, *self.other_files]
+        return [*self.tokens, *self.chats, *self.pairs, *self.samples, *self.media, *self.other_files]
 
     def token_files(self, split: Split | None = None, source: str | None = None) -> list[TokenFile]:
         return [file for file in self.tokens if split in (None, file.split) and source in (None, file.source)]
@@ -143,6 +155,21 @@ class Manifest(Stored):
     def chat_files(self, split: Split | None = None, source: str | None = None) -> list[ChatFile]:
         return [file for file in self.chats if split in (None, file.split) and source in (None, file.source)]
 
+    def pair_files(self, split: Split | None = None, source: str | None = None) -> list[PairFile]:
+        return [file for file in self.pairs if split in (None, file.split) and source in (None, file.source)]
+
+    def source_files(self, split: Split | None = None, source: str | None = None) -> list[ShardFile]:
+        """Return the shards of the recipe's `sources`, of whichever kind."""
+        return [
+            *self.token_files(split, source),
+            *self.chat_files(split, source),
+            *self.pair_files(split, source),
+        ]
+
+    @property
+    def has_pairs_with_media(self) -> bool:
+        return bool(self.pairs and self.media)
+
     @property
     def chat_sources(self) -> list[str]:
         return [name for name, entry in self.sources.items() if entry.kind == "chat"]
@@ -152,13 +179,12 @@ class Manifest(Stored):
         return max((file.longest for file in self.chats), default=0)
 
     def shards(self, split: Split) -> list[ShardFile]:
-        return [*self.token_files(split), *self.chat_files(split), *self.sample_files(split)]
+        return [*self.source_files(split), *self.sample_files(split)]
 
     def by_source(self) -> list[tuple[str, SourceEntry, Sequence[ShardFile]]]:
         """Return the name, counts and shards of each source. The vision samples are the last source."""
         sources: list[tuple[str, SourceEntry, Sequence[ShardFile]]] = [
-            (name, entry, self.token_files(source=name) or self.chat_files(source=name))
-            for name, entry in self.sources.items()
+            (name, entry, self.source_files(source=name)) for name, entry in self.sources.items()
         ]
         if self.vision:
             sources.append((VISION, self.vision, self.samples))

@@ -46,6 +46,10 @@ def _shares(manifest: Manifest, split: Split) -> tuple[dict[str, float], float]:
     sizes |= {
         name: sum(file.tokens for file in manifest.chat_files(split, name)) for name in manifest.chat_sources
     }
+    if manifest.pairs:  # whose weights are shares of the pairs
+        sizes |= {
+            name: sum(file.rows for file in manifest.pair_files(split, name)) for name in manifest.sources
+        }
     weights = {
         name: entry.weight if split == "train" else None
         for name, entry in entries.items()
@@ -72,6 +76,8 @@ class Mixture:
             raise InputError("This dataset has only vision samples, which `vision_batches` gives.")
         if manifest.chats and not manifest.tokens:
             raise InputError("This dataset has only chat samples, which `examples` gives.")
+        if manifest.pairs:
+            raise InputError("This dataset has only pairs. Read the Parquet files in its folder pairs/.")
         if not self.shares:
             way_out = "Lower" if split == "train" else "Raise"
             raise InputError(

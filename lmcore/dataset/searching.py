@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import markupsafe
@@ -16,7 +16,8 @@ from lmcore.base.errors import DamagedError
 from lmcore.dataset.catalog import Catalog, ListedPart, read_catalog
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import ChatFile, TokenFile
-from lmcore.dataset.windows import open_shard
+from lmcore.dataset.pairs import pair_in
+from lmcore.dataset.windows import open_shard, read_group
 from lmcore.documents.splits import NEVER, split_batches, validation_starts
 from lmcore.sources.settings import SPLITS
 from lmcore.storage.store import Store
@@ -53,7 +54,7 @@ def rows_with(store: Store, file: str, pattern: str) -> dict[int, tuple[str, int
             table = parquet.read_row_group(group, use_threads=False)
             starts = pc.find_substring_regex(table["text"], pattern).to_numpy()
             is_file = table["is_file"].to_numpy() if "is_file" in table.column_names else np.zeros(len(table))
-            for column in {"kept_fields", "conversation"}.intersection(table.column_names):
+            for column in {"kept_fields", "conversation", "pair"}.intersection(table.column_names):
                 in_fields = pc.match_substring_regex(table[column], pattern).fill_null(False).to_numpy()
                 starts = np.where(in_fields & (starts < 0), 0, starts)
             for row in np.flatnonzero(starts >= 0).tolist():
@@ -104,6 +105,12 @@ class Search:
             yield from (Hit(listed.source, path, line, fate) for fate in fates)
 
     def _in_shards(self, dataset: Dataset) -> Iterator[Hit]:
+        for pairs in dataset.manifest.pairs:
+            for group in range(pairs.group_count):
+                rows = read_group(dataset.store, pairs.path, group).to_pylist()
+                texts = ["\n".join(item.text for item in pair_in(dataset.store, row).items) for row in rows]
+                for row in compress(rows, self._holds(pa.array(texts, pa.large_string()))):
+                    yield Hit(pairs.source, row["path"], row["line"], pairs.split)
         for file in (*dataset.manifest.tokens, *dataset.manifest.chats, *dataset.manifest.samples):
             source = file.source if isinstance(file, TokenFile | ChatFile) else VISION
             fields = list(dataset.manifest.kept_fields) if isinstance(file, TokenFile | ChatFile) else []

@@ -53,16 +53,13 @@ class DatasetSummary(Stored):
     sources: dict[str, SourceSummary]
     vision: VisionSummary | SampleCounts  # only zeros, if the recipe has no `vision`
     chat: ChatSummary | None = Field(None, exclude_if=lambda chat: not chat)
+    pairs: dict[Split, int] | None = Field(None, exclude_if=lambda pairs: not pairs)
     vocabulary: VocabularyHealth
 
 
 def summarize(manifest: Manifest) -> DatasetSummary:
     def tokens(source: str | None = None) -> dict[Split, int]:
-        return {
-            split: manifest.token_count(split, source)
-            + sum(file.tokens for file in manifest.chat_files(split, source))
-            for split in SPLITS
-        }
+        return {split: sum(file.tokens for file in manifest.source_files(split, source)) for split in SPLITS}
 
     entries = manifest.sources.values()
     dropped = Counter({"empty": 0})
@@ -92,6 +89,9 @@ def summarize(manifest: Manifest) -> DatasetSummary:
         },
         vision=vision,
         chat=_chats(manifest) if manifest.chats else None,
+        pairs={split: sum(file.rows for file in manifest.pair_files(split)) for split in SPLITS}
+        if manifest.pairs
+        else None,
         vocabulary=VocabularyHealth(
             type=manifest.vocabulary.type, now=health_of(manifest.tokens), at_first=manifest.first_health
         ),

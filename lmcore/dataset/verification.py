@@ -13,7 +13,7 @@ from lmcore.base.machine import available_cores
 from lmcore.base.retrying import retrying
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.leak_check import check_splits
-from lmcore.dataset.manifest import ChatFile, SampleFile, SourceEntry, TokenFile, VisionEntry
+from lmcore.dataset.manifest import ChatFile, PairFile, SampleFile, SourceEntry, TokenFile, VisionEntry
 from lmcore.dataset.windows import open_shard
 from lmcore.storage.store import StoredFile
 
@@ -58,6 +58,8 @@ def _check_file(dataset: Dataset, file: StoredFile) -> Iterator[str]:
                 yield f"its size and end-of-text id are {saved}, which is not what the manifest says"
         if isinstance(file, TokenFile | SampleFile):
             yield from _check_ids(dataset, file)
+        if isinstance(file, PairFile):
+            yield from _check_pairs(dataset, file)
     except FileNotFoundError:
         yield "it is missing"
     except (DamagedError, InputError) as error:
@@ -85,6 +87,21 @@ def _check_ids(dataset: Dataset, file: TokenFile | SampleFile) -> Iterator[str]:
         yield f"it has {rows:,} rows and {sum(sizes):,} tokens, but should have {file.rows:,} and {file.tokens:,}"
     if isinstance(file, TokenFile) and sizes != list(file.row_groups):
         yield "its row groups are not the sizes that the manifest gives"
+
+
+def _check_pairs(dataset: Dataset, file: PairFile) -> Iterator[str]:
+    media = {stored.path for stored in dataset.manifest.media}
+    rows = 0
+    for table in _row_groups(dataset, file, ["query", "positive", "negatives"]):
+        rows += len(table)
+        for items in (table["query"], table["positive"], pc.list_flatten(table["negatives"])):
+            if (
+                set(pc.struct_field(pc.list_flatten(pc.struct_field(items, "media")), "file").to_pylist())
+                - media
+            ):
+                yield "a pair points to a media file that the manifest does not list"
+    if rows != file.rows:
+        yield f"it has {rows:,} rows, but should have {file.rows:,}"
 
 
 def _check_counts(dataset: Dataset) -> Iterator[str]:

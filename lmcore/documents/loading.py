@@ -59,10 +59,10 @@ class LoadedUnit(JobResult):
     members: int = 0  # the files in archives and the sheets that were read
     kept_fields: list[tuple[str, FieldType]] = Field(default_factory=list)  # each with every type that it had
     chat_columns: list[str] = Field(default_factory=list)  # those of the source's `columns` that a record had
-    # Only a table of samples has these.
+    # Only a table of samples or pairs has these.
     pack: StoredFile | None = None  # the pictures and clips that it holds as bytes
     columns: tuple[str, ...] = ()
-    unused_keys: tuple[str, ...] = ()  # of its messages
+    unused_keys: tuple[str, ...] = ()  # of its messages, or among the columns of its pairs
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Parts: the Parquet files in which loaded documents are cached, each small enough for one job."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -57,14 +57,30 @@ class Part(JobResult):
     empty: int
     text_bytes: int
     has_chats: bool = False  # if so, it has the column `conversation` too
+    has_pairs: bool = False  # if so, it has the columns `pair` and `media_set` too
     # All that its samples show, each with the first line that does.
     media: tuple[tuple[MediaRef, int], ...] = ()
     # Each different list of indices into `media` that a sample has.
     media_sets: tuple[tuple[int, ...], ...] = ()
+    # For pairs: how many of each list's first media decide its split. The others are of negatives.
+    splitting_media: tuple[int, ...] = ()
 
     @property
     def has_samples(self) -> bool:
+        """Whether its rows may show pictures or clips, as vision samples and some pairs do."""
         return bool(self.media_sets)
+
+    @property
+    def is_of_text(self) -> bool:
+        """Whether its rows are plain documents, which a filter may rewrite and a tail split may cut."""
+        return not (self.has_samples or self.has_chats or self.has_pairs)
+
+    @property
+    def splitting_sets(self) -> Sequence[tuple[int, ...]]:
+        """The media of each set that decide its split."""
+        if not self.splitting_media:
+            return self.media_sets
+        return [indices[:count] for indices, count in zip(self.media_sets, self.splitting_media, strict=True)]
 
     @property
     def rows(self) -> int:
@@ -159,11 +175,15 @@ def with_chats(documents: pa.Table, chats: Sequence[tuple[str, str]]) -> pa.Tabl
     columns = {
         "text_hash": text_hashes(conversations),
         "split_hash": split_hashes(questions, text_hashes(questions)),
-        "empty": documents["no_text"].is_valid(),
+        "empty": np.asarray(documents["no_text"].is_valid()),
+        "conversation": conversations,
     }
-    for name, column in columns.items():
-        documents = documents.set_column(SCHEMA.get_field_index(name), name, pa.array(np.asarray(column)))
-    return documents.append_column("conversation", conversations)
+    return with_columns(documents, columns)
+
+
+def with_columns(documents: pa.Table, columns: Mapping[str, object]) -> pa.Table:
+    """Replace some columns of a table, and add those that it lacks."""
+    return pa.table(dict(zip(documents.column_names, documents.columns, strict=True)) | dict(columns))
 
 
 def _text_columns(text: pa.LargeStringArray) -> dict[str, object]:

@@ -31,7 +31,7 @@ def rules_for(parts: Sequence[Part], settings: SplitSettings, pinned: Split | No
     """Return the rules for the parts of one file, or for the one part of a group."""
     if pinned or not settings.validation:
         return [SplitRule(fixed_split=pinned or "train")] * len(parts)
-    if settings.by == "document" or parts[0].has_chats:
+    if settings.by == "document" or not parts[0].is_of_text:
         return [SplitRule(hashed_share=settings.validation)] * len(parts)
     if len(parts) == 1:
         return [SplitRule(tail_share=settings.validation)]
@@ -58,9 +58,9 @@ def validation_starts(store: Store, part: Part, rule: SplitRule) -> np.ndarray:
         starts, tail_sizes = _tail_starts(store, part, rule)
         cut = (sizes > np.minimum(tail_sizes, WHOLE_DOCUMENT_BYTES)) & (starts > 0) & (starts < sizes)
         return np.select([cut, starts * 2 < sizes], [starts, 0], NEVER)
-    if rule.by_media:
+    if rule.by_media and not rule.fixed_split:
         sets = read_column(store, part, "media_set")
-        has_media = np.array([bool(indices) for indices in part.media_sets])[sets]
+        has_media = np.array([bool(indices) for indices in part.splitting_sets])[sets]
         by_media = np.array([split == "validation" for split in rule.by_media])[sets]
         by_text = held_out(read_column(store, part, "split_hash"), rule.hashed_share or 0)
         return np.where(np.where(has_media, by_media, by_text), 0, NEVER)
@@ -75,10 +75,9 @@ def split_batches(
     """Yield the part's rows for which `kept` is true, in batches of one split each."""
     all_starts = validation_starts(store, part, rule)
     rows = slice(0, 0)
-    has_turns = part.has_samples or part.has_chats
-    for batch in read_part(store, part, None if has_turns else SCHEMA.names):
+    for batch in read_part(store, part, SCHEMA.names if part.is_of_text else None):
         rows = slice(rows.stop, rows.stop + len(batch))
-        if has_turns:  # whose job says which rows it had to set aside
+        if not part.is_of_text:  # whose job says which rows it had to set aside
             batch = batch.append_column("row", pa.array(np.arange(rows.start, rows.stop)))
         keep, starts = kept[rows].copy(), all_starts[rows]
         # A row with no line end goes to the nearer side.

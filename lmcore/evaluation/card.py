@@ -12,6 +12,17 @@ from lmcore.dataset.manifest import Manifest
 from lmcore.runs.records import BEST, LAST, Evaluation, SetScore
 from lmcore.runs.run import Run
 
+LOADING_TO_EMBED = """\
+## Loading it
+
+```python
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer(".")  # this folder
+similarities = model.similarity(model.encode_query(["a query"]), model.encode_document(["a document"]))
+```
+"""
+
 
 def write_cards(run: Run, manifest: Manifest, evaluation: Evaluation) -> None:
     for folder in filter(run.has_model, (LAST, BEST)):
@@ -23,8 +34,11 @@ def _lines(run: Run, folder: str, manifest: Manifest, evaluation: Evaluation) ->
     record, base = run.record, run.record.recipe.get("model", {}).get("path")
     assert record.outcome
     has_vision = bool(manifest.vision)
-    yield "---\nlibrary_name: transformers"
-    yield f"pipeline_tag: {'image-text-to-text' if has_vision else 'text-generation'}"
+    if manifest.pairs:
+        yield "---\nlibrary_name: sentence-transformers\npipeline_tag: sentence-similarity"
+    else:
+        yield "---\nlibrary_name: transformers"
+        yield f"pipeline_tag: {'image-text-to-text' if has_vision else 'text-generation'}"
     if base and run.revision:  # the hub refuses a card whose base_model is not one of its names
         yield f"base_model: {json.dumps(base)}"
     yield f"---\n\n# {_text(run.label)}\n"
@@ -39,7 +53,7 @@ def _lines(run: Run, folder: str, manifest: Manifest, evaluation: Evaluation) ->
         f"lmcore trained this model of {record.outcome.parameters:,} parameters from {origin}. "
         f"These are its weights after step {step:,} of {record.outcome.steps:,}.\n"
     )
-    yield from _loading(run.weight_sizes(folder), has_vision)
+    yield from [LOADING_TO_EMBED] if manifest.pairs else _loading(run.weight_sizes(folder), has_vision)
 
     yield "## Scores\n"
     if folder == evaluation.folder:
@@ -75,15 +89,16 @@ def _scores(evaluation: Evaluation) -> Iterator[str]:
     def cell(score: SetScore | None) -> str:
         if not score:
             return ""
-        return f"{score.bits_per_byte:.3f}" + (
-            "" if score.accuracy is None else f", accuracy {score.accuracy:.1%}"
-        )
+        details = [] if score.accuracy is None else [f"accuracy {score.accuracy:.1%}"]
+        details += [f"recall@{k} {recall:.1%}" for k, recall in (score.recall_at or {}).items()]
+        return ", ".join([f"{score.score:.3f}", *details])
 
     if not evaluation.after.sets:
         yield "No text was held out, so it has none.\n"
         return
     before = evaluation.before.sets if evaluation.before else {}
-    yield "These are bits per byte on text that it did not train on. Lower is better.\n"
+    measure = evaluation.after.measure
+    yield f"These are {measure.name} on text that it did not train on. {measure.better.capitalize()}.\n"
     yield "| Set | Items | Before | After |\n|---|---|---|---|"
     for name, score in evaluation.after.sets.items():
         yield f"| {_text(name)} | {score.items:,} | {cell(before.get(name))} | {cell(score)} |"

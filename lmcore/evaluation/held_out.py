@@ -15,12 +15,14 @@ from lmcore.dataset import hashes
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.hashes import NO_HASHES, all_hashes, hashes_of, is_among, read_columns, row_hashes
 from lmcore.dataset.manifest import ShardFile, TokenFile
+from lmcore.dataset.pairs import held_out_pairs
 from lmcore.dataset.samples import SampleReader
 from lmcore.dataset.windows import open_shard
 from lmcore.documents.items import Item, from_json_lines, whole_text
 from lmcore.documents.parts import split_hash
 from lmcore.documents.splits import CUT_HASH
-from lmcore.evaluation.entries import ChatItem, Entry, Sets, VisionItem, entry_for
+from lmcore.evaluation.entries import ChatItem, Entry, Search, Sets, VisionItem, entry_for
+from lmcore.evaluation.searches import searches_in
 from lmcore.runs.exposure import tail_share, trained_outside, version_of
 from lmcore.runs.run import Run
 from lmcore.sources.settings import Split
@@ -129,7 +131,12 @@ class HeldOut:
     def _shards(self, split: Split) -> list[ShardFile]:
         manifest = self.dataset.manifest
         texts = [file for source in manifest.sources for file in self._token_shards(split, source)]
-        return [*texts, *manifest.chat_files(split), *manifest.sample_files(split)]
+        return [
+            *texts,
+            *manifest.chat_files(split),
+            *manifest.pair_files(split),
+            *manifest.sample_files(split),
+        ]
 
     def _token_shards(self, split: Split, source: str) -> list[TokenFile]:
         files = self.dataset.manifest.token_files(split, source)
@@ -141,9 +148,22 @@ class HeldOut:
         }
         for source in self.dataset.manifest.chat_sources:
             sets[source] = list(self._samples(split, source, budget, wanted))
+        for source in self.dataset.manifest.sources if self.dataset.manifest.pairs else ():
+            sets[source] = self._searches(split, source, wanted)
         if self.dataset.manifest.sample_files(split):
             sets[VISION] = list(self._samples(split, None, budget, wanted))
         return {name: entries for name, entries in sets.items() if entries}
+
+    def _searches(self, split: Split, source: str, wanted: Wanted) -> list[Entry]:
+        """Return the wanted searches. The corpus is the same whichever those are, so that their scores compare."""
+        seen = self.seen if split == "validation" else NO_HASHES
+        pairs = held_out_pairs(self.dataset, source, self.budget / BYTES_PER_TOKEN, seen, split)
+        hashes = np.array([stored.split_hash for stored in pairs], np.uint64)
+        chosen = set(hashes[wanted(np.stack([hashes, hashes], 1))].tolist())
+        entries = searches_in(self.dataset, source, pairs)
+        return [
+            entry for entry in entries if isinstance(entry.item, Search) and entry.item.split_hash in chosen
+        ]
 
     def _documents(self, split: Split, source: str, budget: float, wanted: Wanted) -> list[Entry]:
         files = self._token_shards(split, source)[: MAX_SHARDS if split == "validation" else 4]

@@ -62,16 +62,16 @@ def decide(overall: Comparison, sets: Sequence[Comparison], max_regression: floa
     comparisons = [overall, *sets]
     allowed = MAX_NOISE if overall.noise is None else min(overall.noise, MAX_NOISE)
     if overall.change > allowed:
-        return Finding(False, f"It is {_describe(overall)} overall {_bits(overall)}.", comparisons)
+        return Finding(False, f"It is {_describe(overall)} overall {_scores(overall)}.", comparisons)
     if worst := _worst_regression(sets, max_regression):
-        limit = f"promote.max_regression allows {100 * max_regression:g}%"
+        limit = f"promote.max_regression allows {100 * max_regression:g}{' points' if worst.is_ndcg else '%'}"
         return Finding(
-            False, f"It is {_describe(worst)} on {worst.set!r} {_bits(worst)}, and {limit}.", comparisons
+            False, f"It is {_describe(worst)} on {worst.set!r} {_scores(worst)}, and {limit}.", comparisons
         )
     if overall.change < 0:
-        return Finding(True, f"It is {_describe(overall)} overall {_bits(overall)}.", comparisons)
+        return Finding(True, f"It is {_describe(overall)} overall {_scores(overall)}.", comparisons)
     return Finding(
-        True, f"It is as good as run {overall.against}, within noise {_bits(overall)}.", comparisons
+        True, f"It is as good as run {overall.against}, within noise {_scores(overall)}.", comparisons
     )
 
 
@@ -182,7 +182,7 @@ def _against_start(recipe: Recipe, run: Run, candidate: Subject, dataset: Datase
     if not (overall := compare(OVERALL, START, entries, ours, theirs)):
         return Finding(False, "There is no text to score it on.")
     sets = list(filter(None, (compare(name, START, items, ours, theirs) for name, items in fixed.items())))
-    reason = f"It is {_describe(overall)} on {where} {_bits(overall)}"
+    reason = f"It is {_describe(overall)} on {where} {_scores(overall)}"
     if overall.change < 0 and (worst := _worst_regression(sets, recipe.promote.max_regression)):
         reason += f", and {amount(worst)} on {worst.set!r}, which counts only against an earlier run"
     return Finding(overall.change < 0, f"{reason}.", [overall, *sets])
@@ -203,13 +203,14 @@ def _describe(comparison: Comparison) -> str:
 
 
 def amount(comparison: Comparison) -> str:
-    """Return the change in words, such as "3% better"."""
+    """Return the change in words, such as "3% better". A point is a hundredth of NDCG."""
     if not comparison.change:
         return "no better"
     percent = 100 * abs(comparison.change)
     digits = f"{percent:,.0f}" if percent >= 10 else f"{percent:.2g}"
-    return f"{digits if percent >= 0.01 else 'under 0.01'}% {'worse' if comparison.change > 0 else 'better'}"
+    unit = " points" if comparison.is_ndcg else "%"
+    return f"{digits if percent >= 0.01 else 'under 0.01'}{unit} {'worse' if comparison.change > 0 else 'better'}"
 
 
-def _bits(comparison: Comparison) -> str:
-    return f"({comparison.other:.3f} to {comparison.candidate:.3f} bits per byte)"
+def _scores(comparison: Comparison) -> str:
+    return f"({comparison.other:.3f} to {comparison.candidate:.3f} {comparison.measure.name})"

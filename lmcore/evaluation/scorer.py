@@ -7,19 +7,18 @@ import numpy as np
 
 from lmcore.chat.turns import IGNORED
 from lmcore.documents.items import Question
-from lmcore.evaluation.entries import ChatItem, Entry, Loss, Losses, VisionItem
+from lmcore.evaluation.entries import ChatItem, Entry, Loss, Losses, Search, VisionItem
 from lmcore.evaluation.likelihoods import Likelihoods, TokenLosses, Window, windows_for
+from lmcore.evaluation.ranking import rank
 from lmcore.models.configs import TRAINED_LENGTH, context_of, has_vision
+from lmcore.models.embedding import EmbeddingModel
 from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.encoder import pad_ids
 from lmcore.vision.tensors import Sample, collate
 
 MAX_TEXT_WINDOW = 2048  # tokens; also the context of a model that states none
 # A text's loss is kept in stretches, to tell the noise of a set of few texts.
-STRETCH_BYTES, MAX_STRETCHES = (
-    128,
-    32,
-)
+STRETCH_BYTES, MAX_STRETCHES = 128, 32
 BYTES_AT_ONCE = 1 << 20
 
 OnProgress = Callable[[float], None]  # is told how many more bytes are scored
@@ -40,6 +39,8 @@ class Scorer:
     def losses(self, entries: Sequence[Entry], on_progress: OnProgress = lambda bytes: None) -> Losses:
         """Return the loss on each entry. Samples that the model cannot take are left out."""
         losses: Losses = {}
+        if any(isinstance(entry.item, Search) for entry in entries):
+            losses |= rank(EmbeddingModel(self.likelihoods.model, self.tokenizer), entries, on_progress)
         for chunk in _chunks(entries):
             losses |= self._text_losses(
                 [entry for entry in chunk if isinstance(entry.item, str)], on_progress
@@ -85,8 +86,8 @@ class Scorer:
                 yield entry.key, Loss(entry.bytes, right, bool(answers[0].is_greedy.all()))
             else:
                 lengths = [len(answer) - 1 for answer in question.answers]  # without the joining space
-                chosen = int(nats.argmin()), int((nats / lengths).argmin())
-                yield entry.key, Loss(entry.bytes, right, *(choice == question.gold for choice in chosen))
+                chosen, by_length = int(nats.argmin()), int((nats / lengths).argmin())
+                yield entry.key, Loss(entry.bytes, right, chosen == question.gold, by_length == question.gold)
 
     def _chat_losses(self, entries: list[Entry], on_progress: OnProgress) -> Iterator[tuple[str, Loss]]:
         items = [(entry, entry.item) for entry in entries if isinstance(entry.item, ChatItem)]

@@ -31,7 +31,8 @@ def evaluate_run(recipe: Recipe, run: Run, on_event: Listener = ignore) -> None:
     assert outcome
     held_out = _held_out(recipe, run)
     before = None
-    if starts_from_a_model(run) and run.has_start:
+    # Even random weights find some positives, by the words that they share with their queries.
+    if (starts_from_a_model(run) or held_out.dataset.manifest.pairs) and run.has_start:
         before = _score(run, START, start_of(run, recipe, on_event), held_out)
     after = _score(run, folder, model_of(run, folder, recipe.train.device, on_event), held_out)
     step = outcome.steps if folder == LAST else outcome.best_step or outcome.steps

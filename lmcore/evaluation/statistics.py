@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from lmcore.base.hashing import digest
 from lmcore.evaluation.entries import Entry, Loss, Losses, Sets, all_entries
-from lmcore.runs.records import Comparison, Scores, SetScore
+from lmcore.runs.records import RECALL_AT, Comparison, Scored, Scores, SetScore
 
 ENOUGH_ITEMS = 20  # to treat each as one observation. With fewer, each stretch of a text is one
 # The 99th percentile of Student's t, by its degrees of freedom. Between two entries, the larger value serves.
@@ -20,13 +20,22 @@ def bits_per_byte(losses: Sequence[Loss]) -> float:
     return sum(sum(loss.nats) for loss in losses) / math.log(2) / sum(loss.bytes for loss in losses)
 
 
+def overall_score(losses: Sequence[Loss]) -> Scored:
+    """Return the NDCG@10 of searches, or the bits per byte of any other entries."""
+    if not losses:
+        return Scored()
+    if losses[0].ranks:
+        return Scored(ndcg_at_10=float(_ndcgs(losses).mean()))
+    return Scored(bits_per_byte=bits_per_byte(losses))
+
+
 def score_sets(validation: Sets, fixed: Sets, losses: Losses, left_out: int = 0) -> Scores:
     def known(entries: Sequence[Entry]) -> list[Entry]:
         return [entry for entry in entries if entry.key in losses]
 
     overall = known(all_entries(validation)) or known(all_entries(fixed))
     return Scores(
-        bits_per_byte=bits_per_byte([losses[entry.key] for entry in overall]) if overall else None,
+        **overall_score([losses[entry.key] for entry in overall]).score_fields,
         held_out=digest(sorted(entry.key for entry in overall))[:12],
         sets={
             name: _score_set([losses[entry.key] for entry in known(entries)])
@@ -45,15 +54,20 @@ def compare(
     if not keys:
         return None
     ours, theirs = [candidate[key] for key in keys], [other[key] for key in keys]
-    base = np.maximum(_observations(theirs)[0], 1e-9)
-    change, error = _ratio(_observations(ours)[0] - base, base)
+    if is_ndcg := bool(ours[0].ranks):
+        base = np.ones(len(keys))  # a share of the other's score would be huge against an untrained model
+        change, error = _ratio(_ndcgs(theirs) - _ndcgs(ours), base)
+    else:
+        base = np.maximum(_observations(theirs)[0], 1e-9)
+        change, error = _ratio(_observations(ours)[0] - base, base)
     t = T_99[max(freedom for freedom in T_99 if freedom < len(base))] if error is not None else 0
     return Comparison(
         set=name,
         against=against,
         items=len(keys),
-        other=bits_per_byte(theirs),
-        candidate=bits_per_byte(ours),
+        other=overall_score(theirs).score or 0,
+        candidate=overall_score(ours).score or 0,
+        is_ndcg=is_ndcg,
         change=change,
         noise=None if error is None else t * error,
     )
@@ -82,6 +96,8 @@ def learnable(entries: Sequence[Entry], *models: Losses) -> list[Entry]:
 
 
 def _score_set(losses: Sequence[Loss]) -> SetScore:
+    if losses[0].ranks:
+        return _score_searches(losses)
     nats, sizes = _observations(losses)
     bits, error = _ratio(nats / math.log(2), sizes)
     accuracy, accuracy_error = _mean([loss.correct for loss in losses])
@@ -96,6 +112,32 @@ def _score_set(losses: Sequence[Loss]) -> SetScore:
         accuracy_norm=accuracy_norm,
         accuracy_norm_standard_error=norm_error,
     )
+
+
+def _score_searches(losses: Sequence[Loss]) -> SetScore:
+    searches = [loss.ranks for loss in losses if loss.ranks]
+    ndcg, error = _ratio(_ndcgs(losses), np.ones(len(losses)))
+    return SetScore(
+        items=len(losses),
+        bytes=sum(loss.bytes for loss in losses),
+        ndcg_at_10=ndcg,
+        standard_error=error,
+        recall_at={
+            k: float(np.mean([np.mean(np.array(one.of_relevant) <= k) for one in searches]))
+            for k in RECALL_AT
+        },
+        documents=searches[0].documents,
+    )
+
+
+def _ndcgs(losses: Sequence[Loss]) -> np.ndarray:
+    """Return each search's discounted gain in the first ten places, as a share of the best that it could be."""
+
+    def gain(ranks: Iterable[int]) -> float:
+        return sum(1 / math.log2(rank + 1) for rank in ranks if rank <= 10)
+
+    searches = [loss.ranks.of_relevant for loss in losses if loss.ranks]
+    return np.array([gain(ranks) / gain(range(1, len(ranks) + 1)) for ranks in searches])
 
 
 def _observations(losses: Sequence[Loss]) -> tuple[np.ndarray, np.ndarray]:

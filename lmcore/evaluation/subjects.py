@@ -75,7 +75,8 @@ class Subject:
 def load_folder(folder: Path) -> tuple[Any, Tokenizer]:
     from lmcore.models.loading import load_model
 
-    return load_model(folder), load_tokenizer(folder)
+    # A folder for sentence-transformers may lack the head, which its vectors do not need.
+    return load_model(folder, needs_head=not (folder / "modules.json").exists()), load_tokenizer(folder)
 
 
 def model_of(run: Run, folder: str, device: str, on_event: Listener) -> Subject:
@@ -105,7 +106,7 @@ def start_of(run: Run, recipe: Recipe, on_event: Listener) -> Subject:
 
         dataset = Dataset.open(recipe.output, run.record.dataset)
         start = find_start(recipe.model, recipe.train, run, dataset)
-        return build_start(start, recipe.train, run, dataset), dataset.tokenizer
+        return build_start(start, recipe.train, recipe.embedding, run, dataset), dataset.tokenizer
 
     if run.record.started_from and (parent := Run.load(run.store, run.record.started_from)):
         subject = model_of(parent, run.record.parent_folder, recipe.train.device, on_event)

@@ -38,7 +38,11 @@ def build_meta_model(settings: ModelSettings, config: Any) -> Any:
 
 
 def build_model(
-    settings: ModelSettings, seq_length: int, tokenizer: Tokenizer, revision: str | None = None
+    settings: ModelSettings,
+    seq_length: int,
+    tokenizer: Tokenizer,
+    revision: str | None = None,
+    needs_head: bool = True,
 ) -> Any:
     """Return a new or a pretrained model in float32. `revision` is the commit to load from the hub."""
     config = build_config(settings, seq_length, tokenizer, revision)
@@ -48,12 +52,14 @@ def build_model(
     if has_vision(config):
         check_vision_config(config, tokenizer)
     if settings.path:
-        return _load_pretrained(settings.path, revision, config, tokenizer)
+        return _load_pretrained(settings.path, revision, config, tokenizer, needs_head)
     with as_input_error(f"these settings do not make a {settings.type} model"):
         return auto_class(config).from_config(config, dtype=torch.float32)
 
 
-def _load_pretrained(path: str, revision: str | None, config: Any, tokenizer: Tokenizer) -> Any:
+def _load_pretrained(
+    path: str, revision: str | None, config: Any, tokenizer: Tokenizer, needs_head: bool
+) -> Any:
     folder = Path(path) if os.path.isdir(path) else hub_model(path, revision)
     vocab = load_tokenizer(folder).vocab
     if vocab != tokenizer.vocab:
@@ -64,20 +70,29 @@ def _load_pretrained(path: str, revision: str | None, config: Any, tokenizer: To
             "the model's own is used, and prepare again. If the model itself has changed, add --rebuild-vocab."
         )
     with as_input_error(f"cannot load {path} with these settings"):
-        model, loading_info = auto_class(config).from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            weights_only=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
-    if missing := sorted(loading_info["missing_keys"]):
+        model, missing = load_weights(folder, config, torch.float32, needs_head)
+    if missing:
         raise InputError(
             f"model: {path} has no weights for {quoted_names(missing, 3)}, which would start out random. "
             "Remove the keys that change its shape, or choose a causal language model."
         )
     return model
+
+
+def load_weights(
+    folder: Path, config: Any, dtype: torch.dtype | str, needs_head: bool
+) -> tuple[Any, list[str]]:
+    """Return a saved model, and the names of the weights that it lacks. An embedding model may have no head."""
+    model, loading_info = auto_class(config).from_pretrained(
+        folder,
+        config=config,
+        dtype=dtype,
+        weights_only=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    missing = sorted(loading_info["missing_keys"])
+    return model, [name for name in missing if needs_head or name.startswith(f"{model.base_model_prefix}.")]
 
 
 def eos_token_ids(model: Any) -> list[int | None]:

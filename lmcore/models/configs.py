@@ -23,6 +23,7 @@ transformers.logging.disable_progress_bar()
 
 # A key of config.json: the longest window that a model from random weights has trained on. It is poor beyond that.
 TRAINED_LENGTH = "lmcore_trained_length"
+CONVENTIONS = "lmcore_embedding"  # another: how the inputs of a model that was trained on pairs are made
 DEFAULT_WIDTH = 128
 DEFAULT_LAYERS = 4
 DEFAULT_CONTEXT = 1024

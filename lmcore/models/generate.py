@@ -9,7 +9,7 @@ import torch
 
 from lmcore.base.errors import InputError
 from lmcore.models.building import eos_token_ids
-from lmcore.models.configs import context_of, has_vision
+from lmcore.models.configs import CONVENTIONS, context_of, has_vision
 from lmcore.models.devices import choose_device
 from lmcore.models.loading import load_model
 from lmcore.runs.finding import find_model
@@ -41,6 +41,10 @@ class Sampler:
         device = choose_device(self.device)
         # Most CPUs only emulate half precision.
         self.model = load_model(self.folder, torch.float32 if device.type == "cpu" else "auto").to(device)
+        if getattr(self.model.config, CONVENTIONS, None):
+            raise InputError(
+                f"The model in {self.output} was trained on pairs, and writes nothing. Use `lmcore embed`."
+            )
         self.has_vision = has_vision(self.model.config)
         self.context = context_of(self.model.config)
 

@@ -9,37 +9,30 @@ import torch
 
 from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.hub import hub_model
-from lmcore.models.building import auto_class
+from lmcore.models.building import load_weights
 from lmcore.models.configs import as_input_error, build_config
 from lmcore.models.settings import ModelSettings
 from lmcore.runs.run import ADAPTER_WEIGHTS
 
 
-def load_model(folder: Path, dtype: torch.dtype | str = torch.float32) -> Any:
+def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, needs_head: bool = True) -> Any:
     """Return the model in a folder. If the folder holds only an adapter, that is merged into its base."""
     adapter = folder / "adapter"
     if (adapter / ADAPTER_WEIGHTS).exists() and not any(folder.glob("*.safetensors")):
         saved = json.loads((adapter / "adapter_config.json").read_bytes())
         base = saved["base_model_name_or_path"]
         base_folder = Path(base) if os.path.isdir(base) else hub_model(base, saved["revision"])
-        return merge_adapter(_load_weights(base_folder, folder, dtype), adapter)
-    return _load_weights(folder, folder, dtype)
+        return merge_adapter(_load_weights(base_folder, folder, dtype, needs_head), adapter)
+    return _load_weights(folder, folder, dtype, needs_head)
 
 
-def _load_weights(weights: Path, folder: Path, dtype: torch.dtype | str) -> Any:
+def _load_weights(weights: Path, folder: Path, dtype: torch.dtype | str, needs_head: bool) -> Any:
     config = build_config(ModelSettings(path=str(folder)), 0, None)
     with as_input_error(f"cannot load {weights}"):
-        model, loading_info = auto_class(config).from_pretrained(
-            weights,
-            config=config,
-            dtype=dtype,
-            weights_only=True,
-            trust_remote_code=False,
-            output_loading_info=True,
-        )
+        model, missing = load_weights(weights, config, dtype, needs_head)
         if weights != folder:
             model.generation_config = type(model.generation_config).from_pretrained(folder)
-    if missing := sorted(loading_info["missing_keys"]):
+    if missing:
         raise InputError(
             f"{weights} is no causal language model: it has no weights for {quoted_names(missing, 3)}."
         )

@@ -21,6 +21,8 @@ from lmcore.chat.encoder import ChatEncoder, template_of
 from lmcore.models.building import eos_token_ids
 from lmcore.models.configs import has_vision
 from lmcore.models.devices import is_out_of_memory
+from lmcore.models.embedding import conventions_of
+from lmcore.models.embedding_files import embedding_files
 from lmcore.models.lora import Lora
 from lmcore.tokenizer.loading import TURN_ENDS
 from lmcore.tokenizer.tokenizer import Tokenizer
@@ -42,6 +44,7 @@ class ModelBundle:
     dtype: torch.dtype  # to save its weights in: its base's
     adapter_only: bool
     trained_on_chats: bool = False
+    embedding_width: int | None = None  # of its vectors, if it is trained on pairs
 
 
 def save_model(bundle: ModelBundle, folder: Path) -> None:
@@ -50,6 +53,8 @@ def save_model(bundle: ModelBundle, folder: Path) -> None:
     if model.config._attn_implementation != bundle.attention:
         model.set_attn_implementation(bundle.attention)  # as whoever loads it will run it
     generation = _generation_config(model, tokenizer)
+    if bundle.embedding_width:
+        tokenizer = tokenizer.ending_texts()
     with _raising_os_errors():
         if bundle.lora and bundle.lora.fits_base:
             bundle.lora.save(folder / "adapter")
@@ -63,15 +68,26 @@ def save_model(bundle: ModelBundle, folder: Path) -> None:
             _save_weights(model, bundle.dtype, folder)
     generation.to_json_file(folder / "generation_config.json")
     _save_tokenizer(tokenizer, model.config, folder)
-    if has_vision(model.config):
-        template = tokenizer.config.get("chat_template")
-        for name, text in processor_files(bundle.vision, template, bundle.trained_on_chats).items():
-            (folder / name).write_text(text, encoding="utf-8")
+    for name, text in _input_files(bundle).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
     for path in filter(Path.is_file, folder.rglob("*")):
         if path.stat().st_mode != (folder / "config.json").stat().st_mode:
             shutil.copymode(folder / "config.json", path)  # safetensors ignores the umask
         with path.open("rb") as file:
             os.fsync(file.fileno())  # run.json is about to say that the model is there
+
+
+def _input_files(bundle: ModelBundle) -> dict[str, str]:
+    """Return the files from which other libraries make the model's inputs as training did."""
+    config, files = bundle.model.config, {}
+    if has_vision(config):
+        files = processor_files(
+            bundle.vision, bundle.tokenizer.config.get("chat_template"), bundle.trained_on_chats
+        )
+    if bundle.embedding_width:
+        files |= embedding_files(conventions_of(config), bundle.embedding_width, has_vision(config))
+    return files
 
 
 @contextmanager

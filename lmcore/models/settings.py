@@ -44,3 +44,9 @@ class ModelSettings(Settings):
             raise ValueError("give type (a new model) or path (a saved one), not both")
         _check_sizes(self.config_keys)
         return self
+
+    def for_pairs_with_media(self) -> Self:
+        """Return these settings, with a type that can see pictures unless they name a model themselves."""
+        return (
+            self if {"type", "path"} & self.model_fields_set else self.model_copy(update={"type": "qwen3_vl"})
+        )

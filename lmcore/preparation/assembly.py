@@ -70,6 +70,11 @@ def assemble(
         for number, (key, _, shard) in enumerate(shards)
         for file in shard.chats
     ]
+    pair_files = [
+        place(file, layout.shard("pairs", file.split, number, key))
+        for number, (key, _, shard) in enumerate(shards)
+        for file in shard.pairs
+    ]
     sample_files = [
         place(file, layout.shard("vision", file.split, number, key))
         for number, (key, _, shard) in enumerate(samples)
@@ -101,6 +106,7 @@ def assemble(
         vision=vision,
         samples=sample_files,
         chats=chat_files,
+        pairs=pair_files,
         chat_template=chat_template(recipe, store, vocabulary),
         media=[place(file, path) for path, file in kept.media.shards.items()],
         other_files=other_files,
@@ -138,7 +144,7 @@ def _count(recipe: Recipe, name: str, kept: Kept, shards: Sequence[Encoded]) -> 
         if item.filtered and item.unit.source == name:
             unchecked.update(item.filtered.unchecked)
             languages.update(item.filtered.languages)
-    media_files = 0 if name in recipe.sources else len(kept.media.checksums)
+    media_files = len(kept.media.files.get(name, ()))
     return SourceEntry(
         kind=getattr(source, "kind", "text"),
         cut=cut,

@@ -8,9 +8,10 @@ from lmcore.base.settings import flatten
 from lmcore.dataset.manifest import Manifest
 from lmcore.documents.loading import LoadJob
 from lmcore.preparation.files import evaluation_input
+from lmcore.preparation.media_rows import reads_captions
 from lmcore.preparation.selecting import Kept
-from lmcore.preparation.tables import reads_captions
 from lmcore.recipe import Recipe
+from lmcore.retrieval.settings import PIXEL_KEYS
 from lmcore.sources.units import Unit
 from lmcore.storage.cache import JobCache
 from lmcore.storage.store import Stored
@@ -66,6 +67,10 @@ def dataset_settings(recipe: Recipe, exclude_defaults: bool = False) -> dict[str
         exclude={"sources": {"__all__": paths}, "vision": paths, "clean": {"decontaminate": paths}},
         exclude_defaults=exclude_defaults,
     )
+    if recipe.has_pairs:
+        settings["embedding"] = recipe.embedding.model_dump(
+            include=PIXEL_KEYS, exclude_defaults=exclude_defaults
+        )
     if "filters" in settings.get("clean", {}):
         settings["clean"]["filters"] = [filter.name for filter in recipe.clean.filters]
     return settings
@@ -79,13 +84,20 @@ def inputs_of(recipe: Recipe, kept: Kept) -> Inputs:
 
     files = {name: checksums(name) for name in sorted(recipe.sources)}
     files |= {f"evaluate.{name}": checksums(evaluation_input(name)) for name in sorted(recipe.evaluate)}
-    if recipe.vision:
+
+    def media(source: str) -> dict[str, str]:
         # A file that a table names goes by its whole path, which would change if the folder moved.
-        first = found.listings[VISION].files[0]
+        first = found.listings[source].files[0]
         root = public_url(first.location).removesuffix(first.name)
-        media = {file.name.removeprefix(root): checksum for file, checksum in kept.media.checksums.items()}
-        for label, of_vision in (("tables", checksums(VISION)), ("media", media)):
+        return {file.name.removeprefix(root): checksum for file, checksum in kept.media.files[source].items()}
+
+    if recipe.vision:
+        for label, of_vision in (("tables", checksums(VISION)), ("media", media(VISION))):
             files[f"{label} (vision)" if label in files else label] = of_vision
+    elif recipe.has_pairs:
+        files |= {
+            f"{name} (media)": media(name) for name in recipe.media_sources if found.listings[name].files
+        }
     export = {"export": {"format": recipe.export.format if recipe.export else None}}
     return Inputs(settings=dict(flatten(dataset_settings(recipe) | export)), files=files)
 

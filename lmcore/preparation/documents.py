@@ -11,6 +11,7 @@ from lmcore.documents.kept_fields import FieldType, column_name, common_types
 from lmcore.documents.loading import LoadedUnit, LoadJob
 from lmcore.preparation.build import Build
 from lmcore.preparation.files import Files
+from lmcore.preparation.pair_tables import pair_jobs
 from lmcore.preparation.tables import table_jobs
 from lmcore.sources.readers import never_found
 from lmcore.sources.settings import Source
@@ -40,7 +41,9 @@ def load_documents(build: Build, files: Files) -> Documents:
     text_jobs: list[LoadJob] = []
     sample_jobs: list[LoadJob] = []
     for name, source in recipe.all_sources.items():
-        if isinstance(source, Source):
+        if recipe.has_pairs:
+            sample_jobs += pair_jobs(recipe, name, files)
+        elif isinstance(source, Source):
             units = plan_units(
                 name, files.listings[name].files, recipe.request_for(name), files.fingerprints[name]
             )
@@ -57,7 +60,8 @@ def load_documents(build: Build, files: Files) -> Documents:
         for name, source in recipe.sources.items():
             _check_readable(name, documents.of(name))
             _check_kept_fields(name, source.keep, documents.of(name))
-            _check_chat_columns(name, source.columns, documents.of(name))
+            if source.kind == "chat":
+                _check_chat_columns(name, source.columns, documents.of(name))
     return documents
 
 

@@ -21,9 +21,9 @@ def evaluation_input(name: str) -> str:
 @dataclass(frozen=True)
 class Files:
     listings: Mapping[str, Listing]  # by source, DECONTAMINATE and `evaluation_input`
-    # By the same names, and then by file. Of vision's files, only tables and captions are here.
+    # By the same names, and then by file. Of a source with media, only tables and captions are here.
     fingerprints: Mapping[str, Mapping[str, Fingerprint]]
-    vision: FilesByRole
+    by_role: Mapping[str, FilesByRole]  # for each of `recipe.media_sources`
 
 
 def find_files(build: Build) -> Files:
@@ -36,10 +36,10 @@ def find_files(build: Build) -> Files:
     if recipe.clean.decontaminate:
         listings[DECONTAMINATE] = list_input(recipe, "clean.decontaminate")
         groups[DECONTAMINATE] = FileGroup(listings[DECONTAMINATE].files)
-    vision = FilesByRole([], [], [])
     if recipe.vision:
         listings[VISION] = list_input(recipe, "vision")
-        tables, loose, _ = vision = sort_files(listings[VISION])
-        groups[VISION] = FileGroup([*tables, *dict.fromkeys(caption for _, caption in loose if caption)])
+    by_role = {name: sort_files(listings[name]) for name in recipe.media_sources}
+    for name, (tables, loose, _) in by_role.items():
+        groups[name] = FileGroup([*tables, *dict.fromkeys(caption for _, caption in loose if caption)])
     build.cache.check_files()
-    return Files(listings, fingerprint(build.cache, layout.FINGERPRINTS, groups), vision)
+    return Files(listings, fingerprint(build.cache, layout.FINGERPRINTS, groups), by_role)

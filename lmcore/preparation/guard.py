@@ -92,6 +92,7 @@ def _amounts(manifest: Manifest) -> Amounts:
         if name in manifest.sources:
             text_bytes = sum(file.text_bytes for file in manifest.token_files(source=name))
             text_bytes += sum(file.answer_bytes for file in manifest.chat_files(source=name))
+            text_bytes += sum(file.text_bytes for file in manifest.pair_files(source=name))
             amounts[name] = {"documents": entry.kept, "bytes": text_bytes}
         else:
             amounts[name] = {"samples": entry.kept}

@@ -25,7 +25,8 @@ def list_input(recipe: Recipe, key: str) -> Listing:
     settings = recipe.inputs[key]
     try:
         never, base = [recipe.output, str(recipe.file)], str(recipe.file.parent)
-        return list_files(settings.path, never, settings.exclude, key == "vision", base, _split_for(settings))
+        with_media = key == "vision" or (isinstance(settings, Source) and settings.kind == "pairs")
+        return list_files(settings.path, never, settings.exclude, with_media, base, _split_for(settings))
     except InputError as error:
         raise InputError(f"{key}.path: {error}") from None
 

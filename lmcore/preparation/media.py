@@ -10,17 +10,17 @@ from lmcore.documents.splits import SplitRule
 from lmcore.preparation.build import Build
 from lmcore.preparation.files import Files
 from lmcore.preparation.filters import FilteredDocuments, FilteredPart
-from lmcore.preparation.tables import table_of_unit
+from lmcore.preparation.media_rows import table_of_unit
 from lmcore.sources.files import InputFile
 from lmcore.sources.fingerprints import FileGroup, fingerprint
 from lmcore.sources.readers import fault
+from lmcore.sources.settings import Split
 from lmcore.sources.units import Unit, grouped
 from lmcore.storage import layout
 from lmcore.storage.store import StoredFile
 from lmcore.vision.locating import NoFileError, locate
 from lmcore.vision.media import MediaItem, MediaJob, StoredMedia
-from lmcore.vision.settings import VisionSettings
-from lmcore.vision.splits import MediaSet, assign_splits
+from lmcore.vision.splits import MediaSet, assign_pinned_splits
 
 CLIPS_PER_JOB = 4
 # On average, for files under each size.
@@ -35,29 +35,43 @@ class PartMedia(NamedTuple):
     rule: SplitRule
 
 
+class _DecodedPart(NamedTuple):
+    part: Part
+    pinned: Split | None  # the split of its whole source
+    items: list[StoredMedia | str]
+
+
 @dataclass(frozen=True)
 class Media:
-    checksums: Mapping[InputFile, str] = field(default_factory=dict)  # of the files that samples name
+    # By source, the checksum of each file that its rows name.
+    files: Mapping[str, Mapping[InputFile, str]] = field(default_factory=dict)
     shards: Mapping[str, StoredFile] = field(default_factory=dict)  # by their paths in a version
     parts: Mapping[str, PartMedia] = field(default_factory=dict)  # by the path of the part's file
+    held_out: frozenset[int] = frozenset()  # the source hashes of what the validation split shows
+
+    @property
+    def checksums(self) -> dict[InputFile, str]:
+        return {
+            file: checksum for of_a_source in self.files.values() for file, checksum in of_a_source.items()
+        }
 
 
 def decode_media(build: Build, filtered: FilteredDocuments) -> Media:
-    settings = build.recipe.vision
+    settings = build.recipe.media_settings
     if not settings:
         return Media()
     sample_parts = [item for item in filtered.parts if item.loaded.has_samples]
-    located = _locate(build, settings, sample_parts, filtered.documents.files)
-    files = list(dict.fromkeys(file for file in located.values() if isinstance(file, InputFile)))
-    fingerprints = fingerprint(build.cache, layout.MEDIA_FINGERPRINTS, {"media": FileGroup(files)})["media"]
-    checksums = {file: fingerprints[file.name].checksum for file in files}
+    located = _locate(build, sample_parts, filtered.documents.files)
+    checksums = _checksums(build, sample_parts, located)
     packs = {unit.key: loaded.pack for unit, loaded in filtered.documents.units if loaded.pack}
     parts = []
     for item in sample_parts:
         named: list[MediaItem | str] = ["only dropped samples show it"] * len(item.loaded.media)
         for index, ref, line in _needed_media(item):
-            named[index] = _item(item.unit, packs.get(item.unit.key), ref, line, located, checksums)
-        parts.append((item.loaded, named))
+            named[index] = _item(
+                item.unit, packs.get(item.unit.key), ref, line, located, checksums[item.unit.source]
+            )
+        parts.append((item, named))
 
     items = [item for _, named in parts for item in named if isinstance(item, MediaItem)]
     jobs = [MediaJob(group, settings, build.skip_bad_records) for group in _groups(items)]
@@ -71,11 +85,15 @@ def decode_media(build: Build, filtered: FilteredDocuments) -> Media:
         for item, result in zip(job.items, results[job.key].items, strict=True)
     }
     stored = [
-        (part, [item if isinstance(item, str) else decoded[item.identity] for item in named])
+        _DecodedPart(
+            part.loaded,
+            build.recipe.all_sources[part.unit.source].split,
+            [item if isinstance(item, str) else decoded[item.identity] for item in named],
+        )
         for part, named in parts
-        if part.rows
+        if part.loaded.rows
     ]
-    return Media(checksums, shards, _with_splits(stored, build.recipe.split.validation))
+    return Media(checksums, shards, *_with_splits(stored, build.recipe.split.validation))
 
 
 def _needed_media(item: FilteredPart) -> Iterator[tuple[int, MediaRef, int]]:
@@ -86,17 +104,23 @@ def _needed_media(item: FilteredPart) -> Iterator[tuple[int, MediaRef, int]]:
         yield index, *part.media[index]
 
 
-def _locate(build: Build, settings: VisionSettings, parts: Sequence[FilteredPart], files: Files) -> Located:
-    loose = {media.name.strip(): media for media, _ in files.vision.loose}
+def _locate(build: Build, parts: Sequence[FilteredPart], files: Files) -> Located:
+    loose = {
+        (source, media.name.strip()): media
+        for source, found in files.by_role.items()
+        for media, _ in found.loose
+    }
+    root_key = "vision.root" if build.recipe.vision else "`root`"
     located: Located = {}
     for item in parts:
         unit, table = item.unit, table_of_unit(item.unit)
+        root = build.recipe.all_sources[unit.source].root
         for _, ref, line in _needed_media(item):
             if ref.packed or (unit.key, ref.name) in located:
                 continue
             try:
                 located[unit.key, ref.name] = (
-                    locate(ref.name, table, settings.root) if table else loose[ref.name]
+                    locate(ref.name, table, root, root_key) if table else loose[unit.source, ref.name]
                 )
             except NoFileError as error:
                 if table and not build.skip_bad_records:
@@ -105,6 +129,23 @@ def _locate(build: Build, settings: VisionSettings, parts: Sequence[FilteredPart
                     ) from None
                 located[unit.key, ref.name] = error.reason
     return located
+
+
+def _checksums(
+    build: Build, parts: Sequence[FilteredPart], located: Located
+) -> dict[str, dict[InputFile, str]]:
+    """Fingerprint the files that were found. Each source is a group, since two may use one name for different files."""
+    sources = {part.unit.key: part.unit.source for part in parts}
+    files: dict[str, dict[InputFile, None]] = {name: {} for name in build.recipe.media_sources}
+    for (unit, _), file in located.items():
+        if isinstance(file, InputFile):
+            files[sources[unit]][file] = None
+    groups = {name: FileGroup(list(group)) for name, group in files.items()}
+    fingerprints = fingerprint(build.cache, layout.MEDIA_FINGERPRINTS, groups)
+    return {
+        name: {file: fingerprints[name][file.name].checksum for file in group}
+        for name, group in files.items()
+    }
 
 
 def _item(
@@ -143,16 +184,26 @@ def _groups(items: Sequence[MediaItem]) -> list[list[MediaItem]]:
     return [group for of_a_kind in by_kind for group in grouped(of_a_kind, boundary)]
 
 
-def _with_splits(parts: Sequence[tuple[Part, list[StoredMedia | str]]], share: float) -> dict[str, PartMedia]:
-    """Give each media set its split. All parts are judged at once, since samples anywhere may share a picture."""
-    sets = [[_media_set([items[n] for n in indices]) for indices in part.media_sets] for part, items in parts]
-    splits = assign_splits({media_set for of_a_part in sets for media_set in of_a_part if media_set}, share)
+def _with_splits(parts: Sequence[_DecodedPart], share: float) -> tuple[dict[str, PartMedia], frozenset[int]]:
+    """Give each media set its split, and return the held-out media too.
+
+    All parts are judged at once, since samples anywhere may share a picture.
+    """
+    sets = [
+        [_media_set([items[n] for n in indices]) for indices in part.splitting_sets]
+        for part, _, items in parts
+    ]
+    by_pin: dict[Split | None, set[MediaSet]] = {None: set(), "train": set(), "validation": set()}
+    for decoded, of_a_part in zip(parts, sets, strict=True):
+        by_pin[decoded.pinned].update(filter(None, of_a_part))
+    splits = assign_pinned_splits(by_pin, share)
     result = {}
-    for (part, items), of_a_part in zip(parts, sets, strict=True):
+    for (part, pinned, items), of_a_part in zip(parts, sets, strict=True):
         # The split of a sample with no usable media is decided elsewhere, so it does not matter here.
-        by_media = tuple(splits[media_set] if media_set else "train" for media_set in of_a_part)
-        result[part.file.path] = PartMedia(items, SplitRule(hashed_share=share, by_media=by_media))
-    return result
+        by_media = tuple(splits[pinned][media_set] if media_set else "train" for media_set in of_a_part)
+        result[part.file.path] = PartMedia(items, SplitRule(pinned, share, by_media=by_media))
+    held_out = (media for some in splits.values() for media, split in some.items() if split == "validation")
+    return result, frozenset(source for media in held_out for source in media.sources)
 
 
 def _media_set(items: Sequence[StoredMedia | str]) -> MediaSet | None:

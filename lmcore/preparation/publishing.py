@@ -168,6 +168,8 @@ def _missing_fields(documents: Documents) -> dict[str, list[str]]:
 
 
 def _unused_columns(recipe: Recipe, documents: Documents) -> list[str]:
+    if recipe.has_pairs:
+        return list(dict.fromkeys(column for _, table in documents.units for column in table.unused_keys))
     if not recipe.vision:
         return []
     names = [name for role in COLUMNS for name in names_for(role, recipe.vision.columns)]
@@ -201,8 +203,9 @@ def _passed_over(recipe: Recipe, kept: Kept) -> dict[str, str]:
             path = shown_location(public_location(first.location)).removesuffix(first.name) + name
             if f"{path}/" not in read_elsewhere:
                 reasons[path] = why
-    if recipe.vision:
-        named = {file.stamp for file in kept.media.checksums}
-        unused = [file for file in kept.documents.files.vision.unused if file.stamp not in named]
-        reasons |= {shown_location(file.location): "in no sample" for file in unused}
+    named = {file.stamp for file in kept.media.checksums}
+    for found in kept.documents.files.by_role.values():
+        reasons |= {
+            shown_location(file.location): "in no sample" for file in found.unused if file.stamp not in named
+        }
     return reasons

@@ -17,9 +17,10 @@ from lmcore.dataset.vocabulary import tokenizer_of
 from lmcore.documents.bad_records import BadRecords
 from lmcore.documents.samples import read_turns
 from lmcore.preparation.build import Build
+from lmcore.preparation.media_rows import table_of_unit
 from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded, Shard, ShardJob, encode
-from lmcore.preparation.tables import columns_of, table_of_unit
+from lmcore.preparation.tables import columns_of
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers.records import Broken
 from lmcore.sources.settings import Split

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lmcore.cleaning.selection import Selection
-from lmcore.dataset.manifest import ChatFile, SampleFile, TokenFile, Vocabulary
+from lmcore.dataset.manifest import ChatFile, PairFile, SampleFile, TokenFile, Vocabulary
 from lmcore.documents.bad_records import SetAside
 from lmcore.preparation.build import Build
 from lmcore.storage.jobs import CachedJob, JobResult
@@ -19,6 +19,7 @@ class Shard(JobResult):
     tokens: tuple[TokenFile, ...] = ()
     samples: tuple[SampleFile, ...] = ()
     chats: tuple[ChatFile, ...] = ()
+    pairs: tuple[PairFile, ...] = ()
     set_aside: SetAside | None = None
     set_aside_rows: tuple[int, ...] = ()  # in the part
     too_long_rows: tuple[int, ...] = ()  # conversations of which not even one answer fits

@@ -1,7 +1,6 @@
 """The stage that tokenizes the kept documents into shards."""
 
 import functools
-import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,12 +15,13 @@ from lmcore.dataset.vocabulary import tokenizer_of
 from lmcore.documents.kept_fields import FieldType, columns_of, schema_of
 from lmcore.preparation.build import Build
 from lmcore.preparation.chats import encode_chats
+from lmcore.preparation.pairs import write_pairs
 from lmcore.preparation.selecting import Kept
 from lmcore.preparation.shards import Encoded, Shard, ShardJob, encode
 from lmcore.sources.settings import Split
 from lmcore.storage.parquet import shard_writer
 from lmcore.storage.store import Store
-from lmcore.tokenizer.encoder import DocumentEncoder, spot_check_sample
+from lmcore.tokenizer.encoder import shared_encoder, spot_check_sample
 from lmcore.tokenizer.settings import Engine
 
 SHARD_VERSION = 3  # raise it when the same documents would give another shard
@@ -37,15 +37,12 @@ ORIGIN_COLUMNS = pa.schema(
     ]
 )
 
-_encoder_for = functools.lru_cache(maxsize=1)(DocumentEncoder)
-_loading_encoder = threading.Lock()
-
 
 def tokenize_shards(build: Build, kept: Kept, vocabulary: Vocabulary) -> list[Encoded]:
-    texts = [one for one in kept.selections if not (one.part.has_samples or one.part.has_chats)]
+    texts = [one for one in kept.selections if one.part.is_of_text]
     engine, fields = build.recipe.tokenizer.engine, kept.documents.kept_fields
     shards = encode(build, [TokenizeJob(text, vocabulary, engine, fields) for text in texts])
-    return shards + encode_chats(build, kept, vocabulary)
+    return shards + encode_chats(build, kept, vocabulary) + write_pairs(build, kept, vocabulary)
 
 
 @dataclass(frozen=True)
@@ -60,8 +57,7 @@ class TokenizeJob(ShardJob):
         return digest(SHARD_VERSION, self.selection.key, self.vocabulary.fingerprint, self.fields)
 
     def run(self, store: Store) -> Shard:
-        with _loading_encoder:
-            encoder = _encoder_for(tokenizer_of(store, self.vocabulary), self.engine)
+        encoder = shared_encoder(tokenizer_of(store, self.vocabulary), self.engine)
         writers: dict[Split, _TokenWriter] = {}
         spot_checks = []
         with ExitStack() as stack:

@@ -11,6 +11,7 @@ import pyarrow.json
 from lmcore.report import words
 from lmcore.report.charts import Chart, Line, Point
 from lmcore.report.journal import Entry
+from lmcore.runs.records import measure_of
 from lmcore.runs.run import Run
 from lmcore.storage.opening import open_store
 
@@ -89,18 +90,22 @@ def history_charts(entries: Sequence[Entry]) -> list[Chart]:
         lines = [Line("", sizes, "line and dots")]
         charts.append(chart("Data", "documents", lines, (0, max(size for _, size in sizes))))
     scores: dict[bool, list[Point]] = {True: [], False: []}
-    for n, entry in enumerate(entries):
-        if entry.model and entry.model.bits_per_byte is not None and np.isfinite(entry.model.bits_per_byte):
-            scores[entry.model.promoted].append((n, entry.model.bits_per_byte))
+    models = [(n, entry.model) for n, entry in enumerate(entries) if entry.model]
+    measure = measure_of(model for _, model in reversed(models))  # an output may have gone over to pairs
+    for n, model in models:
+        if model.measure == measure and model.score is not None and np.isfinite(model.score):
+            scores[model.promoted].append((n, model.score))
     if values := [value for _, value in scores[True] + scores[False]]:
         # A wrecked model sits on the top edge, or it would flatten the line of the others.
         high = min(max(values), 1.5 * max(value for _, value in scores[True] or scores[False]))
+        if measure.higher_is_better:
+            high = max(values)
         refused = "not promoted" if high == max(values) else "not promoted (at the top if off the scale)"
         lines = [
             Line("promoted", scores[True], "line and dots"),
             Line(refused, scores[False], "warning dots"),
         ]
-        charts.append(chart("Score", "bits per byte, lower is better", lines, (min(values), high)))
+        charts.append(chart("Score", f"{measure.name}, {measure.better}", lines, (min(values), high)))
     return charts
 
 

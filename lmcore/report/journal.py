@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError
 
 from lmcore.preparation.changes import Change, FileCounts, Growth
 from lmcore.preparation.guard import Held
+from lmcore.runs.records import Scored
 from lmcore.storage import layout, locks
 from lmcore.storage.store import Store, Stored
 
@@ -66,11 +67,10 @@ class DatasetEntry(Stored):
     rejected: str | None
 
 
-class ModelEntry(Stored):
+class ModelEntry(Scored):
     promoted: bool
     reason: str
     verdict: str  # in two or three words
-    bits_per_byte: float | None
 
 
 class Entry(Stored):

@@ -18,8 +18,10 @@ from lmcore.report.curves import history_charts, run_charts
 from lmcore.report.journal import Entry
 from lmcore.report.preview import Preview
 from lmcore.report.samples import Samples, read_samples
+from lmcore.report.searches import ShownSearch, read_searches
 from lmcore.report.trouble import ended_runs, find_trouble
 from lmcore.runs import promotions
+from lmcore.runs.records import Scored
 from lmcore.runs.results import status_of
 from lmcore.runs.run import Run
 from lmcore.storage import layout
@@ -77,10 +79,14 @@ class TrainingRun:
     def samples(self) -> Samples:
         return read_samples(self.run)
 
+    @cached_property
+    def searches(self) -> list[ShownSearch]:
+        return read_searches(self.run)
+
     @property
-    def bits_per_byte(self) -> float | None:
+    def scores(self) -> Scored:
         evaluation = self.run.record.evaluation
-        return evaluation.after.bits_per_byte if evaluation else None
+        return evaluation.after if evaluation else Scored()
 
 
 class Overview:
@@ -177,6 +183,7 @@ def _sources(manifest: Manifest) -> list[SourceRow]:
 
 def _lengths(manifest: Manifest) -> list[tuple[int, int]]:
     lengths = [file.lengths for file in manifest.tokens] + [file.lengths for file in manifest.chats]
+    lengths += [file.lengths for file in manifest.pairs]
     counts = [sum(column) for column in zip_longest(*lengths, fillvalue=0)]
     first = next((power for power, count in enumerate(counts) if count), len(counts))
     return [(1 << power, counts[power]) for power in range(first, len(counts))]

@@ -65,10 +65,7 @@ class PreviewJob(Job[None]):
             for document in browser.page(Query(reason=reason), 0, DROPPED_DOCUMENTS).documents
         ]
         places = list(dict.fromkeys(place for document in kept + dropped for place in document.media))
-        pictures = [
-            (place, f"data:image/jpeg;base64,{base64.b64encode(thumbnail(dataset, place)).decode()}")
-            for place in places[:MAX_PICTURES]
-        ]
+        pictures = [(place, as_data_url(thumbnail(dataset, place))) for place in places[:MAX_PICTURES]]
         chats = [one for name in dataset.manifest.chat_sources for one in marked_samples(dataset, name, 1)]
         store.save_record(
             layout.preview(self.version),
@@ -93,7 +90,14 @@ def thumbnail(dataset: Dataset, place: MediaPlace) -> bytes:
             or place.row >= groups.row_group(place.row_group).num_rows
         ):
             raise missing
-        frames = visual_at(file.read_row_group(place.row_group, use_threads=False), place.row).pixels
+        return jpeg_of(visual_at(file.read_row_group(place.row_group, use_threads=False), place.row).pixels)
+
+
+def as_data_url(jpeg: bytes) -> str:
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+
+
+def jpeg_of(frames: np.ndarray) -> bytes:
     pixels = frames[0]
     if len(frames) > 1:
         shown = frames[np.linspace(0, len(frames) - 1, 4).round().astype(int)]

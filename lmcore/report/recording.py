@@ -98,12 +98,12 @@ class Recorder:
     def decided(self, training: TrainingResult) -> None:
         if training.already_finished and not training.decided:
             return
-        bits = training.evaluation.after.bits_per_byte if training.evaluation else None
+        scores = training.evaluation.after.score_fields if training.evaluation else {}
         model = ModelEntry(
             promoted=training.promoted,
             reason=training.reason,
             verdict="model trained" if self.recipe.promote.when == "never" else _verdict(training),
-            bits_per_byte=bits,
+            **scores,
         )
         self.update(model=model, runs=[training.id])
 

@@ -58,6 +58,7 @@ def _environment() -> jinja2.Environment:
         "share": words.share,
         "short": words.short_number,
         "signed": words.signed,
+        "heading": lambda text: text[:1].upper() + text[1:],
         "number": "{:,}".format,
         "bytes": decimal,
         "time": datetime.fromisoformat,

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.samples import ALL_CHATS, SampleReader, StoredSample
 from lmcore.recipe import Recipe
+from lmcore.report.searches import save_searches
 from lmcore.runs.results import TrainingResult
 from lmcore.runs.run import Run
 from lmcore.storage import layout
@@ -27,7 +28,9 @@ Samples = list[dict[str, str]]  # each has `text`, or for a chat or vision model
 def sample_model(recipe: Recipe, training: TrainingResult) -> None:
     run = Run.load(open_store(recipe.output), training.id)
     assert run
-    if training.model and not run.store.exists(run.samples_file):
+    if run.record.recipe.get("embedding"):  # it was trained on pairs
+        save_searches(recipe, run)
+    elif training.model and not run.store.exists(run.samples_file):
         samples = _generate_samples(recipe, run, training.model)
         run.store.write(run.samples_file, json.dumps(samples).encode(), scratch=layout.LOCKS)
 

@@ -4,10 +4,18 @@ import os
 from pathlib import Path
 
 from lmcore.base.errors import InputError
+from lmcore.base.hub import hub_model
+from lmcore.base.settings import HUB_NAME
 from lmcore.runs import promotions
 from lmcore.runs.records import BEST, LAST
 from lmcore.runs.run import all_runs
 from lmcore.storage.opening import open_store
+
+
+def find_any_model(place: str) -> Path:
+    """Return the local folder of a model as `find_model` does, or of one on the hub."""
+    is_hub_name = HUB_NAME.fullmatch(place) and not os.path.exists(place)
+    return hub_model(place, None) if is_hub_name else find_model(place)
 
 
 def find_model(place: str | Path) -> Path:

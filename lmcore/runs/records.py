@@ -1,6 +1,8 @@
 """What run.json holds: a run's origin, its outcome, its scores, and the decision on it."""
 
-from typing import Any
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
@@ -25,23 +27,81 @@ class Outcome(Stored):
     best_validation_loss: float | None
 
 
-class SetScore(Stored):
+class Measure(NamedTuple):
+    """What a score is in."""
+
+    field: str
+    name: str
+    short: str  # for a column's heading
+    higher_is_better: bool
+
+    @property
+    def better(self) -> str:
+        return f"{'higher' if self.higher_is_better else 'lower'} is better"
+
+
+BITS_PER_BYTE = Measure("bits_per_byte", "bits per byte", "bits/byte", higher_is_better=False)
+NDCG = Measure("ndcg_at_10", "NDCG@10", "NDCG@10", higher_is_better=True)
+RECALL_AT = (1, 5, 10)
+
+
+def _is_none(value: object) -> bool:
+    return value is None
+
+
+class Scored(Stored):
+    """A record with a score: NDCG@10 on pairs, and otherwise bits per byte."""
+
+    bits_per_byte: float | None = None
+    ndcg_at_10: float | None = Field(None, exclude_if=_is_none)
+
+    @property
+    def measure(self) -> Measure:
+        return BITS_PER_BYTE if self.ndcg_at_10 is None else NDCG
+
+    @property
+    def score(self) -> float | None:
+        return self.bits_per_byte if self.ndcg_at_10 is None else self.ndcg_at_10
+
+    @property
+    def score_fields(self) -> dict[str, Any]:
+        """Its score, as the arguments of another such record."""
+        return {"bits_per_byte": self.bits_per_byte, "ndcg_at_10": self.ndcg_at_10}
+
+    @property
+    def badness(self) -> float:
+        """What sorts records with the best first, and the unscored last."""
+        if self.score is None:
+            return math.inf
+        return -self.score if self.measure.higher_is_better else self.score
+
+    def describe(self) -> str:
+        return "" if self.score is None else f"{self.score:.3f} {self.measure.name}"
+
+
+def measure_of(records: Iterable[Scored]) -> Measure:
+    """Return the measure of the first record that has a score."""
+    return next((record.measure for record in records if record.score is not None), BITS_PER_BYTE)
+
+
+class SetScore(Scored):
     """A model's score on one set. A standard error is None where the set is too small to tell."""
 
     items: int
-    bytes: int
-    bits_per_byte: float  # of the text, or of the right answers
+    bytes: int  # of the text, or of the right answers
     standard_error: float | None
     accuracy: float | None = None
     accuracy_standard_error: float | None = None
     accuracy_norm: float | None = None  # with each choice's log-likelihood divided by its length
     accuracy_norm_standard_error: float | None = None
+    # For pairs: the share of the positives that are among the nearest k, and how many documents were searched.
+    recall_at: dict[int, float] | None = Field(None, exclude_if=_is_none)
+    documents: int | None = Field(None, exclude_if=_is_none)
 
 
-class Scores(Stored):
-    """A model's scores on held-out text."""
+class Scores(Scored):
+    """A model's scores. The overall one is on the sources' validation text, or if there is none, on the fixed sets."""
 
-    bits_per_byte: float | None  # over the sources' validation text, or if there is none, over the fixed sets
     held_out: str  # a hash of that text. Overall scores compare only if it is equal
     sets: dict[str, SetScore]
     left_out: int = 0  # held-out documents that the model or an ancestor trained on
@@ -50,7 +110,7 @@ class Scores(Stored):
 class Evaluation(Stored):
     folder: str  # of the model that the run offers
     step: int
-    before: Scores | None  # of the model that the run started from, unless that was random
+    before: Scores | None  # of the model that the run started from, unless that was a random one for text
     after: Scores
 
 
@@ -60,10 +120,15 @@ class Comparison(Stored):
     set: str
     against: str  # a run's id, or "start"
     items: int
-    other: float  # bits per byte
+    other: float
     candidate: float
-    change: float  # as a share of `other`. Above 0 is worse
+    change: float  # as a share of `other`, or for NDCG of a perfect score. Above 0 is worse
     noise: float | None  # how large a change chance could explain; None if there is too little text to tell
+    is_ndcg: bool = Field(False, exclude_if=lambda is_ndcg: not is_ndcg)  # and not bits per byte
+
+    @property
+    def measure(self) -> Measure:
+        return NDCG if self.is_ndcg else BITS_PER_BYTE
 
 
 class Verdict(Stored):

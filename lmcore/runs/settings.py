@@ -128,7 +128,7 @@ class PromoteSettings(Settings):
     """When a finished run becomes the model. `promote: always` is short for `promote: {when: always}`."""
 
     when: Annotated[str, one_of("rule", PROMOTION_RULES)] = "no_worse"
-    max_regression: float = Field(0.02, ge=0)  # as a share of a set's bits per byte
+    max_regression: float = Field(0.02, ge=0)  # as a share of a set's bits per byte, or in NDCG
 
     @model_validator(mode="before")
     @classmethod

@@ -7,12 +7,20 @@ import webencodings
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from lmcore.base.errors import unknown_name
-from lmcore.base.settings import OneOrMany, RecipePath, Settings, one_of
+from lmcore.base.settings import OneOrMany, RecipePath, Settings
 from lmcore.sources.registry import READERS
 
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, Split] = ("train", "validation")
 CHAT_COLUMNS = ("messages", "prompt", "input", "completion", "system", "history", "tools")
+PAIR_COLUMNS = ("query", "positive", "negatives")
+# For each kind of source: its keys that not all kinds have, and what its `columns` can name.
+KEYS = {
+    "text": {"text", "separator", "keep"},
+    "chat": {"columns", "max_length", "keep"},
+    "pairs": {"columns", "root"},
+}
+COLUMNS = {"text": (), "chat": CHAT_COLUMNS, "pairs": PAIR_COLUMNS}
 
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 # Python's names for encodings that the web's standard calls something else.
@@ -75,25 +83,31 @@ class FileSettings(Settings):
 
 
 class Source(FileSettings):
-    kind: Literal["text", "chat"] = "text"
+    kind: Literal["text", "chat", "pairs"] = "text"
     text: Annotated[tuple[str, ...], OneOrMany, Field(min_length=1)] = ("text",)
     separator: Separator | None = None
     weight: float | None = Field(None, ge=0)
     split: Split | None = None
     filters: bool = True
     keep: Annotated[tuple[str, ...], OneOrMany] = ()  # fields that go into the shards and exports
-    # These two are for chats.
-    columns: dict[Annotated[str, one_of("column", CHAT_COLUMNS)], str] = Field(default_factory=dict)
+    columns: dict[str, str] = Field(default_factory=dict)
     max_length: int = Field(8192, ge=2, le=1 << 24)  # in tokens
+    root: RecipePath | None = None  # a further folder in which pictures and clips may be
 
     @model_validator(mode="after")
     def _keys_suit_its_kind(self) -> Self:
-        unsuited = {"text", "separator"} if self.kind == "chat" else {"columns", "max_length"}
+        unsuited = set.union(*KEYS.values()) - KEYS[self.kind]
         if given := sorted(unsuited & self.model_dump(exclude_defaults=True).keys()):
-            way_out = (
-                "A chat's fields are named in `columns`" if self.kind == "chat" else "It needs `kind: chat`"
-            )
+            kinds = " or ".join(f"`kind: {kind}`" for kind, keys in KEYS.items() if given[0] in keys)
+            way_out = f"It needs {kinds}"
+            if given[0] == "text":
+                way_out = "Its fields are named in `columns`"
+            elif given[0] == "max_length" and self.kind == "pairs":
+                way_out = "Texts are cut to train.seq_length"
             raise ValueError(f"`{given[0]}` is not for a source of {self.kind}. {way_out}")
+        for name in self.columns:
+            if name not in COLUMNS[self.kind]:
+                raise ValueError(unknown_name("column", name, COLUMNS[self.kind]))
         return self
 
 

@@ -46,7 +46,7 @@ VERSION_ID = re.compile(r"[0-9a-f]{16}")
 VERSION_FILE = re.compile(
     r"manifest\.json|(bad_records|dropped|masks)\.jsonl|vocab/(tokenizer\.json|tokenizer_config\.json|vocab\.txt)"
     r"|evaluate/[0-9a-f]{12}\.jsonl"
-    r"|(tokens|vision|chat)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
+    r"|(tokens|vision|chat|pairs)/(train|validation)/\d{6,}-[0-9a-f]{12}\.parquet|media/[0-9a-f]{32}\.parquet"
 )
 CACHE_FILE = re.compile(
     r"cache/\w+/(?P<key>[0-9a-f]{32}|[0-9a-f]{16})"
@@ -64,7 +64,7 @@ def manifest(folder: str = CURRENT) -> str:
 
 
 def shard(folder: str, split: str, number: int, key: str) -> str:
-    """Within a version. `folder` is tokens, chat or vision."""
+    """Within a version. `folder` is tokens, chat, pairs or vision."""
     return f"{folder}/{split}/{number:06d}-{key[:12]}.parquet"
 
 

@@ -1,7 +1,8 @@
 """Encoding documents with the fastest engine that gives the same ids as `tokenizers`, the reference."""
 
 import json
-from functools import partial
+import threading
+from functools import lru_cache, partial
 
 import numpy as np
 import pyarrow as pa
@@ -79,6 +80,16 @@ class DocumentEncoder:
                 f"The fast engine and tokenizers disagree on text that starts {wrong[:60]!r}. Nothing was "
                 "published. Set `tokenizer.engine: reference` to use tokenizers alone, which is slower."
             )
+
+
+_latest_encoder = lru_cache(maxsize=1)(DocumentEncoder)
+_loading = threading.Lock()
+
+
+def shared_encoder(tokenizer: Tokenizer, engine: Engine) -> DocumentEncoder:
+    """Return the encoder that this process's jobs share, since making one is slow."""
+    with _loading:
+        return _latest_encoder(tokenizer, engine)
 
 
 def spot_check_sample(text: pa.LargeStringArray) -> str:

@@ -58,6 +58,27 @@ class Tokenizer:
         return encoding.ids[: sequences.index(0)] if 0 in sequences else []
 
     @cached_property
+    def end_ids(self) -> list[int]:
+        """The ids that the tokenizer puts after every text."""
+        encoding = self.backend.encode("a")
+        return encoding.ids[len(self.begin_ids) + encoding.sequence_ids.count(0) :]
+
+    def ending_texts(self) -> "Tokenizer":
+        """Return a copy that puts the end-of-text token after every text."""
+        assert self.end_of_text is not None
+        backend = tokenizers.Tokenizer.from_str(self.json)
+        names = {
+            id: f"special{id}" for id in (*self.begin_ids, self.end_of_text)
+        }  # a template splits at any colon
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[*map(names.__getitem__, self.begin_ids), "$A", names[self.end_of_text]],
+            special_tokens=[
+                {"id": name, "ids": [id], "tokens": [backend.id_to_token(id)]} for id, name in names.items()
+            ],
+        )
+        return Tokenizer(backend, self.end_of_text_token, self.config)
+
+    @cached_property
     def json(self) -> str:
         return self.backend.to_str()
 

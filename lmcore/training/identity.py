@@ -7,6 +7,7 @@ from lmcore.base.hashing import checksum, digest
 from lmcore.base.hub import current_revision
 from lmcore.dataset.manifest import Manifest
 from lmcore.recipe import Recipe
+from lmcore.retrieval.settings import PIXEL_KEYS
 from lmcore.runs.records import RunSettings
 
 # These change how a run is carried out or watched, not the model that it gives.
@@ -32,7 +33,10 @@ def shaping_settings(recipe: Recipe) -> RunSettings:
     For a hub name, `revision` is the commit that its repository is at.
     """
     sections = recipe.model_dump(
-        mode="json", include={"model", "optimizer", "scheduler", "train"}, exclude_defaults=True
+        mode="json",
+        include={"model", "optimizer", "scheduler", "train", "embedding"},
+        exclude={"embedding": PIXEL_KEYS},
+        exclude_defaults=True,
     )
     train = sections.get("train", {})
     sections["train"] = {key: value for key, value in train.items() if key not in NOT_IN_RUN_ID}
@@ -46,6 +50,10 @@ def shaping_settings(recipe: Recipe) -> RunSettings:
 def whole_settings(recipe: Recipe, manifest: Manifest) -> RunSettings:
     """Return all the settings behind a run. Those of the data are its version's, which has no paths or passwords."""
     settings = recipe.model_dump(mode="json", include={"model", "optimizer", "scheduler", "train", "promote"})
+    if manifest.pairs:
+        settings["embedding"] = recipe.embedding.model_dump(mode="json") | manifest.settings["embedding"]
+    if manifest.has_pairs_with_media:
+        settings["model"]["type"] = recipe.model.for_pairs_with_media().type
     del settings["model"]["type" if recipe.model.path else "path"]
     del settings["train"]["steps" if recipe.train.epochs else "epochs"]
     return manifest.settings | settings

@@ -11,6 +11,7 @@ from lmcore.dataset.vocabulary import is_made_by
 from lmcore.evaluation.promoting import decide_pending, is_undecided
 from lmcore.evaluation.scoring import score_start, starts_from_a_model
 from lmcore.recipe import Recipe
+from lmcore.retrieval.settings import PIXEL_KEYS
 from lmcore.runs import promotions
 from lmcore.runs.choosing import interrupted, next_run, why_not_resumable
 from lmcore.runs.events import Event, Listener, NoteEvent, StartEvent, ignore
@@ -185,10 +186,8 @@ def _notes(recipe: Recipe, run: Run, manifest: Manifest) -> Iterator[str]:
             "Use `lmcore run` to prepare it again first."
         )
     if has_work(run) and not manifest.shards("validation"):
-        yield (
-            "The validation split is empty, so there will be no validation loss. Raise split.validation, "
-            "or set `split.by: tail` to hold out the end of each file."
-        )
+        by_tail = "" if manifest.pairs else ", or set `split.by: tail` to hold out the end of each file"
+        yield f"The validation split is empty, so there will be no validation loss. Raise split.validation{by_tail}."
 
 
 def _check_same_vocabulary(run: Run, dataset: Dataset) -> None:
@@ -206,10 +205,12 @@ def _check_same_vocabulary(run: Run, dataset: Dataset) -> None:
 def _changed_since_prepared(recipe: Recipe, store: Store, manifest: Manifest) -> list[str]:
     wanted = {name: (source.weight, source.split) for name, source in recipe.all_sources.items()}
     published = {name: (entry.weight, entry.split) for name, entry, _ in manifest.by_source()}
+    pixels = recipe.embedding.model_dump(include=PIXEL_KEYS)
     same = {
         "sources": wanted == published,
         "evaluation sets": recipe.evaluate.keys() == manifest.evaluate.keys(),
         "split settings": recipe.split.model_dump() == manifest.settings["split"],
+        "embedding settings": pixels == manifest.settings.get("embedding", pixels),
         "tokenizer settings": is_made_by(store, recipe.tokenizer, manifest.vocabulary),
     }
     return [name for name, unchanged in same.items() if not unchanged]

@@ -12,15 +12,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmcore.chat.turns import IGNORED
-from lmcore.models.kernels import has_fast_bfloat16
 from lmcore.runs.events import Listener, NoteEvent
 from lmcore.runs.settings import TrainSettings
 from lmcore.training import packed_attention
 from lmcore.training.contracts import Parallelism
 from lmcore.training.data import TokenBatch
+from lmcore.training.precision import uses_bfloat16
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches
-BFLOAT16_PARAMETERS = 10**7
 
 
 class NextTokenLoss(nn.Module):
@@ -31,12 +30,7 @@ class NextTokenLoss(nn.Module):
         self.model = model
         self.settings = settings
         self.device = example.targets.device
-        self.use_bfloat16 = settings.precision == "bfloat16"
-        if settings.precision == "auto" and self.device.type == "cuda":
-            self.use_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        if settings.precision == "auto" and self.device.type == "cpu":
-            # In a small model, converting the numbers takes longer than the products gain.
-            self.use_bfloat16 = has_fast_bfloat16() and model.num_parameters() >= BFLOAT16_PARAMETERS
+        self.use_bfloat16 = uses_bfloat16(settings, model)
         self._set_compiled(False)
         self.balancing_weight = self._find_balancing_weight(example)
         self.is_chunked = not self.balancing_weight and self._has_plain_head(example)

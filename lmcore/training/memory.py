@@ -38,7 +38,9 @@ def check_fits_memory(meta_model: Any, recipe: Recipe, device: torch.device) -> 
         state += parameters * (TRAINED_BYTES[recipe.optimizer.type] - WEIGHT_BYTES)
     rows = min(train.micro_batch_rows, max(1, train.batch_size // train.processes))
     batch = rows * train.seq_length * getattr(config, "hidden_size", 0) * WEIGHT_BYTES
-    if device.type == "cpu" and train.isolate_documents:
+    if recipe.has_pairs:  # which may be far shorter than seq_length
+        batch = 0
+    elif device.type == "cpu" and train.isolate_documents:
         batch += rows * train.seq_length**2 * MASK_BYTES
 
     # Each budget is a name, the bytes available, and the bytes needed for the model and for a batch.

@@ -1,5 +1,6 @@
 """Building a recipe's model, choosing the trainer's parts for it, and training with them."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from lmcore.models.adapting import adapt
 from lmcore.models.building import build_meta_model
 from lmcore.models.configs import as_input_error, build_config, has_vision
 from lmcore.models.devices import choose_device, is_out_of_memory, release_memory
+from lmcore.models.embedding import conventions_of, prompter_for
+from lmcore.models.isolation import find_leaks
 from lmcore.models.lora import Lora, inherited_by
 from lmcore.models.saving import ModelBundle, save_model
 from lmcore.models.starting import build_start, find_start
@@ -20,17 +23,20 @@ from lmcore.recipe import Recipe
 from lmcore.runs.events import Listener, NoteEvent
 from lmcore.runs.exposure import trained_outside
 from lmcore.runs.run import Run
+from lmcore.training.contrastive import ContrastiveLoss
 from lmcore.training.data import TokenBatch, TokenBatches
 from lmcore.training.loop import TrainingLoop
 from lmcore.training.loss import NextTokenLoss
 from lmcore.training.memory import check_fits_memory
 from lmcore.training.packed_attention import use_packed_attention
+from lmcore.training.pairs import PairBatch, PairBatches
 from lmcore.training.parallelism import DataParallel
 from lmcore.training.process_group import ProcessGroup
 from lmcore.training.trainer import Trainer
 from lmcore.vision.settings import EncoderSettings
 
 LARGE_MODEL = 10**7  # parameters
+PAIRS_TO_CHECK = 100
 
 
 def train(recipe: Recipe, run: Run, on_event: Listener, group: ProcessGroup | None = None) -> None:
@@ -53,7 +59,7 @@ def train(recipe: Recipe, run: Run, on_event: Listener, group: ProcessGroup | No
 
 def build_trainer(
     recipe: Recipe, run: Run, group: ProcessGroup, on_event: Listener
-) -> tuple[Trainer[TokenBatch], ModelBundle]:
+) -> tuple[Trainer[Any], ModelBundle]:
     settings = recipe.train
     if settings.batch_size < group.size:
         raise InputError(f"train.batch_size is {settings.batch_size}, too few for {group.size} processes.")
@@ -61,11 +67,50 @@ def build_trainer(
     start = find_start(recipe.model, settings, run, dataset)
     config = build_config(start.settings, start.seq_length, dataset.tokenizer, run.revision)
     check_fits_memory(build_meta_model(start.settings, config), recipe, group.device)
-    batches = TokenBatches(dataset, settings, has_vision(config), trained_outside(run, dataset))
+    seen = trained_outside(run, dataset)
+    # First, since it may refuse the dataset, and loading weights is slow.
+    batches = None if dataset.manifest.pairs else TokenBatches(dataset, settings, has_vision(config), seen)
 
-    model = build_start(start, settings, run, dataset)
+    model = build_start(start, settings, recipe.embedding, run, dataset)
     bundle = _make_trainable(model, recipe, run, dataset, group.device, config.dtype or torch.float32)
+    _note_what_trains(bundle, on_event)
+    if batches:
+        return _for_next_tokens(recipe, model, batches, group, on_event), bundle
+    return _for_pairs(recipe, bundle, dataset, seen, group, on_event)
 
+
+def _for_pairs(
+    recipe: Recipe,
+    bundle: ModelBundle,
+    dataset: Dataset,
+    seen: np.ndarray,
+    group: ProcessGroup,
+    on_event: Listener,
+) -> tuple[Trainer[PairBatch], ModelBundle]:
+    model, settings = bundle.model, recipe.train
+    conventions = conventions_of(model.config)
+    prompter = prompter_for(model.config, dataset.tokenizer)
+    batches = PairBatches(dataset, settings, prompter, conventions.instruction, seen)
+    with as_input_error("this model cannot run on the dataset"):
+        objective = ContrastiveLoss(model, settings, conventions)
+    if settings.batch_size == 1 and len(batches.training(0, 1)[0].document_keys) == 1:
+        raise InputError(
+            "train.batch_size is 1, so a pair without `negatives` has nothing to learn from. Raise it."
+        )
+    prompts = batches.training(0, PAIRS_TO_CHECK)[0].prompts
+    if cut := sum(prompt.is_cut for prompt in prompts):
+        text = f"About {cut / len(prompts):.0%} of the texts are cut to train.seq_length, {settings.seq_length:,}."
+        on_event(NoteEvent(text=text))
+    # The head gets no gradient, and nor does the vision tower from a pass of text.
+    parallelism = DataParallel(group, find_unused_parameters=True)
+    bundle = replace(bundle, vision=conventions.encoder, embedding_width=objective.states.width)
+    return Trainer(recipe, model, batches, objective, parallelism), bundle
+
+
+def _for_next_tokens(
+    recipe: Recipe, model: Any, batches: TokenBatches, group: ProcessGroup, on_event: Listener
+) -> Trainer[TokenBatch]:
+    settings = recipe.train
     if batches.order.chats:
         use_packed_attention(model)
 
@@ -77,8 +122,7 @@ def build_trainer(
             _check_isolation(model, batches, group.device)
     first_batch = batches.training(*group.share(0, settings.batch_size))[0]
     objective.compile_if_it_works(first_batch.to(group.device), on_event)
-    _note_what_trains(bundle, on_event)
-    return Trainer(recipe, model, batches, objective, parallelism), bundle
+    return Trainer(recipe, model, batches, objective, parallelism)
 
 
 def _make_trainable(
@@ -138,26 +182,18 @@ def _may_skip_parameters(objective: NextTokenLoss, example: TokenBatch) -> bool:
     return unused
 
 
-@torch.no_grad()
 def _check_isolation(model: Any, batches: TokenBatches, device: torch.device) -> None:
-    """Refuse a model that leaks: change the second of three packed documents, and watch the others' logits."""
-    vocab_size = batches.dataset.tokenizer.vocab_size
-    ids = np.random.default_rng(0).integers(vocab_size, size=(1, 13))
-    ids %= min(vocab_size, 200)  # below any control token that a vision model would act on
-    changed_ids = ids.copy()
-    changed_ids[:, 4:8] = (ids[:, 4:8] + 1) % vocab_size
-    starts = np.arange(13)[None] % 4 == 0
-
-    def logits(window: np.ndarray) -> torch.Tensor:
-        return model(**batches.packed(Windows(window, starts)).to(device).inputs, use_cache=False).logits[0]
+    def logits(documents: np.ndarray) -> torch.Tensor:
+        ids = np.append(documents, 0)[None]  # a window ends on a token that is only a target
+        window = Windows(ids, np.arange(ids.size)[None] % documents.shape[1] == 0)
+        return model(**batches.packed(window).to(device).inputs, use_cache=False).logits[0]
 
     model.eval()
-    change = (logits(ids) - logits(changed_ids)).abs().amax(1)  # (length,)
+    leaks = find_leaks(logits, batches.dataset.tokenizer.vocab_size)
     model.train()
-    moved = change > 1e-4 * change[4:8].max()
-    if moved[:4].any():
+    if leaks.sees_later_tokens:
         raise InputError("This model lets a token see later ones, so it cannot learn to predict them.")
-    if moved[8:].any() and batches.settings.isolate_documents:
+    if leaks.sees_earlier_documents and batches.settings.isolate_documents:
         raise InputError(
             f"A {model.config.model_type} model lets one packed document see the one before it. "
             "Set `train.isolate_documents: false` to train it that way."

@@ -1,4 +1,4 @@
-"""The processes that train together. A group of gathered does not use torch.distributed."""
+"""The processes that train together. A group of one does not use torch.distributed."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -40,6 +40,19 @@ class ProcessGroup:
         tensors = [torch.empty_like(tensor, device=self.device) for _ in range(self.size)]
         dist.all_gather(tensors, tensor.to(self.device))
         return [gathered.cpu() for gathered in tensors]
+
+    def concatenate(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return every process's rows, of which each may have another number. Gradients reach only this one's."""
+        if self.size == 1:
+            return rows
+        counts = [int(count) for count in self.gather(torch.tensor([len(rows)]))]
+        padded = rows.new_zeros(max(counts), *rows.shape[1:])
+        padded[: len(rows)] = rows.detach()
+        pieces = [
+            piece[:count].to(rows.device) for piece, count in zip(self.gather(padded), counts, strict=True)
+        ]
+        pieces[self.rank] = rows
+        return torch.cat(pieces)
 
     def broadcast(self, text: str) -> str:
         """Return the main process's text, which may have up to 64 bytes."""

@@ -16,6 +16,11 @@ MIN_IMAGE_PIXELS, MIN_CLIP_PIXELS = 65536, 4096
 MAX_ASPECT = 200
 MIN_FRAMES, MAX_FRAMES = 4, 768
 MIN_TOKENS_PER_GROUP = 64  # a long clip gives up frames before it gives up more detail than this
+# Qwen3-VL-Embedding's own limits.
+EMBEDDING_MIN_IMAGE_PIXELS = 4 * TOKEN_SIDE**2
+EMBEDDING_FRAME_PIXELS = 128 * TOKEN_SIDE**2, 768 * TOKEN_SIDE**2  # the least and the most
+EMBEDDING_CLIP_PIXELS = 7680 * TOKEN_SIDE**2  # of one frame from each group
+EMBEDDING_MAX_FRAMES = 64
 
 
 class MediaError(InputError):
@@ -69,7 +74,11 @@ def fit_size(height: float, width: float, min_pixels: float, max_pixels: float) 
 def image_shape(height: int, width: int, settings: EncoderSettings) -> Shape:
     if settings.size:
         return Shape("image", settings.size, settings.size)
-    return Shape("image", *fit_size(height, width, MIN_IMAGE_PIXELS, settings.max_pixels))
+    return Shape("image", *fit_size(height, width, min_image_pixels(settings), settings.max_pixels))
+
+
+def min_image_pixels(settings: EncoderSettings) -> int:
+    return EMBEDDING_MIN_IMAGE_PIXELS if settings.for_embedding else MIN_IMAGE_PIXELS
 
 
 def timestamp(seconds: float) -> str:
@@ -79,10 +88,27 @@ def timestamp(seconds: float) -> str:
 def plan_clip(
     frames: int, rate: float, height: float, width: float, settings: EncoderSettings, max_tokens: int
 ) -> tuple[list[int], Shape]:
-    """Return the frames to take and their shape. To fit `max_tokens`, only what the settings leave open shrinks."""
+    """Return the frames to take and their shape."""
     if min(height, width) < TOKEN_SIDE:
         scale = TOKEN_SIDE / min(height, width)
         height, width = int(height * scale), int(width * scale)
+
+    if settings.for_embedding:
+        count, size = _frames_to_embed(frames, rate, height, width, settings)
+    else:
+        count, size = _frames_within(max_tokens, frames, rate, height, width, settings)
+    chosen = np.linspace(0, frames - 1, count).round().astype(int).tolist()
+    if count % GROUP_FRAMES:
+        chosen.append(chosen[-1])
+    pairs = zip(chosen[::2], chosen[1::2], strict=True)
+    times = tuple((first / rate + second / rate) / 2 for first, second in pairs)
+    return chosen, Shape("video", *size, times)
+
+
+def _frames_within(
+    max_tokens: int, frames: int, rate: float, height: float, width: float, settings: EncoderSettings
+) -> tuple[int, tuple[int, int]]:
+    """Return how many frames to take, and their size. To fit, only what the settings leave open shrinks."""
 
     def frame_size(count: int, group_tokens: int) -> tuple[int, int]:
         if settings.size:
@@ -99,14 +125,19 @@ def plan_clip(
         min_tokens = math.prod(frame_size(count, MIN_TOKENS_PER_GROUP)) // TOKEN_SIDE**2
         count = min(count, GROUP_FRAMES * max(1, max_tokens // (min_tokens + overhead)))
     groups = math.ceil(count / GROUP_FRAMES)
-    size = frame_size(count, max(1, max_tokens // groups - overhead))
+    return count, frame_size(count, max(1, max_tokens // groups - overhead))
 
-    chosen = np.linspace(0, frames - 1, count).round().astype(int).tolist()
-    if count % GROUP_FRAMES:
-        chosen.append(chosen[-1])
-    pairs = zip(chosen[::2], chosen[1::2], strict=True)
-    times = tuple((first / rate + second / rate) / 2 for first, second in pairs)
-    return chosen, Shape("video", *size, times)
+
+def _frames_to_embed(
+    frames: int, rate: float, height: float, width: float, settings: EncoderSettings
+) -> tuple[int, tuple[int, int]]:
+    wanted = min(max(frames / rate * settings.fps, MIN_FRAMES), EMBEDDING_MAX_FRAMES, frames)
+    groups = max(1, int(wanted // GROUP_FRAMES))
+    if settings.size:
+        return groups * GROUP_FRAMES, (settings.size, settings.size)
+    least, most = EMBEDDING_FRAME_PIXELS
+    most = min(most, settings.max_pixels, EMBEDDING_CLIP_PIXELS // groups)
+    return groups * GROUP_FRAMES, fit_size(height, width, least, most)
 
 
 def patches(visual: Visual) -> np.ndarray:

@@ -56,7 +56,7 @@ def sort_files(listing: Listing) -> FilesByRole:
     return FilesByRole(tables, [(file, caption) for file, caption in pairs if caption or not tables], unused)
 
 
-def locate(name: str, table: InputFile, root: str | None) -> InputFile:
+def locate(name: str, table: InputFile, root: str | None, root_key: str = "vision.root") -> InputFile:
     """Find the file that a table names. Tables come from anywhere, so it must be under the table's folder or `root`.
 
     Raises NoFileError only if the file is not there or not allowed. One that cannot be read now is another error.
@@ -74,14 +74,14 @@ def locate(name: str, table: InputFile, root: str | None) -> InputFile:
                 return file
     except PermissionError as error:
         raise InputError(f"Cannot read {error.filename or name}: {error.strerror or error}.") from None
-    allowed = "vision.root or the table's folder" if root else "the table's folder"
+    allowed = f"{root_key} or the table's folder" if root else "the table's folder"
     if outside:
         raise NoFileError(
-            f"{public_name(name)!r} leads outside {allowed}. To allow it, set vision.root to a folder that holds it",
+            f"{public_name(name)!r} leads outside {allowed}. To allow it, set {root_key} to a folder that holds it",
             folders,
         )
     raise NoFileError(
-        f"there is no file {public_name(name)!r} in {allowed}. If the media are elsewhere, set vision.root",
+        f"there is no file {public_name(name)!r} in {allowed}. If the media are elsewhere, set {root_key}",
         folders,
     )
 

@@ -103,7 +103,10 @@ class MediaJob(CachedJob[MediaShard]):
         if any(item.kind == "video" for item in self.items):
             shaping |= {"fps", "groups", "timestamps", "max_length"}
         items = [item.identity for item in self.items]
-        return digest(MEDIA_VERSION, items, self.settings.model_dump(include=shaping))
+        settings = self.settings.model_dump(include=shaping)
+        if self.settings.for_embedding:
+            settings["for_embedding"] = True
+        return digest(MEDIA_VERSION, items, settings)
 
     @property
     def size(self) -> int:
@@ -143,14 +146,18 @@ class MediaJob(CachedJob[MediaShard]):
         return MediaShard(file=store.describe(name), items=results)
 
 
+def decode(file: IO[bytes], kind: Kind, settings: EncoderSettings, max_tokens: int) -> Decoded:
+    if kind == "image":
+        return load_picture(file, settings)
+    from lmcore.vision.videos import load_clip  # FFmpeg is slow to load
+
+    return load_clip(file, settings, max_tokens)
+
+
 def _decode(store: Store, item: MediaItem, settings: EncoderSettings) -> Decoded:
     try:
         with item.open(store) as file:
-            if item.kind == "image":
-                return load_picture(file, settings)
-            from lmcore.vision.videos import load_clip  # FFmpeg is slow to load
-
-            return load_clip(file, settings, item.max_tokens)
+            return decode(file, item.kind, settings, item.max_tokens)
     finally:
         if item.file:
             item.file.check_unchanged()

@@ -2,7 +2,15 @@
 
 import json
 
-from lmcore.vision.geometry import GROUP_FRAMES, MIN_CLIP_PIXELS, MIN_IMAGE_PIXELS, PATCH_SIDE
+from lmcore.vision.geometry import (
+    EMBEDDING_CLIP_PIXELS,
+    EMBEDDING_FRAME_PIXELS,
+    EMBEDDING_MAX_FRAMES,
+    GROUP_FRAMES,
+    MIN_CLIP_PIXELS,
+    PATCH_SIDE,
+    min_image_pixels,
+)
 from lmcore.vision.layout import PADS, max_clip_tokens, max_picture_pixels
 from lmcore.vision.settings import DEFAULT_INSTRUCTION, TOKEN_SIDE, EncoderSettings
 
@@ -34,6 +42,8 @@ CHAT_TEMPLATE = """\
     {{- "<|im_start|>assistant\\n" }}
 {%- endif %}
 """
+# A processor has the tokenizer add this token. A tokenizer that applies a template itself adds none.
+CLOSING = '{%- if closed %}{{- "<|endoftext|>" }}{%- endif %}\n'
 LINE_END = "\n"  # Jinja drops one from the end of a template
 
 
@@ -42,9 +52,10 @@ def processor_files(
 ) -> dict[str, str]:
     """Return each file's text. The tokenizer's own chat template is kept if it can show pictures."""
     max_pixels = max_picture_pixels(settings)
-    min_pixels = max_pixels if settings.size else min(MIN_IMAGE_PIXELS, max_pixels)
+    min_pixels = max_pixels if settings.size else min(min_image_pixels(settings), max_pixels)
     shared = {
-        "processor_class": "Qwen3VLProcessor",
+        # sentence-transformers takes what AutoProcessor gives. Qwen3VLProcessor would not load without torchvision.
+        "processor_class": "PreTrainedTokenizerFast" if settings.for_embedding else "Qwen3VLProcessor",
         "patch_size": PATCH_SIDE,
         "merge_size": TOKEN_SIDE // PATCH_SIDE,
         "temporal_patch_size": GROUP_FRAMES,
@@ -62,6 +73,12 @@ def processor_files(
         "cap_pixels_per_frame": True,
         "max_video_tokens": max_pixels // TOKEN_SIDE**2,
     }
+    if settings.for_embedding:
+        video |= {
+            "size": {"shortest_edge": MIN_CLIP_PIXELS, "longest_edge": EMBEDDING_CLIP_PIXELS * GROUP_FRAMES},
+            "max_video_tokens": min(max_pixels, EMBEDDING_FRAME_PIXELS[1]) // TOKEN_SIDE**2,
+            "max_frames": EMBEDDING_MAX_FRAMES,
+        }
     if settings.groups:
         video |= {"num_frames": GROUP_FRAMES * settings.groups, "fps": None}
     else:
@@ -72,7 +89,7 @@ def processor_files(
     else:
         template = _jinja_set("with_prompt", instruction or "")
         template += _jinja_set("without_prompt", DEFAULT_INSTRUCTION if instruction is None else instruction)
-        template += CHAT_TEMPLATE
+        template += CHAT_TEMPLATE + (CLOSING if settings.for_embedding else "")
         if trained_on_chats:
             # A processor gives each message's content as a list of parts, and a plain chat gives it as a string.
             template = (
@@ -80,12 +97,14 @@ def processor_files(
                 f"{template.removesuffix(LINE_END)}{{% else %}}\n"
                 f"{str(tokenizer_template).removesuffix(LINE_END)}{{% endif %}}"
             )
-    return {
+    files = {
         "preprocessor_config.json": json.dumps(image, indent=2),
         "video_preprocessor_config.json": json.dumps(video, indent=2),
         "chat_template.jinja": template,
-        SETTINGS_FILE: json.dumps(settings.for_encoder(), indent=2),
     }
+    if not settings.for_embedding:  # such a model has its settings in config.json
+        files[SETTINGS_FILE] = json.dumps(settings.for_encoder(), indent=2)
+    return files
 
 
 def _jinja_set(name: str, value: str) -> str:

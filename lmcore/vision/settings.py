@@ -23,6 +23,7 @@ class EncoderSettings(Settings):
     max_length: int = Field(8192, ge=1, le=1 << 24)
     instruction: str | None = None
     append_end_of_text: bool = False
+    for_embedding: ClassVar[bool] = False  # whether Qwen3-VL-Embedding's limits apply, in place of Qwen3-VL's
 
     @model_validator(mode="after")
     def _at_least_one_group(self) -> Self:

@@ -1,7 +1,7 @@
 """Which split a sample with pictures or clips goes to, and the check that none of those is in both."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from lmcore.sources.settings import Split
@@ -48,6 +48,23 @@ def assign_splits(sets: Collection[MediaSet], share: float) -> dict[MediaSet, Sp
         if trained.isdisjoint(media.hashes):
             splits[media] = "validation"
     return splits
+
+
+def assign_pinned_splits(
+    sets: Mapping[Split | None, Collection[MediaSet]], share: float
+) -> dict[Split | None, dict[MediaSet, Split | None]]:
+    """Give each set its split, where some sources have a split of their own. Both are by that split, or None.
+
+    What a source holds out is left out of the others, and what they hold out is left out of one that only trains.
+    """
+    held_out = {hash for media in sets["validation"] for hash in media.hashes}
+    free = assign_splits([media for media in sets[None] if held_out.isdisjoint(media.hashes)], share)
+    held_out.update(hash for media, split in free.items() if split == "validation" for hash in media.hashes)
+    return {
+        "validation": dict.fromkeys(sets["validation"], "validation"),
+        None: {media: free.get(media) for media in sets[None]},
+        "train": {media: "train" if held_out.isdisjoint(media.hashes) else None for media in sets["train"]},
+    }
 
 
 def _is_held_out(hashes: frozenset[int], share: float) -> bool:

@@ -92,9 +92,14 @@ def collate(samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
         "mm_token_type_ids": (ids == pads.image) + 2 * (ids == pads.video),
         "labels": stack([sample.labels for sample in samples], IGNORED),
     }
+    return batch | pixel_inputs([visual for sample in samples for visual in sample.visuals])
+
+
+def pixel_inputs(visuals: Sequence[Visual]) -> dict[str, torch.Tensor]:
+    """Return the model's arguments for a batch's pictures and clips, which are in the order of their tokens."""
+    inputs = {}
     for kind, (pixels_key, grid_key) in PIXEL_KEYS.items():
-        visuals = [visual for sample in samples for visual in sample.visuals if visual.shape.kind == kind]
-        if visuals:
-            batch[pixels_key] = pixel_values(visuals)
-            batch[grid_key] = torch.tensor([visual.shape.grid for visual in visuals])
-    return batch
+        if of_a_kind := [visual for visual in visuals if visual.shape.kind == kind]:
+            inputs[pixels_key] = pixel_values(of_a_kind)
+            inputs[grid_key] = torch.tensor([visual.shape.grid for visual in of_a_kind])
+    return inputs

@@ -95,6 +95,8 @@ def _dataset_rows(dataset: Published) -> Iterator[Row]:
     if chat := dataset.chat:
         samples = f"{chat.train:,} train and {chat.validation:,} validation samples"
         yield "chat", f"{samples}; {chat.answer_tokens:,} tokens of answers to train on"
+    if pairs := dataset.pairs:
+        yield "pairs", f"{pairs['train']:,} train, {pairs['validation']:,} validation"
     if vision:
         yield "vision", describe_vision(vision)
     if masked := Counter(dataset.documents.masked) + Counter(vision.masked if vision else {}):
@@ -120,7 +122,8 @@ def _dataset_rows(dataset: Published) -> Iterator[Row]:
     if dataset.nothing_removed_because:
         yield "old files", f"none was removed. {dataset.nothing_removed_because}"
     if dataset.unused_columns:
-        yield "not used", f"the columns {quoted_names(dataset.unused_columns, MAX_NAMES)}; see vision.columns"
+        key = "the source's `columns`" if dataset.pairs else "vision.columns"
+        yield "not used", f"the columns {quoted_names(dataset.unused_columns, MAX_NAMES)}; see {key}"
     for reason, files in _grouped((one.reason, one.path) for one in dataset.unread):
         yield "no text", f"{_first_few(files)}: {drop_reason(reason)}"
     for why, paths in _grouped((why, path) for path, why in dataset.passed_over_because.items()):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from flows.cli.views.common import columns, short_path
 from lmcore.base.terminal import one_line
 from lmcore.report.words import counted
-from lmcore.runs.records import Evaluation, SetScore
+from lmcore.runs.records import BITS_PER_BYTE, NDCG, RECALL_AT, Evaluation, Scored, SetScore
 
 if TYPE_CHECKING:
     from lmcore.commands.evaluate import Evaluated
@@ -25,32 +25,47 @@ def promote_command(output: str, id: str) -> str:
 def before_and_after(evaluation: Evaluation) -> Iterator[str]:
     if not evaluation.after.sets:
         return
-    yield f"Scores of step {evaluation.step:,}, in bits per byte (lower is better)"
+    measure = evaluation.after.measure
+    yield f"Scores of step {evaluation.step:,}, in {measure.name} ({measure.better})"
     rows = []
     for name, after in evaluation.after.sets.items():
         before = evaluation.before.sets.get(name) if evaluation.before else None
-        accuracies = [
-            f"{score.accuracy:.1%}" for score in (before, after) if score and score.accuracy is not None
-        ]
+        both = [score for score in (before, after) if score]
         rows.append(
             {
                 "set": name,
                 "items": f"{after.items:,}",
-                "before": f"{before.bits_per_byte:.3f}" if before else "",
-                "after": f"{after.bits_per_byte:.3f}",
-                "change": f"{after.bits_per_byte / before.bits_per_byte - 1:+.1%}"
-                if before and before.bits_per_byte
-                else "",
-                "accuracy": " to ".join(accuracies),
+                "among": f"{after.documents:,}" if after.documents else "",
+                "before": f"{before.score:.3f}" if before else "",
+                "after": f"{after.score:.3f}",
+                "change": _change(before, after) if before else "",
+                "accuracy": " to ".join(
+                    f"{score.accuracy:.1%}" for score in both if score.accuracy is not None
+                ),
+                **{
+                    f"recall@{k}": " to ".join(
+                        f"{score.recall_at[k]:.1%}" for score in both if score.recall_at
+                    )
+                    for k in after.recall_at or ()
+                },
             }
         )
     yield from columns(rows)
     yield from _left_out(evaluation.after.left_out)
 
 
+def _change(before: SetScore, after: SetScore) -> str:
+    if before.ndcg_at_10 is not None and after.ndcg_at_10 is not None:
+        return f"{after.ndcg_at_10 - before.ndcg_at_10:+.3f}"
+    return f"{after.score / before.score - 1:+.1%}" if before.score and after.score is not None else ""
+
+
 def describe_evaluated(result: "Evaluated") -> str:
     subject = f"run {result.run}" if result.run else one_line(result.model)
-    lines = [f"Scores of {subject}, with standard errors. Fewer bits per byte are better."]
+    better = (
+        "A higher NDCG@10 is better" if result.measure.higher_is_better else "Fewer bits per byte are better"
+    )
+    lines = [f"Scores of {subject}, with standard errors. {better}."]
     lines += columns([{"set": name, **_with_errors(score)} for name, score in result.sets.items()])
     return "\n".join([*lines, *_left_out(result.left_out)])
 
@@ -78,7 +93,7 @@ def describe_runs(result: "Runs", are_named: bool) -> str:
                 "state": run.state,
                 "parent": run.parent or "",
                 "data": run.dataset[:6],
-                "bits/byte": "" if run.bits_per_byte is None else f"{run.bits_per_byte:.3f}",
+                **_score_cells(run),
                 "text": (run.held_out or "") if len(labels) > 1 else "",
                 "settings" if are_named else "changed settings": " ".join(
                     f"{key}={_value(value)}" for key, value in shown.items()
@@ -111,10 +126,10 @@ def describe_ranking(ranking: "Ranking") -> str:
             {
                 **run.settings,
                 "run": run.id or "",
-                "bits/byte": "" if run.bits_per_byte is None else f"{run.bits_per_byte:.3f}",
+                **_score_cells(run),
                 "behind": behind + (", within noise" if run.within_noise else ""),
                 **{
-                    f"on {name}": f"{score.bits_per_byte:.3f}"
+                    f"on {name}": f"{score.score:.3f}"
                     for name, score in run.sets.items()
                     if len(run.sets) > 1
                 },
@@ -146,10 +161,18 @@ def _with_errors(score: SetScore) -> dict[str, str]:
 
     return {
         "items": f"{score.items:,}",
-        "bits/byte": cell(score.bits_per_byte, score.standard_error, ".3f"),
+        "among": f"{score.documents:,}" if score.documents else "",
+        **_score_cells(score, cell(score.score, score.standard_error, ".3f")),
+        **{f"recall@{k}": f"{score.recall_at[k]:.1%}" if score.recall_at else "" for k in RECALL_AT},
         "accuracy": cell(score.accuracy, score.accuracy_standard_error, ".1%"),
         "by length": cell(score.accuracy_norm, score.accuracy_norm_standard_error, ".1%"),
     }
+
+
+def _score_cells(scored: Scored, text: str | None = None) -> dict[str, str]:
+    """Return a cell for each measure, of which a table shows only the columns that hold something."""
+    text = text or ("" if scored.score is None else f"{scored.score:.3f}")
+    return {measure.short: text if measure == scored.measure else "" for measure in (BITS_PER_BYTE, NDCG)}
 
 
 def _left_out(count: int) -> Iterator[str]:

@@ -54,6 +54,15 @@ model: {type: qwen3_vl}
 optimizer: {type: adamw, lr: 1e-3}
 train: {steps: 1000, batch_size: 8}
 """
+PAIR_SIZES = """
+# Small, for a first run on a CPU. Qwen3-VL-Embedding's is 1843200.
+embedding: {max_pixels: 65536}
+"""
+PAIR_TRAINING = """
+# A small model from scratch. A pretrained one does far better: run `lmcore init` with --model FOLDER_OR_HUB_NAME.
+optimizer: {type: adamw, lr: 1e-3}
+train: {steps: 1000, seq_length: 256, batch_size: 64}
+"""
 Section = dict[str, Any]  # keys and values as they are written in the recipe
 
 
@@ -233,8 +242,15 @@ def _text_recipe(data: _Input, model: str | None) -> tuple[str, Starter]:
     text += f"\n{_comment(clean_note)}clean:\n" + "".join(
         f"  {key}: {_yaml(value)}\n" for key, value in clean.items()
     )
-    conversations = sum(probe.documents for probe in probes.values() if probe.is_chat)
-    text += SUGGESTED + (_tuning(data, model, conversations, notes) if model else TRAINING)
+    conversations = sum(probe.documents for probe in probes.values() if probe.kind == "chat")
+    has_pairs = groups[0].settings.kind == "pairs"
+    text += SUGGESTED
+    if any(probe.has_media for probe in probes.values()):
+        text += PAIR_SIZES
+    if model:
+        text += _tuning(data, model, conversations, notes, has_pairs)
+    else:
+        text += PAIR_TRAINING if has_pairs else TRAINING
     starter = TextStarter(
         str(data.recipe_file),
         sources,
@@ -249,9 +265,9 @@ def _text_recipe(data: _Input, model: str | None) -> tuple[str, Starter]:
     return text, starter
 
 
-def _tuning(data: _Input, model: str, conversations: float, notes: list[str]) -> str:
+def _tuning(data: _Input, model: str, conversations: float, notes: list[str], has_pairs: bool = False) -> str:
     """Return the lines that fine-tune a model, and add the reason for them to `notes`."""
-    sections, note = choose_tuning(model, conversations)
+    sections, note = choose_tuning(model, conversations, has_pairs)
     notes.append(f"model: {note}")
     path = os.path.join(".", data.in_recipe(os.path.abspath(model))) if os.path.isdir(model) else model
     sections = {"model": {"path": path}, **sections}
@@ -283,7 +299,7 @@ def _choose_masks(probes: Collection[Probe]) -> tuple[Section, str]:
 
 def _narrowness(group: Group) -> tuple[bool, bool, bool, int]:
     settings = group.settings
-    is_unusual = settings.is_chat or bool(settings.records) or settings.encoding not in (None, "utf-8")
+    is_unusual = settings.kind != "text" or bool(settings.records) or settings.encoding not in (None, "utf-8")
     return settings.held_out, is_unusual, settings.field not in (None, "text"), -len(group.files)
 
 
@@ -305,12 +321,11 @@ def _source_name(selection: Selection, group: Group, taken: Collection[str]) -> 
 
 def _choose_reading(group: Group, files: list[InputFile]) -> tuple[Section, str]:
     """Return the keys that say how a source's files are read, and the reason for them."""
-    field, encoding, separator, records, held_out, is_chat = group.settings
-    settings: Section = {"kind": "chat"} if is_chat else {}
+    field, encoding, separator, records, held_out, kind = group.settings
+    settings: Section = {} if kind == "text" else {"kind": kind}
     formats = ", ".join(sorted({group.files[file].format for file in files}))
-    notes = [
-        f"{len(files):,} {'files' if len(files) > 1 else 'file'} ({formats}){' of conversations' if is_chat else ''}"
-    ]
+    holding = {"text": "", "chat": " of conversations", "pairs": " of pairs"}[kind]
+    notes = [f"{len(files):,} {'files' if len(files) > 1 else 'file'} ({formats}){holding}"]
     if records:
         settings["records"] = records
         notes.append(f"only the records at {records!r} are read")
@@ -341,8 +356,9 @@ def _choose_split(probes: list[Probe], has_held_out_files: bool) -> tuple[Sectio
     if has_held_out_files:
         return {"validation": 0}, "the files come with their own validation split"
     documents = sum(probe.documents for probe in probes)
-    if documents < 100 and all(probe.is_chat for probe in probes):
-        return {"validation": 0}, "there are few conversations, so all are trained on"
+    if documents < 100 and all(probe.kind != "text" for probe in probes):
+        what = "pairs" if probes[0].kind == "pairs" else "conversations"
+        return {"validation": 0}, f"there are few {what}, so all are trained on"
     if documents < 100:
         note = "there are few documents, so the last tenth of each file is held out"
         return {"validation": 0.1, "by": "tail"}, note
@@ -353,7 +369,7 @@ def _choose_split(probes: list[Probe], has_held_out_files: bool) -> tuple[Sectio
 
 def _choose_tokenizer(probes: list[Probe]) -> tuple[Section, str]:
     size = sum(probe.text_bytes for probe in probes)
-    if not size:
+    if not size and not any(probe.has_media for probe in probes):
         raise InputError("The files hold no text.")
     samples = {probe.sample for probe in probes}  # many files may share one
     cjk_share = {sample: len(CJK.findall(sample)) / max(1, len(sample)) for sample in samples}

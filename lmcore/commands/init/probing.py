@@ -7,11 +7,13 @@ import charset_normalizer
 
 from lmcore.base.errors import InputError, quoted_names
 from lmcore.chat.messages import USUAL_COLUMNS, read_chat
-from lmcore.chat.values import RowError
+from lmcore.chat.values import Media, RowError
 from lmcore.commands.init.columns import NoTextColumn, check_is_text, field_sizes, text_field
 from lmcore.commands.init.wrappers import Wrapper
 from lmcore.masking.masker import masker_for
 from lmcore.masking.settings import PERSONAL_KINDS
+from lmcore.retrieval.items import Pair
+from lmcore.retrieval.rows import ItemReader, fields_by_role, is_pair, read_pairs
 from lmcore.sources.extraction.failures import CAUSES
 from lmcore.sources.files import InputFile
 from lmcore.sources.kinds import CODE_SUFFIXES, plain_name, suffix_of
@@ -62,7 +64,8 @@ class Probe:
     text_bytes: float
     personal: frozenset[str]  # the kinds of personal data in the text that was read
     no_text: str | None  # why it gives none, as a scan does
-    is_chat: bool = False
+    kind: str = "text"  # of source
+    has_media: bool = False  # in its pairs
 
     @property
     def field(self) -> str | None:
@@ -137,23 +140,26 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
     wrapper = Wrapper.of(file, request) if format == "json" else None
     path = wrapper.training_key if wrapper else None
     records, is_whole, no_text = _first_records(file, replace(request, records=path))
-    chats = _chats_in(records)
+    pairs = _pairs_in(records)
+    kind, samples = "pairs", ["\n".join(item.text for item in pair.items).encode() for pair in pairs]
+    if not pairs:
+        kind, samples = "chat", _chats_in(records)
     for record in records[:1]:
         cells = map(record.value.get, USUAL_COLUMNS["messages"]) if isinstance(record.value, dict) else ()
         if any(isinstance(cell, str) and cell.startswith("[{'") for cell in cells):
             raise fault(
                 file, record.line, "its messages are written as Python, and not JSON. Save it as JSON Lines"
             )
-    sizes = {} if chats else _field_sizes(file, records, format)
+    sizes = {} if samples else _field_sizes(file, records, format)
     field = text_field(sizes)
-    if wrapper and not chats:
+    if wrapper and not samples:
         path, sampled_others = wrapper.records_for(field)
         if sampled_others:
             records, is_whole, no_text = _first_records(
                 file, replace(request, fields=(field or "text",), records=path)
             )
     results = [document_text(record, [field or ""]) for record in records]
-    texts = chats or [text for text in results if isinstance(text, bytes)]
+    texts = samples or [text for text in results if isinstance(text, bytes)]
     if results and not texts and isinstance(results[0], Broken):
         raise fault(file, *results[0])
     scale = 1.0  # from the sample to the whole file
@@ -177,8 +183,18 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
         text_bytes,
         personal,
         no_text,
-        is_chat=bool(chats),
+        kind if samples else "text",
+        has_media=any(item.media for pair in pairs for item in pair.items),
     )
+
+
+def _pairs_in(records: list[Record]) -> list[Pair[Media]]:
+    """Return the records' pairs, if most of them have a query and a positive under the usual names."""
+    rows, reader, pairs = [record.value for record in records if is_pair(record.value)], ItemReader(), []
+    for row in rows if len(rows) * 2 >= len(records) else ():
+        with suppress(RowError):
+            pairs += read_pairs(row, fields_by_role(row, {}), reader)
+    return pairs
 
 
 def _chats_in(records: list[Record]) -> list[bytes]:

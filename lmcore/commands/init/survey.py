@@ -41,7 +41,7 @@ class ReadSettings(NamedTuple):
     separator: str | None
     records: str | None
     held_out: bool
-    is_chat: bool
+    kind: str
 
 
 @dataclass
@@ -63,18 +63,20 @@ def survey(files: Sequence[InputFile], with_chats: bool) -> Survey:
             passed_over[shown_location(file.location)] = result.reason
         elif isinstance(result, str):
             left_out[file] = result
-        elif result.is_chat and not with_chats:
+        elif result.kind == "chat" and not with_chats:
             left_out[file] = f"{shown_location(file.location)}: {NEEDS_A_MODEL}."
         else:
             probes[file] = result
-    probes = _pool_evidence(probes)
+    for file, why in _unsuited(probes):
+        left_out[file] = f"{shown_location(file.location)}: {why}, so it needs a recipe of its own."
+    probes = _pool_evidence({file: probe for file, probe in probes.items() if file not in left_out})
     held_out = held_out_names([file.name for file in probes if suffix_of(file.name) not in CODE_SUFFIXES])
 
     groups: list[Group] = []
     # Files that constrain the settings most come first, and the others join any group that reads them.
     for file, probe in sorted(probes.items(), key=lambda pair: _count_unset(pair[1])):
         settings = ReadSettings(
-            probe.field, probe.encoding, probe.separator, probe.records, file.name in held_out, probe.is_chat
+            probe.field, probe.encoding, probe.separator, probe.records, file.name in held_out, probe.kind
         )
         for group in groups:
             if merged := _merge(group.settings, settings):
@@ -84,6 +86,16 @@ def survey(files: Sequence[InputFile], with_chats: bool) -> Survey:
             groups.append(group := Group(settings, {}))
         group.files[file] = probe
     return Survey(groups, left_out, passed_over)
+
+
+def _unsuited(probes: dict[InputFile, Probe]) -> list[tuple[InputFile, str]]:
+    """Pairs cannot train beside anything else. Return the files of whichever has fewer documents, each with why."""
+    pairs = sum(probe.documents for probe in probes.values() if probe.kind == "pairs")
+    if pairs * 2 > sum(probe.documents for probe in probes.values()):
+        return [
+            (file, "the other files are pairs") for file, probe in probes.items() if probe.kind != "pairs"
+        ]
+    return [(file, "it holds pairs") for file, probe in probes.items() if probe.kind == "pairs"]
 
 
 def _count_unset(probe: Probe) -> int:
@@ -111,7 +123,7 @@ def _pool_evidence(probes: dict[InputFile, Probe]) -> dict[InputFile, Probe]:
 
 def _merge(first: ReadSettings, second: ReadSettings) -> ReadSettings | None:
     """Return settings that read both kinds of file, or None if there are none."""
-    if (first.records, first.held_out, first.is_chat) != (second.records, second.held_out, second.is_chat):
+    if (first.records, first.held_out, first.kind) != (second.records, second.held_out, second.kind):
         return None
     pairs = list(zip(first[:3], second[:3], strict=True))
     if any(a and b and a != b for a, b in pairs):

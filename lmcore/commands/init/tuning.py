@@ -10,6 +10,7 @@ NEEDS_A_MODEL = (
 )
 USABLE_MEMORY = 0.6  # the rest is for activations and other programs
 BATCH_SIZE, EPOCHS = 8, 3
+PAIR_BATCH_SIZE = 32  # the other pairs of a step are its negatives
 MIN_STEPS, MAX_EPOCHS = 40, 12  # a few examples have to be seen more often
 
 
@@ -18,7 +19,7 @@ class Tuning(NamedTuple):
     note: str
 
 
-def choose_tuning(model: str, conversations: float) -> Tuning:
+def choose_tuning(model: str, conversations: float, has_pairs: bool = False) -> Tuning:
     """`conversations` is 0 for a recipe of text."""
     import torch
 
@@ -32,7 +33,9 @@ def choose_tuning(model: str, conversations: float) -> Tuning:
     on_gpu = torch.cuda.is_available()
     memory = torch.cuda.get_device_properties(0).total_memory if on_gpu else machine_bytes()
     place = f"{'the GPU' if on_gpu else 'this machine'}'s {memory / 1e9:.0f} GB"
-    train: dict[str, Any] = {"epochs": 1, "batch_size": BATCH_SIZE}
+    train: dict[str, Any] = {"epochs": 1, "batch_size": PAIR_BATCH_SIZE if has_pairs else BATCH_SIZE}
+    if has_pairs:
+        train["epochs"] = EPOCHS
     if conversations:
         train["epochs"] = min(MAX_EPOCHS, max(EPOCHS, math.ceil(MIN_STEPS * BATCH_SIZE / conversations)))
     rate = 1e-4 if parameters < 5e8 else 2e-5  # smaller models take higher rates
