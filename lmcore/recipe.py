@@ -291,6 +291,14 @@ def load_recipe(
     model, tokenizer = given.get("model"), given.get("tokenizer") or {}
     if given.get("vision") and isinstance(model or {}, dict) and not {"type", "path"} & set(model or {}):
         given["model"] = {"type": "qwen3_vl", **(model or {})}
+    sources, scheduler = given.get("sources"), given.get("scheduler") or {}
+    kinds = (
+        [one.get("kind") for one in sources.values() if isinstance(one, dict)]
+        if isinstance(sources, dict)
+        else []
+    )
+    if "pairs" in kinds and isinstance(scheduler, dict) and not scheduler.get("type"):
+        given["scheduler"] = scheduler | {"type": "wsd"}  # which ranks better than a cosine, at the same peak
     saved_model = model.get("path") if isinstance(model, dict) else None
     if saved_model and isinstance(tokenizer, dict) and tokenizer.get("type", "pretrained") == "pretrained":
         if tokenizer.get("vocab_size"):

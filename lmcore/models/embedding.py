@@ -10,6 +10,7 @@ import torch
 
 from lmcore.base import stopping
 from lmcore.base.errors import InputError
+from lmcore.base.machine import reuse_freed_memory
 from lmcore.models.configs import CONVENTIONS, TRAINED_LENGTH, context_of, has_vision
 from lmcore.models.devices import choose_device
 from lmcore.models.embedding_files import check_pools_last_token, query_prompt
@@ -23,7 +24,10 @@ from lmcore.tokenizer.tokenizer import Tokenizer
 from lmcore.vision.processor_files import SETTINGS_FILE
 from lmcore.vision.settings import EncoderSettings
 
-TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 32_768}
+TOKENS_PER_BATCH = {"cpu": 512, "cuda": 32_768}
+NUMBERS_PER_BATCH = (
+    1 << 19
+)  # in its hidden states: a narrow model takes more tokens, and still stays in a CPU's caches
 
 
 def conventions_of(config: Any) -> Conventions:
@@ -69,11 +73,17 @@ class EmbeddingModel:
         self.states = LastStates(model.eval())
         self.prompter = prompter_for(model.config, tokenizer, vision)
         self.query_instruction = conventions_of(model.config).instruction
-        self._kernels = faster_products(model)
+        self.batch_tokens = max(
+            TOKENS_PER_BATCH.get(model.device.type, 8192), NUMBERS_PER_BATCH // self.states.width
+        )
+        self._kernels = faster_products(
+            model, min_parameters=0
+        )  # since even a small model gets large batches
 
     @classmethod
     def load(cls, folder: Path, device_name: str = "auto") -> Self:
         check_pools_last_token(folder)
+        reuse_freed_memory()
         device = choose_device(device_name)
         # Most CPUs only emulate half precision.
         model = load_model(folder, torch.float32 if device.type == "cpu" else "auto", needs_head=False)
@@ -107,7 +117,7 @@ class EmbeddingModel:
     ) -> np.ndarray:
         """Return unit vectors, shaped (prompts, dimensions). `on_progress` is told how many more are done."""
         vectors = np.empty((len(prompts), dimensions or self.states.width), np.float32)
-        for batch in batches_of(prompts, TOKENS_PER_BATCH.get(self.states.model.device.type, 8192)):
+        for batch in batches_of(prompts, self.batch_tokens):
             stopping.check()
             with self._kernels:
                 states = self.states([prompts[index] for index in batch])

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 MIN_PARAMETERS = 10**7  # in a smaller model, looking at every call costs more than it saves
 
 
-def faster_products(model: Any) -> AbstractContextManager[object]:
+def faster_products(model: Any, min_parameters: int = MIN_PARAMETERS) -> AbstractContextManager[object]:
     """Return a context to run the model in, without gradients."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if has_both and model.device.type == "cpu" and model.num_parameters() >= MIN_PARAMETERS:
+    if has_both and model.device.type == "cpu" and model.num_parameters() >= min_parameters:
         return _OneDnnProducts()
     return nullcontext()
 
@@ -27,11 +27,16 @@ class _OneDnnProducts(TorchFunctionMode):
         self, function: Callable[..., Any], types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         if function is F.linear and not keywords and _suits(*arguments[:2]):
-            return F.linear(arguments[0].to_mkldnn(), *arguments[1:]).to_dense()
+            return _linear(*arguments)
         if function is torch.addmm and not keywords and arguments[0].dim() == 1 and _suits(*arguments[1:]):
             bias, inputs, weight = arguments  # as GPT-2's layers call it
-            return F.linear(inputs.to_mkldnn(), weight.T, bias).to_dense()
+            return _linear(inputs, weight.T, bias)
         return function(*arguments, **(keywords or {}))
+
+
+def _linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """This is the operator that torch.compile emits. The public way, `to_mkldnn`, copies the inputs and the result."""
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def _suits(inputs: torch.Tensor, weight: torch.Tensor) -> bool:

@@ -102,14 +102,14 @@ def read(path):
         ("mamba", {}, False),
     ],
 )
-def test_vectors_equal_a_plain_forward_pass_in_any_batch(tmp_path, monkeypatch, model_type, sizes, packs):
+def test_vectors_equal_a_plain_forward_pass_in_any_batch(tmp_path, model_type, sizes, packs):
     folder = write_model(tmp_path, model_type, **sizes)
     model, tokenizer = transformers.AutoModel.from_pretrained(folder), lmcore.load_tokenizer(folder)
     expected = np.stack([last_state(model, input_ids=tokenizer.encode_tensor(text)) for text in TEXTS])
     embedder = lmcore.Embedder(folder)
     assert embedder._model.states.packs == packs
     for tokens in (1, 30, 2048):
-        monkeypatch.setitem(lmcore.models.embedding.TOKENS_PER_BATCH, "cpu", tokens)
+        embedder._model.batch_tokens = tokens
         np.testing.assert_allclose(embedder.embed(TEXTS), expected, atol=1e-5)
     cut = expected[:, :5] / np.linalg.norm(expected[:, :5], axis=1, keepdims=True)
     np.testing.assert_allclose(embedder.embed(TEXTS, dimensions=5), cut, atol=1e-5)

@@ -63,6 +63,11 @@ def test_changing_a_packed_document_leaves_its_neighbours_logits(recipe, kind):
     assert not torch.equal(before[first_document], after[first_document])
 
 
+def test_a_model_that_sees_later_tokens_of_its_own_document_is_refused(recipe):
+    with pytest.raises(InputError, match="see later ones"):
+        train_recipe(recipe("model.type=bert", "model.is_decoder=false"))
+
+
 @pytest.mark.parametrize("kind", ["bloom", "mamba"])
 def test_a_model_that_leaks_is_refused_unless_allowed(recipe, kind):
     with pytest.raises(InputError, match="isolate_documents: false"):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from lmcore.base.errors import InputError
 from lmcore.base.hashing import digest
-from lmcore.base.machine import available_cores, reuse_freed_memory
+from lmcore.base.machine import available_cores
 from lmcore.base.settings import parse
 from lmcore.base.urls import is_url
 from lmcore.cleaning.reasons import BAD_RECORD, EMPTY
@@ -105,7 +105,6 @@ def embed_files(
     key = _key(folder, inputs, options)
     already_finished, resumed_from = progress is not None and progress.key == key, 0
     if not progress or not already_finished:
-        reuse_freed_memory()
         with vectors.writing(to, key) as file:
             resumed_from = file.progress.read
             _Work(EmbeddingModel.load(folder, device), inputs, options, on_progress).write_to(file)
