@@ -22,11 +22,6 @@ class SplitPart(NamedTuple):
     rule: SplitRule
     kept: np.ndarray
 
-    @property
-    def has_answers(self) -> bool:
-        """Whether it is of vision samples, whose answers are what is compared."""
-        return self.loaded.has_samples and not self.loaded.has_pairs
-
 
 class _HeldOut(NamedTuple):
     """Held-out texts, sorted by hash and then by start, so that a search finds the earliest held-out byte."""
@@ -40,11 +35,11 @@ def copies_of_held_out_text(store: Store, parts: Sequence[SplitPart]) -> Iterato
     everything = _held_out(store, parts)
     # Two pictures may well have one answer, so answers are compared with documents alone.
     documents = everything
-    if any(part.has_answers for part in parts):
-        documents = _held_out(store, [part for part in parts if not part.has_answers])
+    if any(part.loaded.has_answers for part in parts):
+        documents = _held_out(store, [part for part in parts if not part.loaded.has_answers])
     for part in parts:
         stopping.check()
-        held = documents if part.has_answers else everything
+        held = documents if part.loaded.has_answers else everything
         copies = np.zeros_like(part.kept)
         if len(held.hashes):
             starts = validation_starts(store, part.filtered, part.rule)
@@ -71,7 +66,7 @@ def _held_out(store: Store, parts: Sequence[SplitPart]) -> _HeldOut:
 
 def _text_hashes(store: Store, part: SplitPart) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the hashes of a part's texts, with the row that each belongs to."""
-    if part.has_answers:
+    if part.loaded.has_answers:
         yield read_answer_hashes(store, part.loaded)
         return
     rows = np.arange(part.loaded.rows)

@@ -64,7 +64,10 @@ class Candidate(NamedTuple):
         pixels = [
             item if isinstance(item, str) else (item.source_hash, item.pixel_hash) for item in self.media
         ]
-        of_sets = [int(digest([pixels[n] for n in indices])[:16], 16) for indices in self.part.media_sets]
+        of_sets = [
+            int(digest([pixels[n] for n in indices])[:16], 16) if indices else 0
+            for indices in self.part.media_sets
+        ]
         return hashes ^ np.array(of_sets, np.uint64)[read_column(store, self.part, "media_set")]
 
 
@@ -256,7 +259,7 @@ class Verdicts:
             if candidate.signatures:
                 signatures = self.store.read(candidate.signatures.path)
                 table[rows] = np.frombuffer(signatures, np.uint64).reshape(-1, COLUMNS)
-            else:  # samples with like words may show different pictures
+            else:  # samples with like words may show different pictures, and pairs may only share a passage
                 compared[rows] = False
         if not len(remaining := np.flatnonzero(compared).astype(self.duplicate_of.dtype)):
             return
@@ -282,7 +285,7 @@ class Verdicts:
                 yield as_array(self._read_group(index, group)["text"].take(wanted))
 
     def _drop_copies_of_held_out_text(self) -> None:
-        if all(candidate.part.has_samples and not candidate.part.has_pairs for candidate in self.candidates):
+        if all(candidate.part.has_answers for candidate in self.candidates):
             return
         split_rules = {(candidate.rule, candidate.part == candidate.loaded) for candidate in self.candidates}
         if len(split_rules) == 1 and not any(rule.tail or rule.tail_share for rule, _ in split_rules):

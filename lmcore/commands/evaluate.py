@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path, PurePath
 
 from lmcore.base.errors import InputError
@@ -113,7 +114,7 @@ def _find_subject(
         if owner and owner.has_model(folder.name):
             return owner, model_of(owner, folder.name, device, on_event)
     local = find_any_model(model)
-    return None, Subject(shown_location(model), lambda: load_folder(local), device, on_event)
+    return None, Subject(shown_location(model), partial(load_folder, local), device, on_event)
 
 
 def _read_set(path: str, text: Sequence[str]) -> dict[str, list[Entry]]:

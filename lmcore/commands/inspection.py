@@ -239,7 +239,7 @@ def _read_pairs(recipe: Recipe, source: str, listing: Listing) -> Iterator[Docum
     tables, loose, _ = sort_files(listing)
     of_each: list[Iterable[Row]] = [Table(file, request) for file in tables]
     for rows in (*of_each, loose_rows(loose, caption_request(request))):
-        reader = ItemReader()
+        reader = ItemReader(rows.format if isinstance(rows, Table) else "")
         for file, record in rows:
             try:
                 if isinstance(record, Broken) or not isinstance(record.value, dict):

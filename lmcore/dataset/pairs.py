@@ -20,6 +20,7 @@ from lmcore.vision.geometry import Shape
 from lmcore.vision.media import StoredMedia
 
 GROUPS_PER_WINDOW = 128
+MAX_PAIR_COST = 512  # tokens, in a sample. Long texts are cut in use, and must not leave it with few queries
 PLACE = {"file": pa.string(), "row_group": pa.int32(), "row": pa.int32()}
 SHAPE = {"kind": pa.string(), "height": pa.int32(), "width": pa.int32(), "times": pa.list_(pa.float64())}
 ITEM = pa.struct(
@@ -94,7 +95,7 @@ class PairReader(RowReader):
         return order[np.argsort(windows[groups[order]], kind="stable")]
 
 
-def held_out_pairs(
+def sample_of_pairs(
     dataset: Dataset, source: str, tokens: float, seen: np.ndarray, split: Split = "validation"
 ) -> list[StoredPair]:
     """Return about `tokens` of a source's pairs, without those whose hashes are in `seen`.
@@ -110,6 +111,8 @@ def held_out_pairs(
     hashes = hashes_of(rows)
     unseen = np.flatnonzero(~is_among(hashes, seen))
     order = unseen[np.argsort(hashes[unseen, 0], kind="stable")]
-    chosen = order[offsets_of(rows["tokens"].to_numpy()[order])[:-1] < tokens].tolist()
+    chosen = order[
+        offsets_of(rows["tokens"].to_numpy()[order].clip(max=MAX_PAIR_COST))[:-1] < tokens
+    ].tolist()
     pairs = {number: reader.pair(number) for number in sorted(chosen)}  # so that each row group is read once
     return [pairs[number] for number in chosen]

@@ -71,6 +71,11 @@ class Part(JobResult):
         return bool(self.media_sets)
 
     @property
+    def has_answers(self) -> bool:
+        """Whether its rows are vision samples, whose answers are compared with held-out documents."""
+        return self.has_samples and not self.has_pairs
+
+    @property
     def is_of_text(self) -> bool:
         """Whether its rows are plain documents, which a filter may rewrite and a tail split may cut."""
         return not (self.has_samples or self.has_chats or self.has_pairs)

@@ -15,7 +15,7 @@ from lmcore.dataset import hashes
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.hashes import NO_HASHES, all_hashes, hashes_of, is_among, read_columns, row_hashes
 from lmcore.dataset.manifest import ShardFile, TokenFile
-from lmcore.dataset.pairs import held_out_pairs
+from lmcore.dataset.pairs import sample_of_pairs
 from lmcore.dataset.samples import SampleReader
 from lmcore.dataset.windows import open_shard
 from lmcore.documents.items import Item, from_json_lines, whole_text
@@ -157,7 +157,7 @@ class HeldOut:
     def _searches(self, split: Split, source: str, wanted: Wanted) -> list[Entry]:
         """Return the wanted searches. The corpus is the same whichever those are, so that their scores compare."""
         seen = self.seen if split == "validation" else NO_HASHES
-        pairs = held_out_pairs(self.dataset, source, self.budget / BYTES_PER_TOKEN, seen, split)
+        pairs = sample_of_pairs(self.dataset, source, self.budget / BYTES_PER_TOKEN, seen, split)
         hashes = np.array([stored.split_hash for stored in pairs], np.uint64)
         chosen = set(hashes[wanted(np.stack([hashes, hashes], 1))].tolist())
         entries = searches_in(self.dataset, source, pairs)

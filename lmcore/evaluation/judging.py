@@ -60,7 +60,10 @@ def judge(recipe: Recipe, run: Run, folder: str, model: Model | None, on_event: 
 def decide(overall: Comparison, sets: Sequence[Comparison], max_regression: float) -> Finding:
     """Apply the rule: no worse overall, and no set worse by more than `max_regression`, beyond what noise explains."""
     comparisons = [overall, *sets]
-    allowed = MAX_NOISE if overall.noise is None else min(overall.noise, MAX_NOISE)
+    most = (
+        MAX_NOISE * overall.other if overall.is_ndcg else MAX_NOISE
+    )  # whose change is not a share of `other`
+    allowed = most if overall.noise is None else min(overall.noise, most)
     if overall.change > allowed:
         return Finding(False, f"It is {_describe(overall)} overall {_scores(overall)}.", comparisons)
     if worst := _worst_regression(sets, max_regression):
@@ -161,7 +164,7 @@ def _anchors(model: Model, sets: Sets, losses: Losses) -> Iterator[tuple[str, An
     earlier = saved.sets if saved and not model.switch.by_hand else {}
     for name, entries in sets.items():
         anchor = earlier.get(name)
-        if anchor and anchor.run != model.run.record.id:
+        if anchor and anchor.run != model.run.record.id and _only(entries, anchor.losses):
             yield name, Anchor(run=anchor.run, losses=_only(entries, losses | anchor.losses))
         else:
             yield name, Anchor(run=model.run.record.id, losses=_only(entries, losses))

@@ -11,9 +11,10 @@ from lmcore.evaluation.entries import Corpus, Entry, Search
 from lmcore.retrieval.items import Item, Medium, key_of
 from lmcore.retrieval.rows import ItemReader, fields_by_role, is_pair, read_pairs
 from lmcore.sources.files import InputFile
-from lmcore.sources.readers import fault, read_records
+from lmcore.sources.readers import fault
 from lmcore.sources.readers.records import Broken, Record, Request
 from lmcore.sources.settings import FileSettings
+from lmcore.vision.rows import Table
 
 MIN_DOCUMENTS = 100  # among fewer, even a poor model finds the positive
 MAX_FILLING_PAIRS = 1000
@@ -21,31 +22,29 @@ MAX_FILLING_PAIRS = 1000
 
 def searches_in(dataset: Dataset, source: str, pairs: Sequence[StoredPair]) -> list[Entry]:
     """Return the searches of a source's held-out pairs, with training documents to fill a small corpus."""
+    if not pairs or dataset.manifest.sources[source].split == "validation":  # a fixed set stays as it is
+        return searches_among(pairs)
     names = sorted(dataset.manifest.sources, key=lambda name: name != source)
     readers = (PairReader(dataset.store, dataset.manifest, "train", None, name) for name in names)
     filling = (reader.pair(number) for reader in readers for number in range(len(reader)))
-    return searches_among(pairs, islice(filling, MAX_FILLING_PAIRS if pairs else 0))
+    return searches_among(pairs, islice(filling, MAX_FILLING_PAIRS))
 
 
 def searches_among(pairs: Sequence[StoredPair], filling: Iterable[StoredPair] = ()) -> list[Entry]:
     """Return a search for each different query. The corpus is all the pairs' documents, and if few, `filling`'s."""
     documents: dict[int, Item[Medium]] = {}
     relevant: dict[int, set[int]] = {}  # by query
-
-    def add(stored: StoredPair) -> None:
+    for stored in pairs:
         documents.update((key_of(item), item) for item in stored.pair.documents)
         relevant.setdefault(key_of(stored.pair.query), set()).add(key_of(stored.pair.positive))
-
-    for stored in pairs:
-        add(stored)
     for stored in takewhile(lambda _: len(documents) < MIN_DOCUMENTS, filling):
-        add(stored)
+        # Pairs that are split by their pictures may share a query. A trained positive is neither right nor wrong.
+        if key_of(stored.pair.query) not in relevant:
+            documents.update((key_of(item), item) for item in stored.pair.documents)
 
     keys = sorted(documents)
-    corpus, numbers = (
-        Corpus([documents[key] for key in keys]),
-        {key: number for number, key in enumerate(keys)},
-    )
+    corpus = Corpus([documents[key] for key in keys])
+    numbers = {key: number for number, key in enumerate(keys)}
     corpus_key = digest(keys)  # a search's score depends on all that it could find
     entries = []
     for key, stored in {key_of(stored.pair.query): stored for stored in pairs}.items():
@@ -62,13 +61,17 @@ def read_pair_files(files: Sequence[InputFile], settings: FileSettings) -> list[
     """Return the pairs of text in some files, or none if their first record is no pair."""
     pairs: list[StoredPair] = []
     for file in files:
-        reader = ItemReader()
-        for record in read_records(file, Request.of(settings, (), whole_rows=True)):
+        table = Table(file, Request.of(settings, (), whole_rows=True))
+        reader = ItemReader(table.format)
+        for _, record in table:
             if not pairs and not (isinstance(record, Record) and is_pair(record.value)):
                 return []
             if isinstance(record, Broken):
                 raise fault(file, *record)
-            assert isinstance(record, Record)
+            if not isinstance(record.value, dict):
+                raise fault(
+                    file, None, "this is plain text, and the files before it are pairs. Narrow the path"
+                )
             try:
                 given = read_pairs(record.value, fields_by_role(record.value, {}), reader)
             except RowError as error:

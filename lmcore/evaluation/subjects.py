@@ -9,7 +9,7 @@ from typing import Any
 
 from lmcore.base.errors import DamagedError, InputError, LmcoreError
 from lmcore.dataset.dataset import Dataset
-from lmcore.evaluation.entries import Entry, Losses
+from lmcore.evaluation.entries import Entry, Losses, Search
 from lmcore.recipe import Recipe
 from lmcore.runs.events import Listener, ScoringEvent
 from lmcore.runs.run import Run, model_folder
@@ -31,7 +31,7 @@ class SavedLosses(Stored):
 @dataclass
 class Subject:
     title: str  # for progress
-    load: Callable[[], tuple[Any, Tokenizer]]
+    load: Callable[[bool], tuple[Any, Tokenizer]]  # is told whether the model needs its head
     device: str
     on_event: Listener
     trained_length: int | None = None
@@ -61,7 +61,7 @@ class Subject:
         device = choose_device(self.device)
         advance(0)
         try:
-            model, tokenizer = self.load()
+            model, tokenizer = self.load(not all(isinstance(entry.item, Search) for entry in entries))
             with as_input_error(f"{self.title} cannot be scored"):
                 return Scorer(model.to(device), tokenizer, self.trained_length).losses(entries, advance)
         except (MemoryError, RuntimeError) as error:
@@ -72,23 +72,22 @@ class Subject:
             ) from None
 
 
-def load_folder(folder: Path) -> tuple[Any, Tokenizer]:
+def load_folder(folder: Path, needs_head: bool = True) -> tuple[Any, Tokenizer]:
     from lmcore.models.loading import load_model
 
-    # A folder for sentence-transformers may lack the head, which its vectors do not need.
-    return load_model(folder, needs_head=not (folder / "modules.json").exists()), load_tokenizer(folder)
+    return load_model(folder, needs_head=needs_head), load_tokenizer(folder)
 
 
 def model_of(run: Run, folder: str, device: str, on_event: Listener) -> Subject:
-    def load() -> tuple[Any, Tokenizer]:
+    def load(needs_head: bool) -> tuple[Any, Tokenizer]:
         name = model_folder(run.record.id, folder)
         try:
-            return load_folder(Path(run.store.fetch(name)))
+            return load_folder(Path(run.store.fetch(name)), needs_head)
         except InputError:
             # transformers takes a file that it cannot reach for a missing one. This raises the I/O error, if it lasts.
             run.weight_sizes(folder)
         try:
-            return load_folder(Path(run.store.fetch(name)))
+            return load_folder(Path(run.store.fetch(name)), needs_head)
         except InputError as error:
             raise DamagedError(
                 f"Run {run.label}'s {error}. Put its files back, or choose another model with `lmcore rollback` "
@@ -101,7 +100,7 @@ def model_of(run: Run, folder: str, device: str, on_event: Listener) -> Subject:
 def start_of(run: Run, recipe: Recipe, on_event: Listener) -> Subject:
     """Return the model as it was before the run's first step. `recipe` has the run's settings."""
 
-    def load() -> tuple[Any, Tokenizer]:
+    def load(needs_head: bool) -> tuple[Any, Tokenizer]:
         from lmcore.models.starting import build_start, find_start
 
         dataset = Dataset.open(recipe.output, run.record.dataset)

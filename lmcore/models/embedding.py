@@ -1,7 +1,7 @@
 """Turning items into vectors with a model."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,9 +25,8 @@ from lmcore.vision.processor_files import SETTINGS_FILE
 from lmcore.vision.settings import EncoderSettings
 
 TOKENS_PER_BATCH = {"cpu": 512, "cuda": 32_768}
-NUMBERS_PER_BATCH = (
-    1 << 19
-)  # in its hidden states: a narrow model takes more tokens, and still stays in a CPU's caches
+# In its hidden states. A narrow model takes more tokens, and still stays in a CPU's caches.
+NUMBERS_PER_BATCH = 1 << 19
 
 
 def conventions_of(config: Any) -> Conventions:
@@ -52,52 +51,35 @@ def prompter_for(config: Any, tokenizer: Tokenizer, vision: EncoderSettings | No
     )
 
 
-def batches_of(prompts: Sequence[Prompt], tokens: int, most: int | None = None) -> Iterator[list[int]]:
-    """Yield the indices of prompts of like length, the longest first. A batch has up to `tokens`, in `most` prompts."""
-    batch: list[int] = []
-    size = 0
-    for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids)):
-        if batch and (size + len(prompts[index].ids) > tokens or len(batch) == most):
-            yield batch
-            batch, size = [], 0
-        batch.append(index)
-        size += len(prompts[index].ids)
-    if batch:
-        yield batch
-
-
 class EmbeddingModel:
     """A model with the way in which its inputs are made."""
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, vision: EncoderSettings | None = None) -> None:
+    def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
+        conventions, vision = conventions_of(model.config), None
+        self.query_instruction = conventions.instruction
+        if model.name_or_path and not getattr(
+            model.config, CONVENTIONS, None
+        ):  # then its folder may say more
+            folder = Path(model.name_or_path)
+            check_pools_last_token(folder)
+            self.query_instruction = query_prompt(folder)
+            if (folder / SETTINGS_FILE).exists():
+                vision = EncoderSettings(**json.loads((folder / SETTINGS_FILE).read_bytes()))
         self.states = LastStates(model.eval())
         self.prompter = prompter_for(model.config, tokenizer, vision)
-        self.query_instruction = conventions_of(model.config).instruction
-        self.batch_tokens = max(
-            TOKENS_PER_BATCH.get(model.device.type, 8192), NUMBERS_PER_BATCH // self.states.width
-        )
-        self._kernels = faster_products(
-            model, min_parameters=0
-        )  # since even a small model gets large batches
+        # How its pictures and clips are decoded, or None if it reads only text.
+        self.media_settings = (vision or conventions.encoder) if has_vision(model.config) else None
+        least = TOKENS_PER_BATCH.get(model.device.type, 8192)
+        self.batch_tokens = max(least, NUMBERS_PER_BATCH // self.states.width)
+        self._kernels = faster_products(model, min_parameters=0)  # even a small one gets large batches
 
     @classmethod
     def load(cls, folder: Path, device_name: str = "auto") -> Self:
-        check_pools_last_token(folder)
         reuse_freed_memory()
         device = choose_device(device_name)
         # Most CPUs only emulate half precision.
         model = load_model(folder, torch.float32 if device.type == "cpu" else "auto", needs_head=False)
-        vision = None
-        if (folder / SETTINGS_FILE).exists():
-            vision = EncoderSettings(**json.loads((folder / SETTINGS_FILE).read_bytes()))
-        embedder = cls(model.to(device), load_tokenizer(folder), vision)
-        embedder.query_instruction = embedder.query_instruction or query_prompt(folder)
-        return embedder
-
-    @property
-    def media_settings(self) -> EncoderSettings | None:
-        """How its pictures and clips are decoded, or None if it reads only text."""
-        return self.prompter.layout.settings if self.prompter.layout else None
+        return cls(model.to(device), load_tokenizer(folder))
 
     def check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is not None and not 1 <= dimensions <= self.states.width:
@@ -117,7 +99,7 @@ class EmbeddingModel:
     ) -> np.ndarray:
         """Return unit vectors, shaped (prompts, dimensions). `on_progress` is told how many more are done."""
         vectors = np.empty((len(prompts), dimensions or self.states.width), np.float32)
-        for batch in batches_of(prompts, self.batch_tokens):
+        for batch in self.states.batches(prompts, self.batch_tokens):
             stopping.check()
             with self._kernels:
                 states = self.states([prompts[index] for index in batch])

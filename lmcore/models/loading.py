@@ -17,13 +17,21 @@ from lmcore.runs.run import ADAPTER_WEIGHTS
 
 def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, needs_head: bool = True) -> Any:
     """Return the model in a folder. If the folder holds only an adapter, that is merged into its base."""
-    adapter = folder / "adapter"
-    if (adapter / ADAPTER_WEIGHTS).exists() and not any(folder.glob("*.safetensors")):
-        saved = json.loads((adapter / "adapter_config.json").read_bytes())
-        base = saved["base_model_name_or_path"]
-        base_folder = Path(base) if os.path.isdir(base) else hub_model(base, saved["revision"])
-        return merge_adapter(_load_weights(base_folder, folder, dtype, needs_head), adapter)
-    return _load_weights(folder, folder, dtype, needs_head)
+    weights = weights_folder(folder)
+    model = _load_weights(weights, folder, dtype, needs_head)
+    if weights != folder:
+        model = merge_adapter(model, folder / "adapter")
+        model.name_or_path = str(folder)
+    return model
+
+
+def weights_folder(folder: Path) -> Path:
+    """Return the folder that has a model's weights: its own, or if it holds only an adapter, its base's."""
+    if not (folder / "adapter" / ADAPTER_WEIGHTS).exists() or any(folder.glob("*.safetensors")):
+        return folder
+    saved = json.loads((folder / "adapter/adapter_config.json").read_bytes())
+    base = saved["base_model_name_or_path"]
+    return Path(base) if os.path.isdir(base) else hub_model(base, saved["revision"])
 
 
 def _load_weights(weights: Path, folder: Path, dtype: torch.dtype | str, needs_head: bool) -> Any:

@@ -4,7 +4,7 @@ Prompts are laid end to end in rows as long as the longest, and their positions 
 row is filled on the right, where no real token can see it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,21 @@ class LastStates(nn.Module):
         states = self._states([[prompts[index] for index in row] for row in rows], max(lengths), self.packs)
         return states.flatten(0, 1)[torch.from_numpy(last).to(states.device)]
 
+    def batches(self, prompts: Sequence[Prompt], tokens: int, most: int | None = None) -> Iterator[list[int]]:
+        """Yield the indices of prompts of like length, the longest first. A batch has `tokens` and `most` at most."""
+        batch: list[int] = []
+        size = 0
+        for index in sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids)):
+            # Unless it is packed, a prompt is padded to the batch's first.
+            length = len(prompts[batch[0] if batch and not self.packs else index].ids)
+            if batch and (size + length > tokens or len(batch) == most):
+                yield batch
+                batch, size, length = [], 0, len(prompts[index].ids)
+            batch.append(index)
+            size += length
+        if batch:
+            yield batch
+
     def _states(self, rows: Sequence[Sequence[Prompt]], length: int, with_positions: bool) -> torch.Tensor:
         ids = np.zeros((len(rows), length), np.int64)
         # Qwen3-VL finds the prompts from the first of four rows of positions, before time, height and width.
@@ -65,9 +80,8 @@ class LastStates(nn.Module):
             for prompt in row:
                 end = start + len(prompt.ids)
                 ids[number, start:end] = prompt.ids
-                places[:, number, start:] = np.arange(
-                    length - start
-                )  # so the padding carries on the last prompt
+                # To the row's end, so that the padding carries on the last prompt.
+                places[:, number, start:] = np.arange(length - start)
                 if prompt.media:
                     places[1:, number, start:end] = self._visual_positions(prompt)
                 start = end

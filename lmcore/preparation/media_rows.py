@@ -79,7 +79,7 @@ def reads_captions(unit: Unit) -> bool:
     return not (unit.request.fields or unit.request.whole_rows)
 
 
-class RowReader:
+class RowLoader:
     """Reads one job's rows. It sets the broken ones aside, and packs the files that a table holds as bytes."""
 
     def __init__(self, job: MediaRowsJob, store: Store, stack: ExitStack) -> None:

@@ -25,7 +25,7 @@ from lmcore.documents.parts import (
     write_parts,
 )
 from lmcore.preparation.files import Files
-from lmcore.preparation.media_rows import PART_ROWS, MediaRowsJob, RowReader, media_units
+from lmcore.preparation.media_rows import PART_ROWS, MediaRowsJob, RowLoader, media_units
 from lmcore.recipe import Recipe
 from lmcore.retrieval.items import Item, Pair, media_of
 from lmcore.retrieval.rows import ItemReader, fields_by_role, read_pairs
@@ -55,7 +55,7 @@ class PairTableJob(MediaRowsJob):
 
     def run(self, store: Store) -> LoadedUnit:
         with ExitStack() as stack:
-            reader = _PairReader(self, store, stack)
+            reader = _PairLoader(self, store, stack)
             rows = reader.pairs(self.columns)
             parts: list[Part] = []
             while batch := list(itertools.islice(rows, PART_ROWS)):
@@ -79,10 +79,10 @@ def read_pairs_of(batch: pa.Table) -> Iterator[Pair[int]]:
         yield Pair(query, positive, tuple(negatives))
 
 
-class _PairReader(RowReader):
+class _PairLoader(RowLoader):
     def __init__(self, job: MediaRowsJob, store: Store, stack: ExitStack) -> None:
         super().__init__(job, store, stack)
-        self._items = ItemReader()
+        self._items = ItemReader(self.table.format if self.table else "")
         self._used = set(self.request.metadata)
 
     def pairs(self, columns: Mapping[str, str]) -> Iterator[_Row]:

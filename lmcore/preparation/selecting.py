@@ -72,7 +72,7 @@ def _minhash(build: Build, parts: Sequence[FilteredPart]) -> dict[str, StoredFil
     signatures: dict[str, StoredFile | None] = {}
     jobs = []
     for item in parts:
-        if build.recipe.clean.dedup == "near" and not item.output.has_samples:
+        if build.recipe.clean.dedup == "near" and not (item.output.has_samples or item.output.has_pairs):
             jobs.append(MinHashJob(item.unit, item.output))
         else:
             signatures[item.output.content] = None

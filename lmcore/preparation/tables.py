@@ -15,7 +15,7 @@ from lmcore.documents.loading import LoadedUnit
 from lmcore.documents.parts import Part
 from lmcore.documents.samples import Conversation, write_sample_part
 from lmcore.preparation.files import Files
-from lmcore.preparation.media_rows import PART_ROWS, MediaRowsJob, RowReader, media_units
+from lmcore.preparation.media_rows import PART_ROWS, MediaRowsJob, RowLoader, media_units
 from lmcore.recipe import Recipe
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers import fault
@@ -53,7 +53,7 @@ class TableJob(MediaRowsJob):
 
     def run(self, store: Store) -> LoadedUnit:
         with ExitStack() as stack:
-            reader = _SampleReader(self, store, stack)
+            reader = _SampleLoader(self, store, stack)
             samples = reader.samples()
             parts: list[Part] = []
             while batch := list(itertools.islice(samples, PART_ROWS)):
@@ -77,7 +77,7 @@ def columns_of(tables: Iterable[LoadedUnit]) -> list[str]:
     return list(dict.fromkeys(column for table in tables for column in table.columns))
 
 
-class _SampleReader(RowReader):
+class _SampleLoader(RowLoader):
     def __init__(self, job: TableJob, store: Store, stack: ExitStack) -> None:
         super().__init__(job, store, stack)
         self.settings = job.settings

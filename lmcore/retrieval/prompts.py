@@ -1,6 +1,7 @@
 """Items as a model's ids. Training, scoring and `lmcore embed` all make them here, so they agree."""
 
 import functools
+import math
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -48,7 +49,10 @@ class Prompter:
     ) -> None:
         """`end_ids` follow a plain text, and `vision` is None for a model that reads only text."""
         self.tokenizer, self.max_length, self.end_ids = tokenizer, max_length, end_ids
-        self.layout = Layout(tokenizer, vision) if vision else None
+        # The layout is to refuse no length, since text is cut here and pictures do not count.
+        self.layout = (
+            Layout(tokenizer, vision.model_copy(update={"max_length": math.inf})) if vision else None
+        )
         self._frame = functools.lru_cache(maxsize=256)(self._make_frame)
 
     def encode(self, items: Sequence[Item[Medium]], instruction: str | None = None) -> list[Prompt]:

@@ -34,20 +34,23 @@ PAIR_FIELDS = {
     "positive": ("positive", "positives", "pos"),
     "negatives": ("negatives", "negative", "neg"),
 }
+JSON_LISTS = ('["', "[{", "[]")
 NUMBERED_NEGATIVE = re.compile(r"negative[ _]?\d+", re.IGNORECASE)  # as sentence-transformers names them
 
 
 class ItemReader:
     """Reads the rows of one table. It remembers which columns hold paths, which a string alone does not tell."""
 
-    def __init__(self) -> None:
+    def __init__(self, format: str = "") -> None:
+        self._has_only_cells = format in ("csv", "tsv", "excel")
         self._holds_paths: dict[str, bool] = {}
 
     def item(self, row: Mapping[str, Any], fields: Iterable[str]) -> Item[Media]:
         """Return what some fields hold together. It is empty if they hold nothing."""
         values = non_empty({field: value for field in fields if (value := lookup(row, field)) is not MISSING})
-        if any(fold(field) in KIND_BY_FIELD for field in values.keys() - {"file_name"}):
-            values.pop("file_name", None)  # beside a picture, it only says what the file was called
+        has_media = any(fold(field) in KIND_BY_FIELD for field in values.keys() - {"file_name"})
+        if has_media or not kind_of(str(values.get("file_name"))):
+            values.pop("file_name", None)  # it only says what a picture's or a text's file was called
         return _joined([self.read(value, field) for field, value in values.items()])
 
     def read(self, value: Any, field: str) -> Item[Media]:
@@ -71,6 +74,13 @@ class ItemReader:
         text = as_text(value, field) or ""
         _check_encodes(text)
         return Item(text)
+
+    def several(self, value: Any, field: str) -> list[Item[Media]]:
+        """Return an item for each part of a list, which a cell holds as JSON, or else the one item."""
+        if self._has_only_cells and isinstance(value, str) and value.startswith(JSON_LISTS):
+            with suppress(ValueError):
+                value = json.loads(value)
+        return [self.read(part, field) for part in as_list(value)]
 
     def _is_path(self, value: Any, field: str) -> bool:
         """Return whether a value names a picture or clip, as its column's first did. One in `text` never does."""
@@ -117,27 +127,16 @@ def read_pairs(
     """Return a pair for each of the row's positives, or none if a side is empty. `fields` are by role."""
     query, (first, *_) = reader.item(row, fields["query"]), fields["positive"]
     if fold(first) in (*PAIR_FIELDS["positive"], *CAPTION_FIELDS):
-        positives = [reader.read(value, first) for value in _several(lookup(row, first))]
+        positives = reader.several(lookup(row, first), first)
     else:  # a list there is one document's lines, as in a source of text
         positives = [reader.item(row, fields["positive"])]
-    negatives = [
-        reader.read(value, field) for field in fields["negatives"] for value in _several(lookup(row, field))
-    ]
+    negatives = [item for field in fields["negatives"] for item in reader.several(lookup(row, field), field)]
     usable = tuple(filter(has_content, negatives))
     return [Pair(query, one, usable) for one in positives if has_content(query) and has_content(one)]
 
 
 def has_content(item: Item[Any]) -> bool:
     return bool(item.text or item.media)
-
-
-def _several(value: Any) -> list[Any]:
-    if isinstance(value, str) and value.startswith(
-        ('["', "[{", "[]")
-    ):  # as a cell of a CSV file holds a list
-        with suppress(ValueError):
-            value = json.loads(value)
-    return as_list(value)
 
 
 def _is_file(value: Any) -> bool:

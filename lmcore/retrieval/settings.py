@@ -27,7 +27,7 @@ class EmbeddingSettings(Settings):
 
     @property
     def encoder(self) -> EncoderSettings:
-        """Return the settings that lay out a vision model's inputs. They refuse no length, since text is cut to fit."""
+        """Return the settings that lay out a vision model's inputs. They refuse no clip for its length."""
         return EmbeddingEncoderSettings(
             **self.model_dump(include=PIXEL_KEYS),
             instruction=DEFAULT_INSTRUCTION,

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmcore.base.errors import InputError
-from lmcore.models.embedding import batches_of
 from lmcore.models.pooling import LastStates, unit_vectors
 from lmcore.retrieval.prompts import Prompt
 from lmcore.retrieval.settings import EmbeddingSettings
@@ -95,7 +94,7 @@ class ContrastiveLoss(nn.Module):
         return sum(loss.item() for loss in self._losses(*_sides(batch, states), batch.pairs))
 
     def _cut(self, batch: PairBatch) -> Iterator[list[int]]:
-        return batches_of(batch.prompts, TOKENS_PER_MICRO_BATCH, self.settings.micro_batch_size)
+        return self.states.batches(batch.prompts, TOKENS_PER_MICRO_BATCH, self.settings.micro_batch_size)
 
     @contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:

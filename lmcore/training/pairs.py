@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lmcore.dataset.dataset import Dataset
-from lmcore.dataset.pairs import held_out_pairs
+from lmcore.dataset.pairs import sample_of_pairs
 from lmcore.retrieval.items import Medium, Pair, key_of
 from lmcore.retrieval.prompts import Prompt, Prompter
 from lmcore.runs.settings import TrainSettings
@@ -57,7 +57,9 @@ class PairBatches:
         """Yield held-out pairs in batches of a step's size, so that the two losses compare."""
         sources, size = self.dataset.manifest.sources, self.settings.batch_size
         for source in sources:
-            sample = held_out_pairs(self.dataset, source, self.settings.eval_tokens / len(sources), self.seen)
+            sample = sample_of_pairs(
+                self.dataset, source, self.settings.eval_tokens / len(sources), self.seen
+            )
             for first in range(0, len(sample), size):
                 yield source, self._batch([stored.pair for stored in sample[first : first + size]])
 

@@ -7,9 +7,8 @@ import torch
 from lmcore.models.kernels import has_fast_bfloat16
 from lmcore.runs.settings import TrainSettings
 
-BFLOAT16_PARAMETERS = (
-    10**7
-)  # on a CPU. In a smaller model, converting the numbers takes longer than the products gain
+# On a CPU. In a smaller model, converting the numbers takes longer than the products gain.
+BFLOAT16_PARAMETERS = 10**7
 
 
 def uses_bfloat16(settings: TrainSettings, model: Any) -> bool:

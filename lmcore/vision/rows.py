@@ -67,7 +67,7 @@ class Table:
         """Undo what the table's format did to its values. In `text_columns`, a class gets its name."""
         # A CSV cell has no type, so NaN there cannot be told from the word. Elsewhere it can.
         missing = [key for key, value in row.items() if isinstance(value, str) and value in NAN_CELLS]
-        if missing and self._format in ("csv", "tsv"):
+        if missing and self.format in ("csv", "tsv"):
             row = row | dict.fromkeys(missing)
         for column in (column for name in text_columns for column in matching(name, row)):
             numbered = any(isinstance(value, int) for value in as_list(row[column]))
@@ -76,9 +76,9 @@ class Table:
         return row
 
     @functools.cached_property
-    def _format(self) -> str:
+    def format(self) -> str:
         return file_format(self.file, self.request)[0]
 
     @functools.cached_property
     def _class_names(self) -> dict[str, list[str]]:
-        return class_names(self.file, self._format)
+        return class_names(self.file, self.format)

@@ -1,5 +1,6 @@
 """Training on pairs. The judge of the loss is a plain loop that runs one item at a time."""
 
+import json
 import math
 import random
 
@@ -14,18 +15,23 @@ from lmcore.commands.demo.drawing import COLOURS, SHAPES, draw_picture, draw_tab
 from lmcore.commands.evaluate import evaluate
 from lmcore.commands.runs import list_runs
 from lmcore.commands.trace import trace
+from lmcore.dataset.pairs import StoredPair
 from lmcore.errors import InputError
 from lmcore.evaluation.entries import Corpus, Loss, Ranks, Search
+from lmcore.evaluation.judging import decide
 from lmcore.evaluation.ranking import _ranks
+from lmcore.evaluation.searches import searches_among
 from lmcore.evaluation.statistics import _score_searches
 from lmcore.models.generate import Sampler
 from lmcore.recipe import load_recipe
-from lmcore.retrieval.items import Item
+from lmcore.retrieval.items import Item, Pair
 from lmcore.runs.events import StepEvent, ignore
+from lmcore.runs.records import Comparison
 from lmcore.training.launch import choose_run
 from lmcore.training.parts import build_trainer
 from lmcore.training.process_group import ProcessGroup
 
+from random_models import write_model
 from support import TINY_MODEL, prepare, train_recipe, words_of, write_picture, write_recipe, write_rows
 
 WORDS = ["ash", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "yew"]
@@ -189,18 +195,52 @@ def test_scores_decide_and_are_shown(tmp_path):
     fair = train(recipe, "train.init_from=latest", "optimizer.lr=1e-5")
     ranked = list_runs(str(tmp_path / "out"), [bad["id"], fair["id"]]).runs
     assert [run.id for run in ranked] == [fair["id"], bad["id"]]
-
-    # A file of pairs is scored as the vectors that users get would have it.
-    write_rows(tmp_path / "test.jsonl", rows[:50])
-    scored = evaluate(f"{bad['model']}", [str(tmp_path / "test.jsonl")]).sets["test"]
-    embedder, documents = lmcore.Embedder(bad["model"]), sorted({row["positive"] for row in rows[:50]})
-    similarities = embedder.embed([row["query"] for row in rows[:50]]) @ embedder.embed(documents).T
-    right = similarities[range(50), [documents.index(row["positive"]) for row in rows[:50]]]
-    assert scored.recall_at[5] == pytest.approx(
-        ((similarities >= right[:, None]).sum(1) <= 5).mean(), abs=0.05
-    )
     with pytest.raises(InputError, match="lmcore embed"):
         Sampler(tmp_path / "out")
+
+
+def test_a_file_of_pairs_is_scored_by_the_vectors_that_users_get(tmp_path):
+    folder = write_model(tmp_path / "base")
+    (folder / "config_sentence_transformers.json").write_text(
+        json.dumps({"prompts": {"query": "Document 9 "}})
+    )
+    rows = [{"query": f"{n * 7919}", "positive": f"{n} Document {n * 31}"} for n in range(30)]
+    write_rows(tmp_path / "pairs/a.jsonl", rows)
+    embedder = lmcore.Embedder(folder)
+
+    def ndcg(is_query):
+        queries = embedder.embed([row["query"] for row in rows], query=is_query)
+        similarities = queries @ embedder.embed([row["positive"] for row in rows]).T
+        ranks = (similarities >= similarities.diagonal()[:, None]).sum(1)
+        return np.where(ranks <= 10, 1 / np.log2(ranks + 1), 0).mean()
+
+    assert (
+        evaluate(str(folder), [str(tmp_path / "pairs")]).ndcg_at_10
+        == pytest.approx(ndcg(True))
+        != ndcg(False)
+    )
+    (tmp_path / "pairs/notes.txt").write_text("no pairs")
+    with pytest.raises(InputError, match=r"notes\.txt: this is plain text"):
+        evaluate(str(folder), [str(tmp_path / "pairs")])
+
+
+def test_a_small_corpus_is_filled_but_never_with_a_trained_positive():
+    def stored(query, positive):
+        return StoredPair(Pair(Item(query), Item(positive)), 0, 0, "", 1, 0)
+
+    filling = [stored("red", "a trained picture"), *(stored(f"q{n}", f"p{n}") for n in range(500))]
+    ((_, search, _),) = searches_among([stored("red", "a new picture")], filling)
+    texts = [document.text for document in search.corpus.documents]
+    assert len(texts) == 100 and "a trained picture" not in texts
+    assert [texts[index] for index in search.relevant] == ["a new picture"]
+
+
+def test_noise_excuses_no_large_fall():
+    fall = Comparison(
+        set="", against="a", items=9, other=0.3, candidate=0.08, change=0.22, noise=0.3, is_ndcg=True
+    )
+    assert not decide(fall, [], 0.02).is_fit
+    assert decide(fall.model_copy(update={"candidate": 0.28, "change": 0.02}), [], 0.02).is_fit
 
 
 def test_the_measures():

@@ -20,11 +20,12 @@ import lmcore
 from lmcore.commands.embed import files as embedding
 from lmcore.errors import InputError
 from lmcore.models.embedding import EmbeddingModel
+from lmcore.retrieval.items import Item
 from lmcore.retrieval.settings import EmbeddingSettings
-from lmcore.tokenizer.chars import char_tokenizer
 from lmcore.vision import VisionEncoder
 from lmcore.vision.geometry import image_shape, plan_clip
 
+from random_models import write_model
 from support import (
     LMCORE,
     TINY_MODEL,
@@ -39,19 +40,6 @@ from support import (
 )
 
 TEXTS = ["a", "Document 7", "Document " * 9, "12 34", "0", "Document 0123456789", "7 7 7"]
-
-
-def write_model(folder, model_type="llama", auto=transformers.AutoModelForCausalLM, **sizes):
-    tokenizer = char_tokenizer(list("Document 0123456789"))
-    sizes = (
-        TINY_MODEL
-        | {"intermediate_size": 32, "vocab_size": tokenizer.vocab_size, "initializer_range": 0.2}
-        | sizes
-    )
-    torch.manual_seed(0)
-    auto.from_config(transformers.AutoConfig.for_model(model_type, **sizes)).save_pretrained(folder)
-    write_files(folder, tokenizer.files())
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +96,8 @@ def test_vectors_equal_a_plain_forward_pass_in_any_batch(tmp_path, model_type, s
     expected = np.stack([last_state(model, input_ids=tokenizer.encode_tensor(text)) for text in TEXTS])
     embedder = lmcore.Embedder(folder)
     assert embedder._model.states.packs == packs
+    prompts = embedder._model.prompter.encode([Item("0" * 50), *[Item("0")] * 50])
+    assert len(next(embedder._model.states.batches(prompts, 100))) == (51 if packs else 2)
     for tokens in (1, 30, 2048):
         embedder._model.batch_tokens = tokens
         np.testing.assert_allclose(embedder.embed(TEXTS), expected, atol=1e-5)

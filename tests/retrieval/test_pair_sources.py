@@ -19,7 +19,7 @@ from lmcore.preparation.pair_tables import PairTableJob
 from lmcore.recipe import load_recipe
 from lmcore.vision.media import MediaJob
 
-from support import plan, prepare, record_jobs, write_files, write_picture, write_recipe, write_rows
+from support import PROSE, plan, prepare, record_jobs, write_files, write_picture, write_recipe, write_rows
 
 
 def recipe_in(folder, source=(), **keys):
@@ -59,6 +59,8 @@ def numbered(count, start=0):
         ({"query": {"text": "1.png"}, "positive": "2.png"}, {}, [["1.png", (2, "")]]),
         ({"file_name": "1.png", "captions": ["p", "r"]}, {}, [[(1, ""), "p"], [(1, ""), "r"]]),
         ({"image": "1.png", "text": "p"}, {"query": "text"}, [["p", (1, "")]]),
+        ({"query": "q", "positive": '["a", "b"]'}, {}, [["q", '["a", "b"]']]),
+        ({"query": "q", "positive": {"file_name": "a.md", "text": "p"}}, {}, [["q", "p"]]),
         ({"query": "q", "image": "1.png"}, {}, [["q", (1, "")]]),
     ],
 )
@@ -129,6 +131,17 @@ def test_pairs_are_counted_cleaned_masked_shown_and_found(tmp_path):
             ("a.jsonl", 7)
         ]
         shutil.rmtree(tmp_path / "out/cache", ignore_errors=True)
+
+
+def test_only_exact_copies_of_a_pair_are_duplicates(tmp_path):
+    rows = [{"query": query, "positive": PROSE} for query in ("where", "when")]
+    write_rows(tmp_path / "data/a.jsonl", rows)
+    picture = write_picture(tmp_path / "data/1.png", 1).name
+    write_rows(tmp_path / "data/b.jsonl", [rows[0], {"query": "what", "positive": {"image": picture}}])
+    assert prepare(recipe_in(tmp_path, clean={"dedup": "near"}))["documents"]["dropped"] == {
+        "empty": 0,
+        "duplicate": 1,
+    }
 
 
 def test_a_query_is_in_one_split_and_new_files_move_nothing(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from lmcore.commands.embed.decoding import decoded
 from lmcore.commands.embed.reading import Input, Inputs, InputSettings
 from lmcore.models.configs import build_config, has_vision
 from lmcore.models.embedding import EmbeddingModel
+from lmcore.models.loading import weights_folder
 from lmcore.models.settings import ModelSettings
 from lmcore.retrieval.items import Item, Medium
 from lmcore.retrieval.prompts import Prompt
@@ -30,12 +31,22 @@ from lmcore.sources.readers import fault
 from lmcore.sources.readers.records import Broken, Dropped
 from lmcore.storage.store import Stored, stamp_of
 from lmcore.vision.geometry import MediaError
+from lmcore.vision.processor_files import SETTINGS_FILE
 
 EMBED_VERSION = 1  # raise it when the same model and files would give other vectors
 # A part is sorted by length, embedded and saved as one. Its tokens are so many that it takes some seconds.
 PARAMETER_TOKENS_PER_PART = {"cpu": 2e12, "cuda": 1e15}
 PART_TOKENS = 8192, 1 << 18  # the least and the most
 PIXELS_WEIGHT = 8  # a token of a picture counts as this many, for its memory
+MODEL_FILES = (
+    "*config*.json",
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    SETTINGS_FILE,
+    "*.safetensors",
+    "*.bin",
+)
 READ_AT_ONCE, READ_AT_ONCE_BYTES = 256, 4 << 20
 
 OnProgress = Callable[[int, int], None]  # is told how many records are done, of about how many
@@ -121,15 +132,16 @@ def embed_files(
 
 
 def _key(folder: Path, inputs: Inputs, options: Options) -> str:
+    places = {folder, folder / "adapter", weights_folder(folder)}
     model = {
-        str(path.relative_to(folder)): stamp_of(path.stat())
-        for path in folder.rglob("*.*")
-        if path.suffix != ".md"
+        str(path): stamp_of(path.stat())
+        for place in places
+        for kind in MODEL_FILES
+        for path in place.glob(kind)
     }
     files = [(file.choices, file.size, file.stamp) for file in (*inputs.files, *inputs.captions.values())]
-    if any(
-        stamp.endswith(UNRELIABLE) for *_, stamp in files
-    ):  # as from a server that does not say what changed
+    # A server may not say when a file has changed.
+    if any(stamp.endswith(UNRELIABLE) for *_, stamp in files):
         return uuid.uuid4().hex
     return digest(
         EMBED_VERSION, model, files, list(inputs.named), inputs.settings.model_dump(exclude={"path"}), options
@@ -174,9 +186,8 @@ class _Work:
         )
         part, tokens = [], 0
         for one, prompt in self._prompts(inputs):
-            part.append(
-                (one._replace(item=Item("")), prompt)
-            )  # without its text, which may be far longer than its ids
+            # Without its text, which may be far longer than its ids.
+            part.append((one._replace(item=Item("")), prompt))
             tokens += 1
             if isinstance(prompt, Prompt):
                 tokens += len(prompt.ids) + (PIXELS_WEIGHT - 1) * sum(

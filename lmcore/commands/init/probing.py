@@ -140,7 +140,7 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
     wrapper = Wrapper.of(file, request) if format == "json" else None
     path = wrapper.training_key if wrapper else None
     records, is_whole, no_text = _first_records(file, replace(request, records=path))
-    pairs = _pairs_in(records)
+    pairs = _pairs_in(records, format)
     kind, samples = "pairs", ["\n".join(item.text for item in pair.items).encode() for pair in pairs]
     if not pairs:
         kind, samples = "chat", _chats_in(records)
@@ -188,9 +188,10 @@ def _probe(file: InputFile, head: bytes, encoding: str | None) -> Probe | Passed
     )
 
 
-def _pairs_in(records: list[Record]) -> list[Pair[Media]]:
+def _pairs_in(records: list[Record], format: str) -> list[Pair[Media]]:
     """Return the records' pairs, if most of them have a query and a positive under the usual names."""
-    rows, reader, pairs = [record.value for record in records if is_pair(record.value)], ItemReader(), []
+    rows = [record.value for record in records if is_pair(record.value)]
+    reader, pairs = ItemReader(format), []
     for row in rows if len(rows) * 2 >= len(records) else ():
         with suppress(RowError):
             pairs += read_pairs(row, fields_by_role(row, {}), reader)
