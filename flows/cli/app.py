@@ -506,6 +506,8 @@ def embed(
         raise InputError(
             f"PATH is one file, folder or glob, but {several[0]} is a second. Put a glob in quotes."
         )
+    if len({word.partition("=")[0] for word in keys or []}) < len(keys or []):
+        raise InputError("A key is given twice. For several values, write a list, as in 'keep=[id, title]'.")
     settings = {"path": path, "text": field or [], **parse_overrides(keys or [])}
     model = _output_folder(model) if model.endswith((".yaml", ".yml")) else model
     result = embed_with_progress(model, settings, to, Options(query, instruction, dimensions), device)

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from flows.cli.views.common import short_path
+from lmcore.base.errors import quoted_names
 from lmcore.base.terminal import one_line
 from lmcore.commands.embed.files import Embedded, Options, embed_files
 from lmcore.report.words import counted
@@ -39,6 +40,13 @@ def describe_embedded(result: Embedded) -> str:
     lines = [
         f"{counted(result.embedded, 'vector')} of {result.dimensions:,} dimensions in {short_path(result.path)}{state}"
     ]
+    lines.append(f"  model       {one_line(result.model)}")
+    if result.unused_columns:
+        lines.append(
+            one_line(
+                f"  not used    the columns {quoted_names(result.unused_columns, MAX_LISTED)}; see --field"
+            )
+        )
     if result.cut:
         lines.append(
             f"  cut         {counted(result.cut, 'text')} did not fit the model, and only the start was used"

@@ -185,6 +185,7 @@ def _against_start(recipe: Recipe, run: Run, candidate: Subject, dataset: Datase
     if not (overall := compare(OVERALL, START, entries, ours, theirs)):
         return Finding(False, "There is no text to score it on.")
     sets = list(filter(None, (compare(name, START, items, ours, theirs) for name, items in fixed.items())))
+    where = where.replace("text", "pairs") if overall.is_ndcg else where
     reason = f"It is {_describe(overall)} on {where} {_scores(overall)}"
     if overall.change < 0 and (worst := _worst_regression(sets, recipe.promote.max_regression)):
         reason += f", and {amount(worst)} on {worst.set!r}, which counts only against an earlier run"

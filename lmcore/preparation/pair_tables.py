@@ -28,7 +28,7 @@ from lmcore.preparation.files import Files
 from lmcore.preparation.media_rows import PART_ROWS, MediaRowsJob, RowLoader, media_units
 from lmcore.recipe import Recipe
 from lmcore.retrieval.items import Item, Pair, media_of
-from lmcore.retrieval.rows import ItemReader, fields_by_role, read_pairs
+from lmcore.retrieval.rows import ItemReader, fields_by_role, is_mismatch, read_pairs
 from lmcore.sources.files import InputFile
 from lmcore.sources.readers import fault
 from lmcore.sources.readers.fields import fold, metadata_text
@@ -37,6 +37,7 @@ from lmcore.sources.units import READER_VERSION, Unit
 from lmcore.storage.store import Store
 
 PAIR_TABLE_VERSION = 1  # raise it when the same rows would give other pairs
+NO_MATCH = "no_match"  # the reason to drop a row whose label is 0
 NOT_A_TABLE = "this is plain text, and pairs need a table. Set `format`, or name the file in `exclude`"
 
 
@@ -45,6 +46,7 @@ class _Row(NamedTuple):
     line: int
     pair: Pair[MediaRef] | None  # None if a side is empty
     metadata: Sequence[str | None]  # the fields that filters' conditions test
+    reason: str | None = None  # for having no pair, if that is not an empty side
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,9 @@ class _PairLoader(RowLoader):
             for pair in pairs:
                 yield _Row(file.name, record.line, self._stored(pair, file, record.line), metadata)
             if not pairs:
-                yield _Row(file.name, record.line, None, metadata)
+                yield _Row(
+                    file.name, record.line, None, metadata, NO_MATCH if is_mismatch(record.value) else None
+                )
         if (
             self.table
             and self.table.columns
@@ -134,7 +138,7 @@ def _write_part(store: Store, stem: str, rows: Sequence[_Row], unit: Unit) -> Pa
     media: dict[MediaRef, tuple[int, int]] = {}  # index, first line
     sets: dict[tuple[tuple[int, ...], int], int] = {}  # by their indices, and how many are not of negatives
     texts, wholes, queries, set_numbers = [], [], [], []
-    for path, line, given, _ in rows:
+    for path, line, given, *_ in rows:
         pair = given or Pair[MediaRef](Item(""), Item(""))
         indices = tuple(media.setdefault(ref, (len(media), line))[0] for ref in media_of(pair.items))
         own = len(pair.query.media) + len(pair.positive.media)
@@ -156,6 +160,7 @@ def _write_part(store: Store, stem: str, rows: Sequence[_Row], unit: Unit) -> Pa
         "text_hash": text_hashes(whole),
         "split_hash": split_hashes(query, text_hashes(query)),
         "empty": np.array([row.pair is None for row in rows]),
+        "no_text": pa.array([row.reason for row in rows], pa.string()),
         "pair": whole,
         "media_set": np.array(set_numbers, np.int32),
     }

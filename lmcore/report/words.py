@@ -13,6 +13,7 @@ DROP_REASONS = {
     "too_long": "Longer than clean.max_chars, or than a chat's max_length",
     "other": "Another reason of one of your filters",
     "language": "In a language that is not listed",
+    "no_match": "A pair whose label says that it does not match",
     "no_answer": "A conversation whose answers all have weight 0",
     "scan": "A scan with no text in it, which needs OCR",
     "locked": "Locked by a password or by DRM",

@@ -1,5 +1,6 @@
 """Reading a table's row as an item, or as pairs of them."""
 
+import functools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +23,7 @@ from lmcore.chat.values import (
     non_empty,
 )
 from lmcore.retrieval.items import Item, Pair
-from lmcore.sources.readers.fields import MISSING, field_names, fields_present, fold, lookup
+from lmcore.sources.readers.fields import field_names, fields_present, fold, lookup, matching
 from lmcore.sources.readers.records import UNDECODABLE
 
 KIND_BY_FIELD: dict[str, Kind] = {fold(name): kind for kind in KINDS for name in USUAL_NAMES[kind]}
@@ -32,7 +33,7 @@ CAPTION_FIELDS = ("text", "caption", "captions")
 PAIR_FIELDS = {
     "query": ("query", "anchor"),
     "positive": ("positive", "positives", "pos"),
-    "negatives": ("negatives", "negative", "neg"),
+    "negatives": ("negatives", "negative", "neg", "hard_negatives", "hard_negative"),
 }
 JSON_LISTS = ('["', "[{", "[]")
 NUMBERED_NEGATIVE = re.compile(r"negative[ _]?\d+", re.IGNORECASE)  # as sentence-transformers names them
@@ -47,20 +48,20 @@ class ItemReader:
 
     def item(self, row: Mapping[str, Any], fields: Iterable[str]) -> Item[Media]:
         """Return what some fields hold together. It is empty if they hold nothing."""
-        values = non_empty({field: value for field in fields if (value := lookup(row, field)) is not MISSING})
-        has_media = any(fold(field) in KIND_BY_FIELD for field in values.keys() - {"file_name"})
+        values = non_empty({field: lookup(row, field) for field in present(row, fields)})
+        has_media = any(map(_kind_in, values.keys() - {"file_name"}))
         if has_media or not kind_of(str(values.get("file_name"))):
             values.pop("file_name", None)  # it only says what a picture's or a text's file was called
         return _joined([self.read(value, field) for field, value in values.items()])
 
     def read(self, value: Any, field: str) -> Item[Media]:
         """Return the item in one field's value. The parts of a list are joined."""
-        kind = KIND_BY_FIELD.get(fold(field.rpartition(".")[2]))
+        kind = _kind_in(field)
         if isinstance(value, list):
             return _joined([self.read(part, field) for part in as_list(value)])
         if is_absent(value):
             return Item("")
-        if isinstance(value, dict) and any(lookup(value, name) is not MISSING for name in ITEM_FIELDS):
+        if isinstance(value, dict) and present(value, ITEM_FIELDS):
             return self.item(value, ITEM_FIELDS)
         if kind or _is_file(value) or self._is_path(value, field):
             medium = as_media(kind or "image", value)
@@ -88,25 +89,45 @@ class ItemReader:
         return self._holds_paths.setdefault(field, is_named_so) and is_named_so
 
 
+def present(row: Mapping[str, Any], fields: Iterable[str]) -> list[str]:
+    """Return the fields that a row has. Most that are asked for are absent, and its keys alone rule those out."""
+    return fields_present(row, _possible(tuple(row), tuple(fields)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _possible(keys: tuple[str, ...], fields: tuple[str, ...]) -> list[str]:
+    return [field for field in fields if "." in field or matching(field, keys)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_in(field: str) -> Kind | None:
+    return KIND_BY_FIELD.get(fold(field.rpartition(".")[2]))
+
+
 def pair_fields(role: str, columns: Mapping[str, str]) -> tuple[str, ...]:
     return (columns[role],) if role in columns else PAIR_FIELDS[role]
 
 
 def is_pair(row: object) -> bool:
     """Return whether a record has a query and a positive under their usual names."""
-    return isinstance(row, dict) and all(
-        fields_present(row, PAIR_FIELDS[role]) for role in ("query", "positive")
+    return isinstance(row, dict) and all(present(row, PAIR_FIELDS[role]) for role in ("query", "positive"))
+
+
+def is_mismatch(row: Mapping[str, Any]) -> bool:
+    """Return whether a row's `label` says that its positive is none, as in tables of yes and no."""
+    return (
+        bool(present(row, ["label"])) and lookup(row, "label") in (0, "0", "false", "False") and is_pair(row)
     )
 
 
 def fields_by_role(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, list[str]]:
     """Return the row's fields for each role. Without fields of their own, a picture is the query of its caption."""
-    fields = {role: fields_present(row, pair_fields(role, columns))[:1] for role in PAIR_FIELDS}
+    fields = {role: present(row, pair_fields(role, columns))[:1] for role in PAIR_FIELDS}
     if "negatives" not in columns:
         fields["negatives"] += filter(NUMBERED_NEGATIVE.fullmatch, row)
     taken = {fold(name) for names in fields.values() for name in names}
-    media = [name for name in fields_present(row, MEDIA_FIELDS) if fold(name) not in taken]
-    captions = [name for name in fields_present(row, CAPTION_FIELDS) if fold(name) not in taken]
+    media = [name for name in present(row, MEDIA_FIELDS) if fold(name) not in taken]
+    captions = [name for name in present(row, CAPTION_FIELDS) if fold(name) not in taken]
     spare = [names for names in (media, captions[:1]) if names]
     has_media = bool(media) or not taken.isdisjoint(KIND_BY_FIELD)
     for role in ("query", "positive"):
@@ -124,7 +145,9 @@ def fields_by_role(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[s
 def read_pairs(
     row: Mapping[str, Any], fields: Mapping[str, Sequence[str]], reader: ItemReader
 ) -> list[Pair[Media]]:
-    """Return a pair for each of the row's positives, or none if a side is empty. `fields` are by role."""
+    """Return a pair for each of the row's positives, or none if a side is empty or wrong. `fields` are by role."""
+    if is_mismatch(row):
+        return []
     query, (first, *_) = reader.item(row, fields["query"]), fields["positive"]
     if fold(first) in (*PAIR_FIELDS["positive"], *CAPTION_FIELDS):
         positives = reader.several(lookup(row, first), first)

@@ -28,6 +28,7 @@ from lmcore.vision.locating import TABLE_SUFFIXES
 CAPTION_SUFFIXES = (".txt", ".text", ".caption", ".cls")
 CAPTION_KEYS = ("caption", "text", "txt")  # in a sample's JSON
 MEMBERS_TO_TELL = 50
+IN_NO_SAMPLE = "in no sample"
 
 
 def holds_media(file: InputFile, request: Request) -> bool:
@@ -72,7 +73,7 @@ def read_samples(file: InputFile, request: Request) -> Iterator[tuple[Member, Re
                     about[key] = _fields(_text(member, request))
     for key, name in others:
         if key not in keys:
-            yield Member(name, name, 0, ""), PassedOver("in no sample")
+            yield Member(name, name, 0, ""), PassedOver(IN_NO_SAMPLE)
     with open_content(file, request) as content, open_archive(file, content, with_media=True) as members:
         media = (member for member in members if not member.instead and kind_of(member.name))
         for number, member in enumerate(media, 1):

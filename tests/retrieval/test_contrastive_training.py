@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 
 import numpy as np
 import pytest
@@ -185,6 +186,7 @@ def test_scores_decide_and_are_shown(tmp_path):
     assert "Its positive is number 1 of 12" in words_of(page) and "NDCG@10 on held-out pairs" in words_of(
         page
     )
+    assert re.search(r"Recall@10, among 12\s*[\d.]+%\s*100%", words_of(page))
     assert "&lt;b&gt;" in page and not any(f"<b>{word.upper()}" in page for word in WORDS)
 
     write_rows(tmp_path / "data/b.jsonl", [row | {"query": f"new {row['query']}"} for row in rows[:40]])

@@ -254,6 +254,24 @@ def test_a_folder_of_all_kinds_comes_out_in_order(qwen, tmp_path):
     np.testing.assert_allclose(read(data / "v.parquet")[1][0], vectors[0], atol=1e-5)
 
 
+def test_pictures_alone_and_the_columns_that_are_not_used(qwen, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    picture = Image.new("P", (64, 64))
+    picture.save(data / "a.png", transparency=0)
+    write_files(
+        data, {"metadata.csv": "file_name,text,caption\na.png,dark,unused\n,words,\n", "notes.md": "words"}
+    )
+    result = lmcore.embed(qwen, data, tmp_path / "v.parquet")
+    assert (result["embedded"], result["unused_columns"]) == (3, ["caption"])
+    assert lmcore.embed(qwen, data, tmp_path / "v.parquet", fields="image")["dropped"] == {"empty": 2}
+    embedder = lmcore.Embedder(qwen)
+    np.testing.assert_allclose(
+        read(tmp_path / "v.parquet")[1], embedder.embed([{"image": Image.open(data / "a.png")}]), atol=1e-5
+    )
+    with pytest.raises(InputError, match="Item 0: it has 'txt'"):
+        embedder.embed([{"image": picture, "txt": "dark"}])
+
+
 def test_it_carries_on_only_while_nothing_has_changed(text_model, tmp_path, monkeypatch):
     monkeypatch.setattr(embedding, "PART_TOKENS", (500, 500))
     path = write_jsonl(tmp_path / "a.jsonl", ["", *sentences(100), "Document " * 100])
@@ -316,6 +334,7 @@ def test_the_command_carries_on_after_a_kill(text_model, tmp_path):
         ("a.png", {}, "reads only text"),
         ("b.jsonl", {"fields": "text", "dimensions": 33}, "1 to 32 dimensions"),
         ("b.jsonl", {"fields": "text", "keep": "id"}, "no record has the field 'id'"),
+        ("b.jsonl", {"fields": ["text", "bdoy"]}, "no record has the field 'bdoy'"),
         ("b.jsonl", {"to": "mine.parquet"}, "did not write it"),
         ("b.jsonl", {"to": "v.npy"}, "Parquet file"),
         ("empty.txt", {}, "nothing to embed"),

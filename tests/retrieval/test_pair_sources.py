@@ -133,6 +133,12 @@ def test_pairs_are_counted_cleaned_masked_shown_and_found(tmp_path):
         shutil.rmtree(tmp_path / "out/cache", ignore_errors=True)
 
 
+def test_a_row_that_is_labelled_as_no_match_is_no_pair(tmp_path):
+    write_files(tmp_path / "data", {"a.csv": "query,positive,label\nq,right,1\nq,wrong,0\n"})
+    assert prepare(recipe_in(tmp_path))["documents"]["dropped"]["no_match"] == 1
+    assert pairs_of(tmp_path) == [["q", "right"]]
+
+
 def test_only_exact_copies_of_a_pair_are_duplicates(tmp_path):
     rows = [{"query": query, "positive": PROSE} for query in ("where", "when")]
     write_rows(tmp_path / "data/a.jsonl", rows)

@@ -119,9 +119,9 @@ def describe_runs(result: "Runs", are_named: bool) -> str:
 def describe_ranking(ranking: "Ranking") -> str:
     rows = []
     for run in ranking.runs:
-        behind = (
-            "best" if run is ranking.runs[0] else f"{run.change:+.1%}" if run.change is not None else "failed"
-        )
+        behind = "best" if run is ranking.runs[0] else "failed"
+        if run is not ranking.runs[0] and run.change is not None:
+            behind = f"{run.change:+.1%}" if run.ndcg_at_10 is None else f"{100 * run.change:.1f} points"
         rows.append(
             {
                 **run.settings,

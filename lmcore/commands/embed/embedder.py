@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from lmcore.base.errors import InputError
+from lmcore.base.errors import InputError, quoted_names
 from lmcore.chat.values import Media, RowError
 from lmcore.commands.embed.decoding import decoded
 from lmcore.commands.embed.reading import TEXT_ONLY, Undecoded
 from lmcore.models.embedding import EmbeddingModel
 from lmcore.retrieval.items import Item, Medium
-from lmcore.retrieval.rows import ItemReader, has_content
+from lmcore.retrieval.rows import ITEM_FIELDS, ItemReader, has_content
 from lmcore.runs.finding import find_any_model
 from lmcore.sources.files import describe_file
+from lmcore.vision.colours import as_rgb
 from lmcore.vision.geometry import MediaError
 
 MEDIA_AT_ONCE = 16  # items, whose pixels are held
@@ -54,6 +55,10 @@ class Embedder:
 
     def _read(self, number: int, given: str | Mapping[str, Any]) -> Item[Medium]:
         try:
+            if isinstance(given, Mapping) and (others := given.keys() - set(ITEM_FIELDS)):
+                raise RowError(
+                    f"it has {quoted_names(others)}, but an item has only `text`, `image` and `video`"
+                )
             item = ItemReader().read(_plain(given), "text")
             if not has_content(item):
                 raise RowError("it is empty")
@@ -73,9 +78,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     if isinstance(value, Image.Image):
-        ImageOps.exif_transpose(value).save(
-            file := io.BytesIO(), "TIFF"
-        )  # which takes any mode, and loses nothing
+        upright = ImageOps.exif_transpose(value)
+        as_rgb(upright, value.info.get("icc_profile")).save(file := io.BytesIO(), "BMP")
         return file.getvalue()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 

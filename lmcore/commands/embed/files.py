@@ -26,9 +26,10 @@ from lmcore.retrieval.items import Item, Medium
 from lmcore.retrieval.prompts import Prompt
 from lmcore.retrieval.rows import has_content
 from lmcore.runs.finding import find_any_model
-from lmcore.sources.files import UNRELIABLE
+from lmcore.sources.files import UNRELIABLE, shown_location
 from lmcore.sources.readers import fault
 from lmcore.sources.readers.records import Broken, Dropped
+from lmcore.storage import layout
 from lmcore.storage.store import Stored, stamp_of
 from lmcore.vision.geometry import MediaError
 from lmcore.vision.processor_files import SETTINGS_FILE
@@ -54,12 +55,14 @@ OnProgress = Callable[[int, int], None]  # is told how many records are done, of
 
 class Embedded(Stored):
     path: str
+    model: str  # a run's id, or else the name that was given
     dimensions: int
     read: int
     embedded: int
     cut: int  # of those, to fit the model
     dropped: dict[str, int]
     bad_records: list[str]  # the first few
+    unused_columns: list[str]
     passed_over_because: dict[str, str]
     resumed_from: int | None  # the records that an earlier command had done
     already_finished: bool
@@ -113,18 +116,20 @@ def embed_files(
     progress, folder = vectors.finished(to), find_any_model(model)
     sees = has_vision(build_config(ModelSettings(path=str(folder)), 0, None))
     inputs = Inputs(settings, [to, to + vectors.UNFINISHED], sees)
+    name = folder.parent.name if folder.parent.parent.name == layout.RUNS else shown_location(model)
     key = _key(folder, inputs, options)
     already_finished, resumed_from = progress is not None and progress.key == key, 0
     if not progress or not already_finished:
-        with vectors.writing(to, key) as file:
+        with vectors.writing(to, vectors.Progress(key=key, model=name)) as file:
             resumed_from = file.progress.read
             _Work(EmbeddingModel.load(folder, device), inputs, options, on_progress).write_to(file)
             progress = file.progress
             _check_not_empty(progress)
     return Embedded(
-        **progress.model_dump(include={"dimensions", "read", "cut", "dropped", "bad_records"}),
+        **progress.model_dump(include={"model", "dimensions", "read", "cut", "dropped", "bad_records"}),
         path=to,
         embedded=progress.embedded,
+        unused_columns=inputs.unused_columns,
         passed_over_because=inputs.passed_over,
         resumed_from=resumed_from or None,
         already_finished=already_finished,
@@ -150,7 +155,11 @@ def _key(folder: Path, inputs: Inputs, options: Options) -> str:
 
 def _check_not_empty(progress: vectors.Progress) -> None:
     if not progress.embedded:
-        why = f"The first fault: {progress.bad_records[0]}" if progress.bad_records else "They hold no text."
+        why = (
+            f"The first fault: {progress.bad_records[0]}"
+            if progress.bad_records
+            else "Every record is empty."
+        )
         raise InputError(f"There is nothing to embed in the files. {why}")
 
 
@@ -229,12 +238,12 @@ class _Work:
 def _in_groups(inputs: Iterator[Input]) -> Iterator[list[Input]]:
     """Yield as many records as are worth tokenizing together, or as many pictures as keep the cores busy."""
     group: list[Input] = []
-    size = media = 0
+    size, media, most_media = 0, 0, 2 * available_cores()
     for one in inputs:
         group.append(one)
         if isinstance(one.item, Item):
             size, media = size + len(one.item.text), media + len(one.item.media)
-        if len(group) == READ_AT_ONCE or size >= READ_AT_ONCE_BYTES or media >= 2 * available_cores():
+        if len(group) == READ_AT_ONCE or size >= READ_AT_ONCE_BYTES or media >= most_media:
             yield group
             group, size, media = [], 0, 0
     yield group

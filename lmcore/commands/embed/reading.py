@@ -7,23 +7,26 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.settings import OneOrMany, RecipePath
+from lmcore.chat.rows import KINDS, USUAL_NAMES
 from lmcore.chat.turns import Kind
 from lmcore.chat.values import Media, RowError, kind_of
 from lmcore.documents.kept_fields import column_name, kept_values
 from lmcore.retrieval.items import Item
-from lmcore.retrieval.rows import ITEM_FIELDS, ItemReader
+from lmcore.retrieval.rows import ITEM_FIELDS, ItemReader, present
 from lmcore.sources.files import InputFile, shown_location
 from lmcore.sources.kinds import is_container, suffix_of
 from lmcore.sources.listing import list_files
 from lmcore.sources.readers import fault, read_files
-from lmcore.sources.readers.fields import document_text, field_names, fields_present
+from lmcore.sources.readers.fields import document_text, field_names, fold
 from lmcore.sources.readers.records import Broken, Dropped, PassedOver, Record, Request
 from lmcore.sources.registry import reader_for_suffix
 from lmcore.sources.settings import FileSettings, Separator
 from lmcore.vision.locating import NoFileError, locate, sort_files
-from lmcore.vision.rows import Table, caption_request, loose_rows
+from lmcore.vision.rows import MAX_COLUMNS, Table, caption_request, loose_rows
+from lmcore.vision.webdataset import IN_NO_SAMPLE
 
 TEXT_ONLY = "this model reads only text"
+BESIDE_PICTURES = "an archive of pictures gives only those and their captions, so unpack it to embed this too"
 SKIP_HINT = ". Mend it, or add bad_records=skip to leave it out"
 
 
@@ -54,7 +57,14 @@ class Inputs:
 
     def __init__(self, settings: InputSettings, never: Sequence[str], has_vision: bool) -> None:
         self.settings, self.has_vision = settings, has_vision
-        self.request = Request.of(settings, settings.text, separator=settings.separator, whole_rows=True)
+        # `image` and `video` stand for all the usual names of such a column.
+        self.fields = tuple(name for field in settings.text for name in _spellings(field))
+        self.wants_text = not settings.text or not set(settings.text) <= set(KINDS)
+        self.columns: dict[str, None] = {}  # that the tables have
+        self.found: set[str] = set()  # the fields of items that any record had
+        self.request = Request.of(
+            settings, self.fields if self.wants_text else (), separator=settings.separator, whole_rows=True
+        )
         listing = list_files(settings.path, never, settings.exclude, with_media=True)
         self.passed_over = {path: why for path, why in listing.passed_over.items() if path not in never}
         self.files = listing.files
@@ -74,6 +84,12 @@ class Inputs:
         for one in self._read(tables):
             self.count += 1
             kept.update(one.kept_fields or ())
+        missing = [field for field in settings.text if self.found.isdisjoint(_spellings(field))]
+        if missing and self.columns and self.wants_text:
+            found = quoted_names(self.columns)
+            raise InputError(
+                f"--field: no record has the field {quoted_names(missing)}. Fields found: {found}."
+            )
         # A crawl's pages have fields too, but are slow to read.
         if missing := [name for name in settings.keep if tables and column_name(name) not in kept]:
             raise InputError(f"keep: no record has the field {quoted_names(missing)}. Check its name.")
@@ -91,6 +107,12 @@ class Inputs:
 
     def __iter__(self) -> Iterator[Input]:
         return self._read(self.files)
+
+    @property
+    def unused_columns(self) -> list[str]:
+        """The columns that were left out with nobody choosing, which may hold a caption or a picture."""
+        used = {fold(name.partition(".")[0]) for name in (*self.found, *self.settings.keep)}
+        return [] if self.settings.text else [name for name in self.columns if fold(name) not in used]
 
     def refuse(self, file: InputFile, broken: Broken) -> Broken:
         """Raise the error for a broken record, unless those are to be left out."""
@@ -139,7 +161,8 @@ class Inputs:
                     yield from loose_rows([(file, self.captions.get(file))], caption_request(self.request))
                 elif not is_plain:
                     yield from (archive := Table(file, self.request))
-                    self.passed_over |= archive.passed_over
+                    for name, why in archive.passed_over.items():
+                        self.passed_over[name] = BESIDE_PICTURES if why == IN_NO_SAMPLE else why
                 file.check_unchanged()
 
     def _is_samples(self, file: InputFile) -> bool:
@@ -150,8 +173,12 @@ class Inputs:
             text = document_text(record, ["text"])
             if isinstance(text, Broken):
                 raise RowError(text.reason)
-            return Item(text.decode() if text.strip() else "")
-        if not fields_present(record.value, fields := self.settings.text or ITEM_FIELDS):
+            return Item(text.decode() if text.strip() and self.wants_text else "")
+        fields = present(record.value, self.fields or ITEM_FIELDS)
+        self.found.update(fields)
+        if len(self.columns) < MAX_COLUMNS and not kind_of(file.name):
+            self.columns.update(dict.fromkeys(record.value))
+        if not fields and self.wants_text:
             wanted = quoted_names(self.settings.text) if self.settings.text else "'text', 'image' or 'video'"
             raise RowError(
                 f"there is no field {wanted}. Fields found: {quoted_names(field_names(record.value))}. "
@@ -176,6 +203,10 @@ class Inputs:
             raise RowError(error.reason) from None
         self.named[found.stamp] = None
         return Undecoded(kind, found)
+
+
+def _spellings(field: str) -> tuple[str, ...]:
+    return USUAL_NAMES[field] if field in KINDS else (field,)
 
 
 def _may_hold_records(file: InputFile) -> bool:

@@ -30,6 +30,7 @@ class Progress(Stored):
     """What has been written. A finished file holds this in its metadata."""
 
     key: str  # a hash of the model, the settings and the files
+    model: str
     dimensions: int = 0
     parts: int = 0
     read: int = 0
@@ -56,11 +57,11 @@ def finished(path: str) -> Progress | None:
 
 
 @contextmanager
-def writing(path: str, key: str) -> Iterator["VectorFile"]:
+def writing(path: str, fresh: Progress) -> Iterator["VectorFile"]:
     store = Store(path + UNFINISHED, "unfinished vectors")
     store.claim()
     with locks.hold(store, "embed", "embedding"):
-        file = VectorFile(store, key)
+        file = VectorFile(store, fresh)
         try:
             yield file
             file.finish(path)
@@ -72,13 +73,15 @@ def writing(path: str, key: str) -> Iterator["VectorFile"]:
 
 
 class VectorFile:
-    def __init__(self, store: Store, key: str) -> None:
+    def __init__(self, store: Store, fresh: Progress) -> None:
         self.store = store
         saved = store.load_record(PROGRESS, Progress)
         is_whole = (
-            saved and saved.key == key and all(store.exists(_part(number)) for number in range(saved.parts))
+            saved
+            and saved.key == fresh.key
+            and all(store.exists(_part(number)) for number in range(saved.parts))
         )
-        self.progress = saved if saved and is_whole else Progress(key=key)
+        self.progress = saved if saved and is_whole else fresh
         store.save_record(
             PROGRESS, self.progress
         )  # first, since parts of another key are about to be replaced
@@ -103,6 +106,7 @@ class VectorFile:
         types = {(name, type_of(value)) for one in inputs for name, value in (one.kept_fields or {}).items()}
         self.progress = Progress(
             key=before.key,
+            model=before.model,
             dimensions=vectors.shape[1],
             parts=before.parts + 1,
             read=before.read + len(inputs) + len(dropped),

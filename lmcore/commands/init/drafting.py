@@ -13,6 +13,7 @@ from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.redaction import public_url
 from lmcore.base.terminal import one_line
 from lmcore.base.urls import is_url
+from lmcore.chat.values import kind_of
 from lmcore.commands.init.columns import CJK
 from lmcore.commands.init.credentials import credentials_as_variables, variables_set
 from lmcore.commands.init.dividing import Part, Selection, divide
@@ -202,6 +203,9 @@ def _text_recipe(data: _Input, model: str | None) -> tuple[str, Starter]:
         if probe.no_text
     ]
     passed_over = data.passed_over | by_content
+    has_media = any(probe.has_media for probe in probes.values())
+    if has_media:  # then the pictures and clips are there for the pairs
+        passed_over = {path: why for path, why in passed_over.items() if not kind_of(path)}
     if all(probe.no_text for probe in probes.values()):
         first = left_out[0] if left_out else ": ".join(next(iter(passed_over.items()), ("it is empty",)))
         if chats := [reason for reason in left_out if NEEDS_A_MODEL in reason]:
@@ -245,7 +249,7 @@ def _text_recipe(data: _Input, model: str | None) -> tuple[str, Starter]:
     conversations = sum(probe.documents for probe in probes.values() if probe.kind == "chat")
     has_pairs = groups[0].settings.kind == "pairs"
     text += SUGGESTED
-    if any(probe.has_media for probe in probes.values()):
+    if has_media:
         text += PAIR_SIZES
     if model:
         text += _tuning(data, model, conversations, notes, has_pairs)
