@@ -70,40 +70,22 @@ class Inputs:
         self.files = listing.files
         self.captions: dict[InputFile, InputFile] = {}  # by picture or clip
         self.named: dict[str, None] = {}  # the stamps of the files that tables name
-        media = [file for file in self.files if kind_of(file.name)]
         if has_vision:
             self.captions = {file: caption for file, caption in sort_files(listing).loose if caption}
             self._leave_out(list(self.captions.values()))
-        elif media == self.files:
-            raise InputError(f"{shown_location(media[0].location)} is a picture or clip, and {TEXT_ONLY}.")
+        elif self._media == self.files:
+            raise InputError(
+                f"{shown_location(self.files[0].location)} is a picture or clip, and {TEXT_ONLY}."
+            )
         else:
-            self._leave_out(media, TEXT_ONLY)
+            self._leave_out(self._media, TEXT_ONLY)
 
         tables = [file for file in self.files if _may_hold_records(file)]
-        self.count, kept = 0, set[str]()
-        for one in self._read(tables):
-            self.count += 1
-            kept.update(one.kept_fields or ())
-        missing = [field for field in settings.text if self.found.isdisjoint(_spellings(field))]
-        if missing and self.columns and self.wants_text:
-            found = quoted_names(self.columns)
-            raise InputError(
-                f"--field: no record has the field {quoted_names(missing)}. Fields found: {found}."
-            )
-        # A crawl's pages have fields too, but are slow to read.
-        if missing := [name for name in settings.keep if tables and column_name(name) not in kept]:
-            raise InputError(f"keep: no record has the field {quoted_names(missing)}. Check its name.")
-        self._leave_out([file for file in media if file.stamp in self.named and file not in self.captions])
-        if self.named:  # then the folder's other pictures are there for its tables too
-            self._leave_out(
-                [file for file in self.files if kind_of(file.name) and file not in self.captions], "in no row"
-            )
-        elif settings.text and tables:
-            self._leave_out(
-                [file for file in self.files if kind_of(file.name) and not self._takes(file)],
-                "not in --field",
-            )
-        self.count += len(self.files) - len(tables)  # a guess, since a file may hold several documents
+        records = self._check(tables) if tables else 0
+        self._leave_out_media(has_tables=bool(tables))
+        self.count = (
+            records + len(self.files) - len(tables)
+        )  # a guess, since a file may hold several documents
 
     def __iter__(self) -> Iterator[Input]:
         return self._read(self.files)
@@ -122,8 +104,35 @@ class Inputs:
             )
         return broken
 
-    def _takes(self, media: InputFile) -> bool:
-        return kind_of(media.name) in self.settings.text
+    @property
+    def _media(self) -> list[InputFile]:
+        return [file for file in self.files if kind_of(file.name)]
+
+    def _check(self, tables: Sequence[InputFile]) -> int:
+        """Read the tables, refuse a field that none of their records has, and return how many those are."""
+        count, kept = 0, set[str]()
+        for one in self._read(tables):
+            count += 1
+            kept.update(one.kept_fields or ())
+        missing = [field for field in self.settings.text if self.found.isdisjoint(_spellings(field))]
+        if missing and self.columns and self.wants_text:
+            found = quoted_names(self.columns)
+            raise InputError(
+                f"--field: no record has the field {quoted_names(missing)}. Fields found: {found}."
+            )
+        if missing := [name for name in self.settings.keep if column_name(name) not in kept]:
+            raise InputError(f"keep: no record has the field {quoted_names(missing)}. Check its name.")
+        return count
+
+    def _leave_out_media(self, has_tables: bool) -> None:
+        """Leave out the pictures and clips that are no items of their own."""
+        if self.named:  # then those with no caption are there for the tables
+            bare = [file for file in self._media if file not in self.captions]
+            self._leave_out([file for file in bare if file.stamp not in self.named], "in no row")
+            self._leave_out(bare)
+        elif self.settings.text and has_tables:
+            others = [file for file in self._media if kind_of(file.name) not in self.settings.text]
+            self._leave_out(others, "not in --field")
 
     def _leave_out(self, files: Sequence[InputFile], why: str | None = None) -> None:
         unwanted = set(files)
