@@ -499,8 +499,8 @@ def embed(
 ) -> None:
     """Write a vector for each text, picture and clip."""
     from flows.cli.embed import describe_embedded, embed_with_progress
+    from lmcore.base.recipe_layers import parse_overrides
     from lmcore.commands.embed.files import Options
-    from lmcore.recipe import parse_overrides
 
     if several := [word for word in keys or [] if "=" not in word]:
         raise InputError(

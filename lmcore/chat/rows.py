@@ -7,9 +7,8 @@ from lmcore.base.errors import quoted_names
 from lmcore.chat.conversations import TAG, count_placeholders, read_conversation, read_media
 from lmcore.chat.keys import OtherKeys
 from lmcore.chat.turns import COLUMNS, Kind, Turn, simple_turns, texts_of
-from lmcore.chat.values import Media, RowError, as_list, as_text, kind_of, non_empty
+from lmcore.chat.values import Media, RowError, as_list, as_text, check_encodes, kind_of, non_empty
 from lmcore.sources.readers.fields import MISSING, field_names, fold, lookup
-from lmcore.sources.readers.records import UNDECODABLE
 
 # The columns that a role is looked for in. A table needs one of these three roles.
 USUAL_NAMES = {
@@ -134,7 +133,4 @@ def _check_draft(draft: Draft) -> None:
             raise RowError(
                 "its video is given as pictures. Join them into a clip, or list them under `image`"
             )
-    try:
-        "".join([*texts_of(draft.turns), *(path for _, path in paths)]).encode()
-    except UnicodeEncodeError:
-        raise RowError(UNDECODABLE) from None
+    check_encodes("".join([*texts_of(draft.turns), *(path for _, path in paths)]))

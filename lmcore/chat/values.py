@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lmcore.chat.names import URL, public_name
 from lmcore.chat.turns import Kind
 from lmcore.sources.kinds import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from lmcore.sources.readers.records import UNDECODABLE
 
 DATA_URL = re.compile(r"data:[\w/+.-]+;base64,")
 FILE_KEYS = ("bytes", "path", "url")  # Hugging Face's {bytes, path}, and OpenAI's {url}
@@ -76,6 +77,14 @@ def as_media(kind: Kind, value: Any) -> Media:
         except ValueError:
             raise RowError(f"its {kind} is not valid base64") from None
     return Media("video" if kind_of(value.strip()) == "video" else kind, value.strip())
+
+
+def check_encodes(text: str) -> None:
+    """Refuse a text that holds bytes which could not be decoded."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RowError(UNDECODABLE) from None
 
 
 def check_not_url(medium: Media) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +58,7 @@ class HeldOut:
         self.tail = tail_share(dataset.manifest.settings) or 0
         self.unseen_tail = min([self.tail, *filter(None, (run.record.unseen_tail for run in runs))])
         self.budget = eval_tokens * BYTES_PER_TOKEN / len(dataset.manifest.by_source())  # for each source
+        self._all_searches: dict[tuple[Split, str], list[Entry]] = {}
 
     def validation(self) -> Sets:
         return self._sample("validation", self.budget, self._is_unseen)
@@ -156,14 +158,15 @@ class HeldOut:
 
     def _searches(self, split: Split, source: str, wanted: Wanted) -> list[Entry]:
         """Return the wanted searches. The corpus is the same whichever those are, so that their scores compare."""
-        seen = self.seen if split == "validation" else NO_HASHES
-        pairs = sample_of_pairs(self.dataset, source, self.budget / BYTES_PER_TOKEN, seen, split)
-        hashes = np.array([stored.split_hash for stored in pairs], np.uint64)
-        chosen = set(hashes[wanted(np.stack([hashes, hashes], 1))].tolist())
-        entries = searches_in(self.dataset, source, pairs)
-        return [
-            entry for entry in entries if isinstance(entry.item, Search) and entry.item.split_hash in chosen
-        ]
+        if (split, source) not in self._all_searches:  # so that they share one corpus, which is embedded once
+            seen = self.seen if split == "validation" else NO_HASHES
+            pairs = sample_of_pairs(self.dataset, source, self.budget / BYTES_PER_TOKEN, seen, split)
+            self._all_searches[split, source] = searches_in(self.dataset, source, pairs)
+        entries = self._all_searches[split, source]
+        hashes = np.array(
+            [entry.item.split_hash for entry in entries if isinstance(entry.item, Search)], np.uint64
+        )
+        return list(compress(entries, wanted(np.stack([hashes, hashes], 1))))
 
     def _documents(self, split: Split, source: str, budget: float, wanted: Wanted) -> list[Entry]:
         files = self._token_shards(split, source)[: MAX_SHARDS if split == "validation" else 4]

@@ -60,9 +60,8 @@ def judge(recipe: Recipe, run: Run, folder: str, model: Model | None, on_event: 
 def decide(overall: Comparison, sets: Sequence[Comparison], max_regression: float) -> Finding:
     """Apply the rule: no worse overall, and no set worse by more than `max_regression`, beyond what noise explains."""
     comparisons = [overall, *sets]
-    most = (
-        MAX_NOISE * overall.other if overall.is_ndcg else MAX_NOISE
-    )  # whose change is not a share of `other`
+    # A change in NDCG is not a share of the other's score.
+    most = MAX_NOISE * overall.other if overall.is_ndcg else MAX_NOISE
     allowed = most if overall.noise is None else min(overall.noise, most)
     if overall.change > allowed:
         return Finding(False, f"It is {_describe(overall)} overall {_scores(overall)}.", comparisons)

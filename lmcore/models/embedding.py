@@ -12,10 +12,9 @@ from lmcore.base import stopping
 from lmcore.base.errors import InputError
 from lmcore.base.machine import reuse_freed_memory
 from lmcore.models.configs import CONVENTIONS, TRAINED_LENGTH, context_of, has_vision
-from lmcore.models.devices import choose_device
 from lmcore.models.embedding_files import check_pools_last_token, query_prompt
 from lmcore.models.kernels import faster_products
-from lmcore.models.loading import load_model
+from lmcore.models.loading import load_on
 from lmcore.models.pooling import LastStates, unit_vectors
 from lmcore.retrieval.prompts import Prompt, Prompter
 from lmcore.retrieval.settings import MAX_LENGTH, Conventions
@@ -57,9 +56,8 @@ class EmbeddingModel:
     def __init__(self, model: Any, tokenizer: Tokenizer) -> None:
         conventions, vision = conventions_of(model.config), None
         self.query_instruction = conventions.instruction
-        if model.name_or_path and not getattr(
-            model.config, CONVENTIONS, None
-        ):  # then its folder may say more
+        # The folder of a model that was not trained on pairs here may say how it embeds.
+        if model.name_or_path and not getattr(model.config, CONVENTIONS, None):
             folder = Path(model.name_or_path)
             check_pools_last_token(folder)
             self.query_instruction = query_prompt(folder)
@@ -76,10 +74,7 @@ class EmbeddingModel:
     @classmethod
     def load(cls, folder: Path, device_name: str = "auto") -> Self:
         reuse_freed_memory()
-        device = choose_device(device_name)
-        # Most CPUs only emulate half precision.
-        model = load_model(folder, torch.float32 if device.type == "cpu" else "auto", needs_head=False)
-        return cls(model.to(device), load_tokenizer(folder))
+        return cls(load_on(device_name, folder, needs_head=False), load_tokenizer(folder))
 
     def check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is not None and not 1 <= dimensions <= self.states.width:

@@ -22,7 +22,7 @@ STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 
 def embedding_files(conventions: Conventions, width: int, has_vision: bool) -> dict[str, str]:
-    """Return each file's text. They use the names that every version of that library takes."""
+    """Return each file's text. They use that library's older names, which it still takes."""
     paths = {"Transformer": "", "Pooling": POOLING, "Normalize": "2_Normalize"}
     transformer: dict[str, Any] = {"max_seq_length": conventions.max_length, "do_lower_case": False}
     query = conventions.instruction or ""

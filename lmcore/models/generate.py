@@ -10,8 +10,7 @@ import torch
 from lmcore.base.errors import InputError
 from lmcore.models.building import eos_token_ids
 from lmcore.models.configs import CONVENTIONS, context_of, has_vision
-from lmcore.models.devices import choose_device
-from lmcore.models.loading import load_model
+from lmcore.models.loading import load_on
 from lmcore.runs.finding import find_model
 from lmcore.tokenizer.loading import load_tokenizer
 from lmcore.vision.layout import TURN_END
@@ -38,9 +37,7 @@ class Sampler:
     def __post_init__(self) -> None:
         self.folder = find_model(self.output)
         self.tokenizer = load_tokenizer(self.folder)
-        device = choose_device(self.device)
-        # Most CPUs only emulate half precision.
-        self.model = load_model(self.folder, torch.float32 if device.type == "cpu" else "auto").to(device)
+        self.model = load_on(self.device, self.folder)
         if getattr(self.model.config, CONVENTIONS, None):
             raise InputError(
                 f"The model in {self.output} was trained on pairs, and writes nothing. Use `lmcore embed`."

@@ -11,6 +11,7 @@ from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.hub import hub_model
 from lmcore.models.building import load_weights
 from lmcore.models.configs import as_input_error, build_config
+from lmcore.models.devices import choose_device
 from lmcore.models.settings import ModelSettings
 from lmcore.runs.run import ADAPTER_WEIGHTS
 
@@ -23,6 +24,12 @@ def load_model(folder: Path, dtype: torch.dtype | str = torch.float32, needs_hea
         model = merge_adapter(model, folder / "adapter")
         model.name_or_path = str(folder)
     return model
+
+
+def load_on(device_name: str, folder: Path, needs_head: bool = True) -> Any:
+    """Return a folder's model on a device, in its saved precision. Most CPUs only emulate any but float32."""
+    device = choose_device(device_name)
+    return load_model(folder, torch.float32 if device.type == "cpu" else "auto", needs_head).to(device)
 
 
 def weights_folder(folder: Path) -> Path:

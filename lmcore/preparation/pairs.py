@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from lmcore.base import stopping
+from lmcore.base.arrays import offsets_of
 from lmcore.base.errors import InputError
 from lmcore.base.hashing import digest
 from lmcore.dataset.manifest import PairFile, Vocabulary
@@ -117,7 +118,7 @@ class PairJob(ShardJob):
         items = [item for pair in pairs for item in pair.items]
         lengths = np.diff(encoder.encode(pa.array([item.text for item in items], pa.large_string())).offsets)
         pixels = np.array([sum(medium.shape.tokens for medium in item.media) for item in items])
-        firsts = np.cumsum([0, *(len(pair.items) for pair in pairs[:-1])])
+        firsts = offsets_of([len(pair.items) for pair in pairs])[:-1]
         # The hash that decided its split: that of its pictures and clips, or else of its query.
         split_hashes = [
             min((medium.source_hash for medium in media_of(pair.items[:2])), default=of_query)

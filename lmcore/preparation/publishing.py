@@ -41,6 +41,7 @@ from lmcore.sources.walking import public_location
 from lmcore.storage import layout
 from lmcore.storage.store import Stored
 from lmcore.vision.settings import VISION
+from lmcore.vision.webdataset import IN_NO_SAMPLE
 
 MAX_LISTED = 100
 
@@ -206,6 +207,6 @@ def _passed_over(recipe: Recipe, kept: Kept) -> dict[str, str]:
     named = {file.stamp for file in kept.media.checksums}
     for found in kept.documents.files.by_role.values():
         reasons |= {
-            shown_location(file.location): "in no sample" for file in found.unused if file.stamp not in named
+            shown_location(file.location): IN_NO_SAMPLE for file in found.unused if file.stamp not in named
         }
     return reasons

@@ -17,6 +17,7 @@ from lmcore.chat.values import (
     as_list,
     as_media,
     as_text,
+    check_encodes,
     check_not_url,
     is_absent,
     kind_of,
@@ -24,7 +25,6 @@ from lmcore.chat.values import (
 )
 from lmcore.retrieval.items import Item, Pair
 from lmcore.sources.readers.fields import field_names, fields_present, fold, lookup, matching
-from lmcore.sources.readers.records import UNDECODABLE
 
 KIND_BY_FIELD: dict[str, Kind] = {fold(name): kind for kind in KINDS for name in USUAL_NAMES[kind]}
 MEDIA_FIELDS = (*USUAL_NAMES["video"], *USUAL_NAMES["image"])
@@ -66,14 +66,15 @@ class ItemReader:
         if kind or _is_file(value) or self._is_path(value, field):
             medium = as_media(kind or "image", value)
             check_not_url(medium)
-            _check_encodes(medium.value)
+            if isinstance(medium.value, str):
+                check_encodes(medium.value)
             return Item("", (medium,))
         if isinstance(value, dict):
             raise RowError(
                 f"its {field} should have `text`, `image` or `video`, but has {quoted_names(value)}"
             )
         text = as_text(value, field) or ""
-        _check_encodes(text)
+        check_encodes(text)
         return Item(text)
 
     def several(self, value: Any, field: str) -> list[Item[Media]]:
@@ -176,11 +177,3 @@ def _joined(items: Sequence[Item[Media]]) -> Item[Media]:
         (medium for item in items for medium in item.media), key=lambda medium: medium.kind != "video"
     )
     return Item("\n".join(item.text for item in items if item.text), tuple(media))
-
-
-def _check_encodes(value: str | bytes) -> None:
-    try:
-        if isinstance(value, str):
-            value.encode()
-    except UnicodeEncodeError:
-        raise RowError(UNDECODABLE) from None

@@ -82,9 +82,8 @@ class VectorFile:
             and all(store.exists(_part(number)) for number in range(saved.parts))
         )
         self.progress = saved if saved and is_whole else fresh
-        store.save_record(
-            PROGRESS, self.progress
-        )  # first, since parts of another key are about to be replaced
+        # At once, since any parts of another key are about to be replaced.
+        store.save_record(PROGRESS, self.progress)
 
     def add(
         self, inputs: list[Input], vectors: np.ndarray, cut: int, dropped: list[tuple[str, str | None]]

@@ -1,13 +1,12 @@
 """Writing the recipe that a survey suggests, with the reason for each choice."""
 
-import json
 import math
 import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.redaction import public_url
@@ -20,6 +19,7 @@ from lmcore.commands.init.dividing import Part, Selection, divide
 from lmcore.commands.init.media import vision_settings
 from lmcore.commands.init.probing import Probe
 from lmcore.commands.init.scripts import find_scripts
+from lmcore.commands.init.spelling import Section, as_yaml, comment, yaml_lines
 from lmcore.commands.init.survey import Group, survey
 from lmcore.commands.init.tuning import NEEDS_A_MODEL, choose_tuning
 from lmcore.masking.masker import mask_message
@@ -33,7 +33,6 @@ from lmcore.vision.locating import sort_files
 
 TEXT_BYTES_PER_VOCAB_ENTRY = 500
 VALIDATION_SHARES = {1000: 0.1, 5000: 0.05, 10**7: 0.01, math.inf: 0.001}  # for under so many documents
-NEEDS_NO_QUOTES = re.compile(r"(?!(true|false|null)$)([^\W\d]|/|\.\./)[\w./*-]*", re.IGNORECASE)
 SUGGESTED = """\
   # Exact copies waste training, and removing them is nearly free. To do it, uncomment this:
   # dedup: exact
@@ -64,7 +63,6 @@ PAIR_TRAINING = """
 optimizer: {type: adamw, lr: 1e-3}
 train: {steps: 1000, seq_length: 256, batch_size: 64}
 """
-Section = dict[str, Any]  # keys and values as they are written in the recipe
 
 
 @dataclass(frozen=True)
@@ -139,7 +137,7 @@ def write_starter(path: str, recipe_file: Path, overwrite: bool = False, model: 
     if secrets := credentials_as_variables(path)[1]:
         note = f"the URL's credentials are not written here, so set {' and '.join(secrets)} before a run"
         starter = replace(starter, notes=[*starter.notes, f"path: {note}"])
-        text = _comment(note) + text
+        text = comment(note) + text
     recipe_file.parent.mkdir(parents=True, exist_ok=True)
     header = "# Written by `lmcore init`. Paths are relative to this file.\n"
     recipe_file.write_text(header + text, encoding="utf-8")
@@ -185,7 +183,7 @@ def _vision_recipe(data: _Input, vision: Section, model: str | None) -> tuple[st
     if not trainable:
         note += "; none has a caption in a .txt file of its name, which training needs"
     left_out = [f"{shown_location(file.location)}: its name says that it is held out." for file in held_out]
-    text = "vision:\n" + _yaml_lines(settings, "  ") + VISION_SIZES
+    text = "vision:\n" + yaml_lines(settings, "  ") + VISION_SIZES
     notes = [note]
     text += _tuning(data, model, 0, notes) if model else VISION_TRAINING
     passed_over = sorted(data.passed_over), data.passed_over
@@ -224,11 +222,11 @@ def _text_recipe(data: _Input, model: str | None) -> tuple[str, Starter]:
         settings, note = _choose_reading(group, selection.files)
         sources[name] = data.settings_for(selection) | settings
         notes.append(f"{name}: {note}")
-        text += f"  # {one_line(note)}\n  {_yaml(name)}:\n" + _yaml_lines(sources[name], "    ")
+        text += f"  # {one_line(note)}\n  {as_yaml(name)}:\n" + yaml_lines(sources[name], "    ")
     if held_out := _validation_on_hub(data, sources):
         sources["validation"] = held_out
         notes.append("validation: the dataset's own validation or test split")
-        text += "  # The dataset's own validation or test split.\n  validation:\n" + _yaml_lines(
+        text += "  # The dataset's own validation or test split.\n  validation:\n" + yaml_lines(
             held_out, "    "
         )
     has_held_out_files = bool(held_out) or any(part.held_out for part in parts)
@@ -240,11 +238,11 @@ def _text_recipe(data: _Input, model: str | None) -> tuple[str, Starter]:
         chosen.append(("tokenizer", tokenizer, tokenizer_note))
     for key, settings, note in chosen:
         notes.append(f"{key}: {note}")
-        text += f"\n{_comment(note)}{key}: {_yaml(settings)}\n"
+        text += f"\n{comment(note)}{key}: {as_yaml(settings)}\n"
     clean, clean_note = _choose_masks(probes.values())
     notes.append(f"clean: {clean_note}; `dedup: exact` is suggested")
-    text += f"\n{_comment(clean_note)}clean:\n" + "".join(
-        f"  {key}: {_yaml(value)}\n" for key, value in clean.items()
+    text += f"\n{comment(clean_note)}clean:\n" + "".join(
+        f"  {key}: {as_yaml(value)}\n" for key, value in clean.items()
     )
     conversations = sum(probe.documents for probe in probes.values() if probe.kind == "chat")
     has_pairs = groups[0].settings.kind == "pairs"
@@ -275,7 +273,7 @@ def _tuning(data: _Input, model: str, conversations: float, notes: list[str], ha
     notes.append(f"model: {note}")
     path = os.path.join(".", data.in_recipe(os.path.abspath(model))) if os.path.isdir(model) else model
     sections = {"model": {"path": path}, **sections}
-    return f"\n{_comment(note)}" + "".join(f"{key}: {_yaml(value)}\n" for key, value in sections.items())
+    return f"\n{comment(note)}" + "".join(f"{key}: {as_yaml(value)}\n" for key, value in sections.items())
 
 
 def _validation_on_hub(data: _Input, sources: dict[str, Section]) -> Section | None:
@@ -384,27 +382,3 @@ def _choose_tokenizer(probes: list[Probe]) -> tuple[Section, str]:
     vocab_size = 2 ** int(math.log2(entries))
     note = f"a byte-level BPE of {vocab_size:,} tokens suits about {size / 1e6:,.2f} MB of text"
     return {"type": "bpe", "vocab_size": vocab_size}, note
-
-
-def _comment(note: str) -> str:
-    return f"# {note[0].upper()}{note[1:]}.\n"
-
-
-def _yaml_lines(settings: Section, indent: str) -> str:
-    lines = ""
-    for key, value in settings.items():
-        if isinstance(value, list):
-            lines += f"{indent}{key}:\n" + "".join(f"{indent}  - {_yaml(item)}\n" for item in value)
-        else:
-            lines += f"{indent}{key}: {_yaml(value)}\n"
-    return lines
-
-
-def _yaml(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_yaml(inner)}" for key, inner in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_yaml, value))}]"
-    if isinstance(value, str) and NEEDS_NO_QUOTES.fullmatch(value):
-        return value
-    return json.dumps(value, ensure_ascii=not str(value).isprintable())
