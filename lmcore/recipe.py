@@ -22,7 +22,13 @@ from lmcore.export.settings import TEXT_ONLY, ExportSettings
 from lmcore.models.settings import ModelSettings
 from lmcore.retrieval.settings import EmbeddingSettings
 from lmcore.runs.schedule import ScheduleSettings
-from lmcore.runs.settings import OptimizerSettings, PromoteSettings, SchedulerSettings, TrainSettings
+from lmcore.runs.settings import (
+    SHARDING_IS_FOR,
+    OptimizerSettings,
+    PromoteSettings,
+    SchedulerSettings,
+    TrainSettings,
+)
 from lmcore.sources.kinds import leads_into_container
 from lmcore.sources.settings import EvaluationSet, FileSettings, Source, SplitSettings
 from lmcore.storage import layout
@@ -143,6 +149,15 @@ class Recipe(Settings):
             update={"model": model, "train": train, "promote": promote, "embedding": embedding}
         )
 
+    def with_derived(self, derived: Mapping[str, Mapping[str, Any]]) -> Self:
+        """Return the recipe with further settings, by section, for the keys that it does not give itself."""
+        sections = {}
+        for name, settings in derived.items():
+            section = getattr(self, name)
+            unset = {key: value for key, value in settings.items() if key not in section.model_fields_set}
+            sections[name] = section.model_copy(update=unset)
+        return self.model_copy(update=sections)
+
     def check_paths_exist(self) -> None:
         """Refuse a local path that is not there. This is the commonest mistake, and needs no listing."""
         for key, source in self.inputs.items():
@@ -217,6 +232,8 @@ class Recipe(Settings):
                 f"a model is trained either on pairs or on next tokens, but {others[0]} is not of pairs. "
                 "Give it a recipe of its own, whose model can be this one's model.path"
             )
+        if self.model.size:
+            raise ValueError("model.size has no rules for pairs. Give model.hidden_size, or a model.path")
         if self.evaluate:
             raise ValueError(
                 "`evaluate` holds text. For a fixed set of pairs, add a source with `split: validation`"
@@ -235,6 +252,18 @@ class Recipe(Settings):
     def _adapter_has_a_base(self) -> Self:
         if self.train.lora and not self.train.lora.merge and not self.model.path:
             raise ValueError("train.lora.merge is false, so the adapter needs a model.path to be loaded with")
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_sharded(self) -> Self:
+        unfit = {
+            "pairs": self.has_pairs,
+            "vision": self.vision,
+            "adafactor": self.optimizer.type == "adafactor",
+        }
+        for what, is_used in unfit.items():
+            if is_used and self.train.sharding == "full":
+                raise ValueError(f"{SHARDING_IS_FOR}, but this recipe has {what}")
         return self
 
     @model_validator(mode="after")

@@ -235,7 +235,7 @@ def plan(
     rebuild_vocab: RebuildVocab = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say what a run would redo and why, without doing it."""
+    """Say what a run would redo and why, and what training would take, without doing it."""
     from flows.cli.views.plan import describe_plan
     from lmcore.commands import plan as planning
     from lmcore.recipe import load_recipe

@@ -24,9 +24,9 @@ def available_cores() -> int:
     return cores
 
 
-def reuse_freed_memory() -> None:
+def reuse_freed_memory(kept_bytes: int = 64 << 20) -> None:
     """Make glibc keep freed memory. Otherwise each batch pays again for faulting in its pages."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(M_TRIM_THRESHOLD, 64 << 20)
+        mallopt(M_MMAP_THRESHOLD, min(kept_bytes // 4, 32 << 20))  # which is the most that glibc allows
+        mallopt(M_TRIM_THRESHOLD, kept_bytes)

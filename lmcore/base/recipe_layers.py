@@ -9,6 +9,11 @@ from ruamel.yaml import YAML, YAMLError
 from lmcore.base.errors import InputError, unknown_name
 
 # The sections whose other keys depend on their `type`, each with its default type.
+LENGTH_KEYS = (
+    "steps",
+    "epochs",
+    "minutes",
+)  # of `train`. Each says how long a run is, and replaces the others
 TYPED_SECTIONS = {"tokenizer": "bpe", "model": "qwen3"}
 
 
@@ -56,17 +61,15 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
             value = text  # such as a glob, which YAML takes for an alias
         for part in reversed(key.split(".")):
             value = {part: value}
-        layer = _merge(layer, value)
+        layer = merge(layer, value)
     return layer
 
 
 def apply_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
     """Apply a profile or overrides. A section whose type they change is replaced, not merged."""
-    merged = _merge(base, layer)
-    if isinstance(train := layer.get("train"), dict):
-        for key, other in (("steps", "epochs"), ("epochs", "steps")):
-            if train.get(key) and other not in train:
-                merged["train"] = {**merged["train"], other: None}
+    merged = merge(base, layer)
+    if isinstance(train := layer.get("train"), dict) and any(map(train.get, LENGTH_KEYS)):
+        merged["train"] = merged["train"] | {key: train.get(key) for key in LENGTH_KEYS}
     for section, default_type in TYPED_SECTIONS.items():
         old, new = base.get(section), layer.get(section)
         if isinstance(old, dict) and isinstance(new, dict):
@@ -77,9 +80,9 @@ def apply_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
+def merge(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in layer.items():
         old = merged.get(key)
-        merged[key] = _merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
+        merged[key] = merge(old, value) if isinstance(old, dict) and isinstance(value, dict) else value
     return merged

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from lmcore.base.errors import InputError
 from lmcore.cleaning.filtering import FilterJob
 from lmcore.cleaning.leaks import IndexJob
 from lmcore.cleaning.merging import MergeJob
 from lmcore.cleaning.minhash import MinHashJob
 from lmcore.cleaning.settings import CleanSettings
 from lmcore.commands.prepare import Unpublished, make_shards
-from lmcore.dataset.manifest import Manifest
+from lmcore.dataset.dataset import Dataset
+from lmcore.dataset.manifest import Manifest, health_of
 from lmcore.documents.loading import LoadJob
 from lmcore.evaluation.promoting import is_undecided
 from lmcore.export.writing import is_current
@@ -26,16 +28,21 @@ from lmcore.preparation.changes import (
 from lmcore.preparation.media_rows import MediaRowsJob
 from lmcore.recipe import Recipe
 from lmcore.runs.choosing import next_run
+from lmcore.runs.results import Forecast
+from lmcore.runs.run import Run
 from lmcore.sources.readers.compression import COMPRESSED_NAME
 from lmcore.sources.units import Unit
 from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored
+from lmcore.tokenizer.settings import DEFAULT_BPE_SIZE
 from lmcore.training.identity import shaping_settings
+from lmcore.training.rules import Corpus
 from lmcore.vision.media import MediaItem, MediaJob
 from lmcore.vision.settings import TOKEN_SIDE, VisionSettings
 
 # Rough sizes for each byte of text: compressed in its file, in the cache of documents, as ids, and exported.
 COMPRESSED, CACHED, TOKENIZED, EXPORTED = 1 / 3, 0.5, 0.45, 0.8
+BYTES_PER_TOKEN, CHARACTERS = 3.5, 256  # until there is a vocabulary
 PIXEL_BYTES_PER_FILE_BYTE = 20
 PIXEL_SETTINGS = ("vision.max_pixels", "vision.size")
 CLEANING_JOBS = (IndexJob, FilterJob, MinHashJob, MergeJob)
@@ -50,6 +57,8 @@ class Plan(Stored):
     disk_bytes: int
     free_bytes: int | None
     training: str
+    forecast: Forecast | None  # if a run is due, and the recipe has settings for it
+    obstacle: str | None  # why that run would be refused
 
 
 def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
@@ -110,6 +119,16 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
                 ]
             disk += EXPORTED * _text_bytes(text_to_encode)
     up_to_date = not (any(stages.values()) or changes or reasons)
+    run = None
+    if up_to_date and build.previous:
+        run = next_run(build.store, build.previous.id, shaping_settings(recipe))
+    forecast = obstacle = None
+    # Loading torch takes seconds, which a recipe that only prepares data should not pay.
+    if {"model", "train"} & recipe.model_fields_set and not (run and run.record.outcome):
+        try:
+            forecast = _forecast(build, unpublished, run)
+        except InputError as error:
+            obstacle = str(error)
     return Plan(
         up_to_date=up_to_date,
         reasons=reasons,
@@ -120,8 +139,32 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
         ),
         disk_bytes=round(disk),
         free_bytes=build.store.free_bytes(),
-        training=_training(build) if up_to_date else "a new run, if the dataset changes",
+        training=_training(recipe, run) if run else "a new run, if the dataset changes",
+        forecast=forecast,
+        obstacle=obstacle,
     )
+
+
+def _forecast(build: Build, unpublished: Unpublished, run: Run | None) -> Forecast | None:
+    """`run` is None if the dataset has yet to be prepared. The size of text is then guessed from its files."""
+    from lmcore.training.forecasting import forecast
+
+    recipe, previous = build.recipe, build.previous
+    if run:
+        return forecast(recipe, Corpus.of(Dataset.open(recipe.output, run.record.dataset).manifest), run)
+    if recipe.vision or any(source.kind != "text" for source in recipe.sources.values()):
+        return forecast(recipe, Corpus.of(previous), None) if previous else None
+    units = [job.unit for job in build.cache.jobs_run_of(LoadJob)]
+    units += [unit for unit, _ in unpublished.kept.documents.units]
+    vocab_size, bytes_per_token = recipe.tokenizer.vocab_size or DEFAULT_BPE_SIZE, BYTES_PER_TOKEN
+    if recipe.tokenizer.type == "char":
+        vocab_size, bytes_per_token = recipe.tokenizer.vocab_size or CHARACTERS, 1
+    if build.vocabulary:
+        vocab_size = build.vocabulary.size
+    if previous and previous.vocabulary == build.vocabulary and (health := health_of(previous.tokens)):
+        bytes_per_token = health.bytes_per_token
+    tokens = _text_bytes(units) / bytes_per_token * (1 - recipe.split.validation)
+    return forecast(recipe, Corpus(vocab_size, round(tokens)), None)
 
 
 def _not_encoded(unpublished: Unpublished) -> list[Unit]:
@@ -182,12 +225,10 @@ def _first_damaged_file(store: Store, manifest: Manifest) -> str | None:
     return None
 
 
-def _training(build: Build) -> str:
-    assert build.previous
-    run = next_run(build.store, build.previous.id, shaping_settings(build.recipe))
-    if run.finished and is_undecided(build.recipe, run):
+def _training(recipe: Recipe, run: Run) -> str:
+    if run.finished and is_undecided(recipe, run):
         return f"none; run {run.record.id} is finished, and has yet to be decided on"
-    if run.record.outcome and (run.finished or (run.record.freed and not is_undecided(build.recipe, run))):
+    if run.record.outcome and (run.finished or (run.record.freed and not is_undecided(recipe, run))):
         return f"none; run {run.record.id} is finished"
     if steps := run.checkpoints():
         return f"run {run.record.id} resumes from step {steps[-1]:,}"

@@ -11,7 +11,6 @@ from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.windows import read_group
 from lmcore.retrieval.items import describe
 from lmcore.runs.run import Run, all_runs, find_run
-from lmcore.runs.settings import TrainSettings
 from lmcore.storage.opening import open_store
 from lmcore.training.metrics import read_metrics
 from lmcore.training.order import Order, PairOrder
@@ -49,7 +48,7 @@ def trace(output: str, step: int, run_id: str | None = None) -> Trace:
             f"Run {run.record.id} read version {run.record.dataset}, which has since been removed."
         )
     dataset = Dataset.open(output, run.record.dataset)
-    settings = TrainSettings(**run.record.settings.get("train", {}))
+    settings = run.train_settings
     order = PairOrder(dataset, settings) if dataset.manifest.pairs else Order(dataset, settings)
     if not 1 <= step <= order.steps:
         raise InputError(f"Run {run.record.id} has steps 1 to {order.steps:,}, so there is no step {step:,}.")

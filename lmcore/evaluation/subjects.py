@@ -13,7 +13,6 @@ from lmcore.evaluation.entries import Entry, Losses, Search
 from lmcore.recipe import Recipe
 from lmcore.runs.events import Listener, ScoringEvent
 from lmcore.runs.run import Run, model_folder
-from lmcore.runs.settings import TrainSettings
 from lmcore.storage import layout
 from lmcore.storage.store import Stored
 from lmcore.tokenizer.loading import load_tokenizer
@@ -104,8 +103,9 @@ def start_of(run: Run, recipe: Recipe, on_event: Listener) -> Subject:
         from lmcore.models.starting import build_start, find_start
 
         dataset = Dataset.open(recipe.output, run.record.dataset)
-        start = find_start(recipe.model, recipe.train, run, dataset)
-        return build_start(start, recipe.train, recipe.embedding, run, dataset), dataset.tokenizer
+        settled = recipe.with_derived(run.record.derived)
+        start = find_start(settled.model, settled.train, run, dataset)
+        return build_start(start, settled.train, recipe.embedding, run, dataset), dataset.tokenizer
 
     if run.record.started_from and (parent := Run.load(run.store, run.record.started_from)):
         subject = model_of(parent, run.record.parent_folder, recipe.train.device, on_event)
@@ -138,4 +138,4 @@ def _trained_length(run: Run) -> int | None:
     """Return the windows' length for a run from random weights. Release 0.1.0 did not save it with the model."""
     if "path" in run.record.settings.get("model", {}):
         return None
-    return TrainSettings(**run.record.settings.get("train", {})).seq_length
+    return run.train_settings.seq_length

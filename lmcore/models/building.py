@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lmcore.base.errors import InputError, quoted_names
 from lmcore.base.hub import hub_model
@@ -93,6 +94,18 @@ def load_weights(
     )
     missing = sorted(loading_info["missing_keys"])
     return model, [name for name in missing if needs_head or name.startswith(f"{model.base_model_prefix}.")]
+
+
+def repeated_blocks(model: Any) -> list[torch.nn.Module]:
+    """Return the layers of the model's text part, which every forward pass runs."""
+    names = model._no_split_modules or ()
+    return [
+        block
+        for layers in model.get_decoder().modules()
+        if isinstance(layers, torch.nn.ModuleList)
+        for block in layers
+        if isinstance(block, GradientCheckpointingLayer) or type(block).__name__ in names
+    ]
 
 
 def eos_token_ids(model: Any) -> list[int | None]:

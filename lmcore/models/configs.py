@@ -90,6 +90,17 @@ def build_config(
         return type(default)(**_with_small_sizes(default, keys, seq_length, tokenizer))
 
 
+def unset_keys(settings: ModelSettings, keys: ConfigKeys) -> ConfigKeys:
+    """Return those of `keys` that a new model's type has, and that the settings give under none of their names."""
+    if settings.type not in transformers.CONFIG_MAPPING:  # which build_config reports
+        return {}
+    with as_input_error(f"these settings do not make a {settings.type} model"):
+        default = transformers.AutoConfig.for_model(settings.type).get_text_config()
+    given = [*settings.config_keys, *(settings.config_keys.get("text_config") or ())]
+    free = default.to_dict().keys() - {default.attribute_map.get(key, key) for key in given}
+    return {key: value for key, value in keys.items() if default.attribute_map.get(key, key) in free}
+
+
 def _config_folder(path: str, revision: str | None) -> Path:
     folder = Path(path) if os.path.isdir(path) else hub_folder(path, ["config.json"], "model", revision)
     if not (folder / "config.json").exists():

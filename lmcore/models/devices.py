@@ -7,14 +7,19 @@ import torch
 from lmcore.base.errors import InputError
 
 
+def device_kind(name: str) -> str:
+    """Return the type of the named device, without using it. `auto` is the best one that this machine has."""
+    if name != "auto":
+        return name.partition(":")[0]
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def choose_device(name: str) -> torch.device:
-    """Return the named device, after checking that it works. `auto` is the best one that this machine has."""
+    """Return the named device, after checking that it works."""
     if name == "auto":
-        name = "cpu"
-        if torch.cuda.is_available():
-            name = "cuda"
-        elif torch.backends.mps.is_available():
-            name = "mps"
+        name = device_kind(name)
     try:
         device = torch.empty(0, device=name).device
         if device.type == "cuda":

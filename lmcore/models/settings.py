@@ -1,9 +1,9 @@
 """The recipe's `model`. Importing this does not load torch."""
 
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import BeforeValidator, ConfigDict, model_validator
 
 from lmcore.base.settings import PathOrHubName, Settings
 from lmcore.runs.settings import MAX_LAYERS
@@ -14,6 +14,21 @@ MODEL_LIMITS = {
     r"(num|n)_(\w+_)?(heads?|experts)": 4096,
     r"\w+_(size|dim)|d_\w+|n_(embd|inner)": 1 << 24,
 }
+SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?) ?([kmb]?)", re.IGNORECASE)
+SIZE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9}
+MIN_SIZE, MAX_SIZE = 10**4, 10**11
+
+
+def _parse_size(given: object) -> int | str:
+    if given == "auto":
+        return "auto"
+    if match := SIZE.fullmatch(str(given).strip()):
+        size = float(match[1].replace("_", "")) * SIZE_UNITS[match[2].lower()]
+        if MIN_SIZE <= size <= MAX_SIZE:
+            return round(size)
+    raise ValueError(
+        f"should be auto or a number of parameters from 10K to 100B, such as 20M, but is {given!r}"
+    )
 
 
 def _check_sizes(keys: ConfigKeys, prefix: str = "") -> None:
@@ -33,6 +48,7 @@ class ModelSettings(Settings):
 
     type: str = "qwen3"
     path: PathOrHubName | None = None
+    size: Annotated[int | Literal["auto"], BeforeValidator(_parse_size)] | None = None  # in parameters
 
     @property
     def config_keys(self) -> ConfigKeys:
@@ -42,6 +58,8 @@ class ModelSettings(Settings):
     def _check_model(self) -> Self:
         if {"type", "path"} <= self.model_fields_set:
             raise ValueError("give type (a new model) or path (a saved one), not both")
+        if self.path and self.size:
+            raise ValueError("size is for a new model, and path names a saved one. Remove one of them")
         _check_sizes(self.config_keys)
         return self
 

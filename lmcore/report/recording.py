@@ -78,6 +78,8 @@ class Recorder:
             if event.validation_loss is not None:
                 self._validation = f", validation {event.validation_loss:.3f}"
             detail = f"loss {event.loss:.3f}{self._validation}, {event.tokens_per_second:,} tokens a second"
+            if event.utilization:
+                detail += f", {event.utilization:.0%} of the GPUs' peak"
             self.advance("Train", event.step, self._steps, "steps", detail)
 
     def published(self, dataset: Published) -> None:

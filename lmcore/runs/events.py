@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Literal
 
+from pydantic import Field
+
 from lmcore.storage.store import Stored
 
 
@@ -20,6 +22,7 @@ class StepMetrics(Stored):
     lr: float
     grad_norm: float
     tokens_per_second: int
+    utilization: float | None = Field(None, exclude_if=lambda share: share is None)  # of the GPUs' peak
     validation_loss: float | None = None
     validation: dict[str, SourceScore] | None = None  # by source; None if this step did not validate
 

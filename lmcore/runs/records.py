@@ -14,6 +14,10 @@ LAST, BEST = "model", "best"  # a run's folders for the model of its last step, 
 RunSettings = dict[str, Any]  # JSON in the shape of a recipe
 
 
+def _is_none(value: object) -> bool:
+    return value is None
+
+
 class Outcome(Stored):
     """The figures of a finished run."""
 
@@ -25,6 +29,7 @@ class Outcome(Stored):
     validation_loss: float | None
     best_step: int | None
     best_validation_loss: float | None
+    utilization: float | None = Field(None, exclude_if=_is_none)  # the median step's share of the GPUs' peak
 
 
 class Measure(NamedTuple):
@@ -43,10 +48,6 @@ class Measure(NamedTuple):
 BITS_PER_BYTE = Measure("bits_per_byte", "bits per byte", "bits/byte", higher_is_better=False)
 NDCG = Measure("ndcg_at_10", "NDCG@10", "NDCG@10", higher_is_better=True)
 RECALL_AT = (1, 5, 10)
-
-
-def _is_none(value: object) -> bool:
-    return value is None
 
 
 class Scored(Stored):
@@ -143,6 +144,7 @@ class RunRecord(Stored):
     dataset: str
     settings: RunSettings  # those that shape the model and are not defaults, which the id is a hash of
     recipe: RunSettings = Field(default_factory=dict)  # all of them, without the inputs' paths
+    derived: RunSettings = Field(default_factory=dict)  # those that model.size and train.minutes stood for
     name: str | None = None
     is_trial: bool = False  # of a sweep, so no night resumes it or decides on it
     created: str = ""  # when it was first started

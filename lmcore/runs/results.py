@@ -1,11 +1,25 @@
-"""What `lmcore train --json` prints under `training`."""
+"""What `lmcore train --json` prints under `training`, and `lmcore plan --json` under `forecast`."""
 
 import shlex
 
 from lmcore.runs import promotions
 from lmcore.runs.events import StartEvent
-from lmcore.runs.records import Comparison, Evaluation, Outcome
+from lmcore.runs.records import Comparison, Evaluation, Outcome, RunSettings
 from lmcore.runs.run import Run
+from lmcore.storage.store import Stored
+
+
+class Forecast(Stored):
+    """What `lmcore plan` expects of a run. The memory and the time are estimates."""
+
+    parameters: int
+    steps: int
+    epochs: float
+    device: str
+    memory_bytes: int
+    available_bytes: int
+    seconds: float  # for the steps that are left
+    settings: RunSettings  # that model.size and train.minutes stand for
 
 
 class TrainingResult(Outcome):

@@ -1,6 +1,7 @@
 """A run's folder. Importing this does not load torch."""
 
 import re
+from collections.abc import Container
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,13 +10,14 @@ from pydantic import ValidationError
 from lmcore.base.errors import DamagedError, InputError, quoted_names
 from lmcore.dataset.versions import has_version
 from lmcore.runs.records import BEST, LAST, RunRecord
+from lmcore.runs.settings import TrainSettings
 from lmcore.storage import layout, locks
 from lmcore.storage.store import Store
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 MODEL_FILES = {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"}
 WEIGHTS_NAME = re.compile(r"model(-\d+-of-(?P<files>\d+))?\.safetensors")
-CHECKPOINT_NAME = re.compile(r"step-(\d{8,})\.pt")
+CHECKPOINT_NAME = re.compile(r"step-(\d{8,})(?P<part>\.part-\d+-of-\d+)?\.pt")
 MIN_ID_START = 6  # characters that may stand for an id
 
 
@@ -72,6 +74,12 @@ class Run:
     def revision(self) -> str | None:
         """The commit of the hub repository that its weights began as."""
         return self.record.settings.get("revision")
+
+    @property
+    def train_settings(self) -> TrainSettings:
+        """Those that decide which samples each step takes. The others may have had other values."""
+        given, derived = (one.get("train", {}) for one in (self.record.settings, self.record.derived))
+        return TrainSettings(**derived | given | {"minutes": None})
 
     @property
     def start_folder(self) -> str | None:
@@ -148,14 +156,24 @@ class Run:
 
     def checkpoints(self) -> list[int]:
         """Return the steps that have a checkpoint, in order."""
-        names = self.store.names(f"{self.folder}/checkpoints")
-        return sorted(int(match[1]) for name in names if (match := CHECKPOINT_NAME.fullmatch(name)))
+        return sorted(int(match[1]) for match in self._checkpoint_matches() if not match["part"])
 
     def checkpoint_name(self, step: int) -> str:
         return f"{self.folder}/checkpoints/step-{step:08d}.pt"
 
-    def checkpoint_files(self) -> list[str]:
-        return [self.checkpoint_name(step) for step in self.checkpoints()]
+    def checkpoint_part_name(self, step: int, rank: int, parts: int) -> str:
+        return f"{self.folder}/checkpoints/step-{step:08d}.part-{rank + 1}-of-{parts}.pt"
+
+    def checkpoint_files(self, except_steps: Container[int | None] = ()) -> list[str]:
+        """Return the names of the checkpoints' files, with the parts last, so that they can be removed in order."""
+        matches = sorted(self._checkpoint_matches(), key=lambda match: bool(match["part"]))
+        return [
+            f"{self.folder}/checkpoints/{match[0]}" for match in matches if int(match[1]) not in except_steps
+        ]
+
+    def _checkpoint_matches(self) -> list[re.Match[str]]:
+        names = self.store.names(f"{self.folder}/checkpoints")
+        return [match for name in names if (match := CHECKPOINT_NAME.fullmatch(name))]
 
     def path(self, name: str) -> str:
         return self.store.path(f"{self.folder}/{name}")
@@ -170,11 +188,9 @@ class Run:
 
     def prune_checkpoints(self, step: int, keep: int, best_step: int | None) -> None:
         """Remove all checkpoints but the best and the last `keep` up to `step`. Any later one is damaged."""
-        stored = self.checkpoints()
-        recent = [saved for saved in stored if saved <= step][-keep:]
-        for saved in stored:
-            if saved not in recent and saved != best_step:
-                self.store.remove(self.checkpoint_name(saved))
+        recent = [saved for saved in self.checkpoints() if saved <= step][-keep:]
+        for name in self.checkpoint_files(except_steps={*recent, best_step}):
+            self.store.remove(name)
 
 
 def all_runs(store: Store) -> list[Run]:

@@ -5,11 +5,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
+from lmcore.base.recipe_layers import LENGTH_KEYS
 from lmcore.base.settings import OneOrMany, Settings, one_of
 
 OPTIMIZERS = ("adam", "adamw", "adafactor", "muon")
 SCHEDULERS = ("cosine_with_warmup", "linear", "inverse_sqrt", "wsd")
 PROMOTION_RULES = ("no_worse", "always", "never")
+SHARDING_IS_FOR = "train.sharding is for text and chats, with adam, adamw or muon"
 DEFAULT_PEAK_LR = 3e-4
 FINE_TUNING_PEAK_LR = 1e-5
 DEFAULT_WARMUP_STEPS = 4000
@@ -17,6 +19,7 @@ TOKENS_PER_MICRO_BATCH = 16_384  # unless train.micro_batch_size says otherwise
 # Far above what any real run uses, and low enough that checking the settings is quick.
 MAX_STEPS = 10**9
 MAX_TOKENS_PER_STEP = 1 << 27
+MAX_MINUTES = 10**6
 MAX_RATE = 1e12
 MAX_LAYERS = 1024
 NUMBER_RANGE = re.compile(r"\[(\d+)-(\d+)\]")
@@ -73,6 +76,7 @@ class LoraSettings(Settings):
 class TrainSettings(Settings):
     steps: int = Field(1000, ge=1, le=MAX_STEPS)
     epochs: float | None = Field(None, gt=0, le=10**6)
+    minutes: float | None = Field(None, gt=0, le=MAX_MINUTES)
     seq_length: int = Field(256, ge=2, le=1 << 24)
     batch_size: int = Field(16, ge=1, le=1 << 20)
     seed: int = Field(0, ge=0, lt=2**63)
@@ -89,6 +93,7 @@ class TrainSettings(Settings):
     gradient_checkpointing: bool = False
     micro_batch_size: int | None = Field(None, ge=1)
     processes: int = Field(1, ge=1, le=64)
+    sharding: Literal["none", "full"] = "none"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     compile: bool | None = None
     tensorboard: bool = False
@@ -111,9 +116,9 @@ class TrainSettings(Settings):
         return self
 
     @model_validator(mode="after")
-    def _check_steps_or_epochs(self) -> Self:
-        if {"steps", "epochs"} <= self.model_fields_set:
-            raise ValueError("give steps or epochs, not both")
+    def _check_one_length(self) -> Self:
+        if len(given := [key for key in LENGTH_KEYS if key in self.model_fields_set]) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
         return self
 
     @field_validator("lora", mode="before")

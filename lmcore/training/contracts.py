@@ -3,7 +3,7 @@
 parts.py chooses them for a recipe. The trainer and its loop know them only through these protocols.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol, Self, TypeVar
 
@@ -56,16 +56,17 @@ class Parallelism(Protocol):
     def no_sync(self) -> AbstractContextManager[object]:
         """Within this, gradients accumulate in each process, and the next backward pass outside it averages them."""
 
+    def idle_passes(self, passes: int) -> int:
+        """Return how many passes without targets this process must add to its own, to keep in step with the others."""
+
     def clip_gradients(self, parameters: list[nn.Parameter], max_norm: float) -> float:
         """Clip the gradients, and return the norm that they had."""
 
-    def unsharded(self) -> AbstractContextManager[object]:
-        """Within this, a process can run or save the whole model without the others."""
+    def save_checkpoint(self, run: Run, state: TrainState, on_saved: Callable[[], None]) -> None:
+        """Save the state, or start to. `on_saved` is called once the checkpoint is whole."""
 
-    def save_checkpoint(self, run: Run, state: TrainState) -> None: ...
-
-    def load_checkpoint(self, run: Run, step: int, state: TrainState, weights_only: bool = False) -> bool:
-        """Return False if it is damaged. The main process loads `weights_only` alone, within `unsharded`."""
+    def finish_saving(self, wait: bool) -> None:
+        """Complete a checkpoint that was started. Unless told to `wait`, do so only if it is ready."""
 
 
 class Objective(Protocol[B]):

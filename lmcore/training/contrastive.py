@@ -47,7 +47,7 @@ class ContrastiveLoss(nn.Module):
         self.states = LastStates(model)
         self.settings, self.temperature = settings, embedding.temperature
         self.device = model.device
-        self.use_bfloat16 = uses_bfloat16(settings, model)
+        self.use_bfloat16 = uses_bfloat16(settings.precision, model.num_parameters(), self.device)
         self.sizes = sorted({*embedding.dimensions, self.states.width})
         if self.sizes[-1] > self.states.width:
             raise InputError(

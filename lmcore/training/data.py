@@ -43,6 +43,14 @@ class TokenBatch(NamedTuple):
         inputs = {name: move(tensor) for name, tensor in self.inputs.items()}
         return self._replace(inputs=inputs, targets=move(self.targets))
 
+    def first(self, tokens: int) -> "TokenBatch":
+        """Return the start of a batch of text or chats."""
+        inputs = {name: tensor[..., :tokens] for name, tensor in self.inputs.items()}
+        return TokenBatch(inputs, self.targets[:, :tokens])
+
+    def without_targets(self) -> "TokenBatch":
+        return self._replace(targets=torch.full_like(self.targets, IGNORED))
+
     def count_targets(self) -> int:
         return int((self.targets != IGNORED).sum())
 

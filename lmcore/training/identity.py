@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lmcore.base.hashing import checksum, digest
 from lmcore.base.hub import current_revision
+from lmcore.base.recipe_layers import LENGTH_KEYS
 from lmcore.dataset.manifest import Manifest
 from lmcore.recipe import Recipe
 from lmcore.retrieval.settings import PIXEL_KEYS
@@ -18,6 +19,7 @@ NOT_IN_RUN_ID = {
     "checkpoint_every",
     "keep_checkpoints",
     "processes",
+    "sharding",
     "micro_batch_size",
     "gradient_checkpointing",
     "precision",
@@ -29,14 +31,16 @@ NOT_IN_RUN_ID = {
 def shaping_settings(recipe: Recipe) -> RunSettings:
     """Return the settings that shape the model, which a run's id covers.
 
-    Defaults are left out, so that a release with a new key keeps every run's id.
+    Defaults are left out, so that a release with a new key keeps every run's id. With `model.size` it is the keys
+    that are not given, since one that spells a default then overrides a rule.
     For a hub name, `revision` is the commit that its repository is at.
     """
     sections = recipe.model_dump(
         mode="json",
         include={"model", "optimizer", "scheduler", "train", "embedding"},
         exclude={"embedding": PIXEL_KEYS},
-        exclude_defaults=True,
+        exclude_defaults=not recipe.model.size,
+        exclude_unset=bool(recipe.model.size),
     )
     train = sections.get("train", {})
     sections["train"] = {key: value for key, value in train.items() if key not in NOT_IN_RUN_ID}
@@ -55,7 +59,11 @@ def whole_settings(recipe: Recipe, manifest: Manifest) -> RunSettings:
     if manifest.has_pairs_with_media:
         settings["model"]["type"] = recipe.model.for_pairs_with_media().type
     del settings["model"]["type" if recipe.model.path else "path"]
-    del settings["train"]["steps" if recipe.train.epochs else "epochs"]
+    if not recipe.model.size:
+        del settings["model"]["size"]
+    length = "minutes" if recipe.train.minutes else "epochs" if recipe.train.epochs else "steps"
+    for key in set(LENGTH_KEYS) - {length}:
+        del settings["train"][key]
     return manifest.settings | settings
 
 

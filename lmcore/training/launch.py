@@ -33,15 +33,10 @@ class Trained(NamedTuple):
 
 def check_settings(recipe: Recipe) -> None:
     """Check the settings that need torch and transformers, so that a mistake shows before hours of preparing."""
-    from lmcore.models.building import build_meta_model
-    from lmcore.models.configs import build_config
-    from lmcore.models.devices import choose_device
-    from lmcore.training.memory import check_fits_memory
+    from lmcore.training.forecasting import check_can_fit
 
     recipe.check_extras()
-    device = choose_device(recipe.train.device)
-    config = build_config(recipe.model, recipe.train.seq_length, None)
-    check_fits_memory(build_meta_model(recipe.model, config), recipe, device)
+    check_can_fit(recipe)
 
 
 def train_recipe(
@@ -65,7 +60,7 @@ def train_recipe(
             if to_train and starts_from_a_model(run):
                 score_start(recipe, run, watch)
             if to_train and recipe.train.processes == 1:
-                from lmcore.training.parts import train
+                from lmcore.training.running import train
 
                 train(recipe, run, watch)
         if to_train and recipe.train.processes > 1:
@@ -135,8 +130,9 @@ def _begin(recipe: Recipe, run: Run, name: str | None, is_trial: bool) -> None:
     is_resumed = bool(record.created and run.checkpoints())
     # A sweep may come upon a night's interrupted run of the same settings, which stays that night's.
     is_a_nights = is_trial and bool(record.started) and not record.is_trial
+    whole = whole_settings(recipe.with_derived(record.derived), dataset.manifest)
     run.save(
-        recipe=record.recipe if is_a_nights and record.recipe else whole_settings(recipe, dataset.manifest),
+        recipe=record.recipe if is_a_nights and record.recipe else whole,
         name=name or record.name,
         is_trial=is_trial and not is_a_nights,
         created=run.created or now(),

@@ -1,11 +1,11 @@
 """The training loop: steps, validation and checkpoints, from wherever the run last stopped."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import NoReturn
 
 import torch
@@ -14,8 +14,9 @@ from lmcore.base import stopping
 from lmcore.base.errors import LmcoreError
 from lmcore.runs.events import Listener, NoteEvent, StartEvent, StepEvent, StepMetrics
 from lmcore.runs.freeing import spent_checkpoints
-from lmcore.runs.records import BEST, Outcome
+from lmcore.runs.records import Outcome
 from lmcore.runs.run import Run, all_runs
+from lmcore.training.checkpoints import read_checkpoint, restore
 from lmcore.training.contracts import B
 from lmcore.training.metrics import MetricsLog, read_metrics
 from lmcore.training.trainer import Trainer
@@ -33,7 +34,8 @@ class TrainingLoop:
         self.settings = trainer.settings
         self.group = trainer.group
         for step in reversed(run.checkpoints()):
-            if trainer.parallelism.load_checkpoint(run, step, trainer.state):
+            if checkpoint := read_checkpoint(run, step, self.group):
+                restore(run, checkpoint, trainer.state, self.group)
                 break
             on_event(NoteEvent(text=f"The checkpoint of step {step:,} is damaged, so it is passed over."))
         self.progress = trainer.state.progress
@@ -41,10 +43,10 @@ class TrainingLoop:
         self.log: MetricsLog | None = None  # only the main process writes one
         self.next_plot_time = time.monotonic() + FIRST_PLOT_SECONDS
 
-    def train(self, parameters: int, save_model: Callable[[Path], None]) -> None:
-        """Take the remaining steps, and save the model and the outcome.
+    def train(self, parameters: int, peak_speed: float | None = None) -> Outcome:
+        """Take the remaining steps.
 
-        `parameters` is the size to report. `save_model` creates the folder that it is given.
+        `parameters` is the size to report, and `peak_speed` the tokens a second at which GPUs are fully used.
         """
         if self.group.is_main_process:
             self.run.store.remove_files(spent_checkpoints(all_runs(self.run.store)))
@@ -59,17 +61,25 @@ class TrainingLoop:
             epochs={source: round(epochs, 4) for source, epochs in batches.epochs.items()},
         )
         self.on_event(start)
-        with stopping.deferring_signals(), ExitStack() as stack:
+        with ExitStack() as stack:
             if self.group.is_main_process:
                 self.log = MetricsLog(self.run, self.progress.step, self.settings.tensorboard)
                 stack.enter_context(closing(self.log))
-            self._take_steps()
+            self._take_steps(peak_speed)
             self._plot()  # before the outcome is saved, since nothing is done again for a finished run
-            with self.trainer.parallelism.unsharded():
-                if self.group.is_main_process:
-                    self._finish(start, save_model)
+        rows = list(read_metrics(self.run)) if self.log else []
+        last = rows[-1] if rows else None
+        used = [row.utilization for row in rows if row.utilization]
+        return Outcome(
+            **start.model_dump(include={"steps", "parameters", "peak_lr", "epochs"}),
+            loss=last.loss if last else None,
+            validation_loss=last.validation_loss if last else None,
+            utilization=statistics.median(used) if used else None,
+            best_step=self.progress.best_step,
+            best_validation_loss=self.progress.best_loss,
+        )
 
-    def _take_steps(self) -> None:
+    def _take_steps(self, peak_speed: float | None) -> None:
         trainer = self.trainer
         steps = range(self.progress.step + 1, trainer.batches.steps + 1)
         loaded = prefetched(trainer.micro_batches, steps, self.group.device)
@@ -87,8 +97,16 @@ class TrainingLoop:
             lr = float(trainer.scheduler.get_last_lr()[0])
             trainer.update()
             speed = round(tokens / (time.perf_counter() - started))
+            used = round(speed / peak_speed, 4) if peak_speed else None
             self._after_step(
-                StepMetrics(step=step, loss=loss, lr=lr, grad_norm=grad_norm, tokens_per_second=speed)
+                StepMetrics(
+                    step=step,
+                    loss=loss,
+                    lr=lr,
+                    grad_norm=grad_norm,
+                    tokens_per_second=speed,
+                    utilization=used,
+                )
             )
             started = time.perf_counter()
 
@@ -105,19 +123,24 @@ class TrainingLoop:
             self.log.add(metrics)
         if is_last or step == self.progress.best_step or step % self.settings.checkpoint_every == 0:
             self._save_checkpoint()
+        self.trainer.parallelism.finish_saving(wait=is_last)
         if time.monotonic() > self.next_plot_time:
             self._plot()
         self.on_event(StepEvent(**dict(metrics)))
 
     def _save_checkpoint(self) -> None:
-        step = self.progress.step
+        step, best_step = self.progress.step, self.progress.best_step
+        self.trainer.parallelism.finish_saving(wait=True)
         self._check_finite(self.trainer.weights_are_finite(), "weight", step)
         if self.log:
             self.log.sync()  # first, so that a checkpoint's steps are on disk if it is
-        self.trainer.parallelism.save_checkpoint(self.run, self.trainer.state)
-        if self.group.is_main_process:
-            self.run.prune_checkpoints(step, self.settings.keep_checkpoints, self.progress.best_step)
-        self.saved_step = step
+
+        def on_saved() -> None:
+            if self.group.is_main_process:
+                self.run.prune_checkpoints(step, self.settings.keep_checkpoints, best_step)
+            self.saved_step = step
+
+        self.trainer.parallelism.save_checkpoint(self.run, self.trainer.state, on_saved)
 
     def _plot(self) -> None:
         if self.log:
@@ -126,8 +149,10 @@ class TrainingLoop:
             self.next_plot_time = started + (time.monotonic() - started) / PLOT_TIME_SHARE
 
     def _stop(self) -> NoReturn:
+        self.trainer.parallelism.finish_saving(wait=True)
         if self.progress.step > self.saved_step:
             self._save_checkpoint()
+            self.trainer.parallelism.finish_saving(wait=True)
         self.on_event(
             NoteEvent(text=f"Saved at step {self.saved_step:,}. The same command carries on from there.")
         )
@@ -137,6 +162,7 @@ class TrainingLoop:
         """End the run as diverged unless `is_finite`, which all processes must agree on."""
         if is_finite:
             return
+        self.trainer.parallelism.finish_saving(wait=True)
         if self.group.is_main_process:
             self.run.save(diverged=True)
             self._plot()
@@ -148,32 +174,6 @@ class TrainingLoop:
             f"The {what} is not finite at step {step}. {kept}. Try a lower optimizer.lr, or look at the batch: "
             f"lmcore trace {self.run.store.root} --run {self.run.record.id} --step {step}"
         )
-
-    def _finish(self, start: StartEvent, save_model: Callable[[Path], None]) -> None:
-        run, trainer = self.run, self.trainer
-
-        def save(name: str) -> None:
-            run.store.remove(name)
-            with run.store.staging(name, run.scratch) as folder:
-                save_model(Path(folder))
-
-        save(run.model_folder)
-        best_step = self.progress.best_step
-        load = trainer.parallelism.load_checkpoint
-        if best_step and best_step < start.steps and load(run, best_step, trainer.state, weights_only=True):
-            save(f"{run.folder}/{BEST}")
-        else:
-            run.store.remove(f"{run.folder}/{BEST}")  # which an earlier attempt may have left
-        *_, last = [None, *read_metrics(run)]
-        outcome = Outcome(
-            **start.model_dump(include={"steps", "parameters", "peak_lr", "epochs"}),
-            loss=last.loss if last else None,
-            validation_loss=last.validation_loss if last else None,
-            best_step=best_step,
-            best_validation_loss=self.progress.best_loss,
-        )
-        run.store.remove(run.scratch)
-        run.save(outcome=outcome, weights=run.weight_sizes())
 
 
 def prefetched(

@@ -16,12 +16,18 @@ from lmcore.runs.settings import (
     lr_for_peak,
 )
 from lmcore.training.muon import Muon
+from lmcore.training.precision import uses_bfloat16
 
 NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)  # the only ones whose weights can be matrices
 
 
-def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -> torch.optim.Optimizer:
-    """Return the optimizer that `config` describes: a recipe, or any mapping with its `optimizer` section."""
+def build_optimizer(
+    model: nn.Module, config: Mapping[str, Any] | None = None, experts_as_matrices: bool = True
+) -> torch.optim.Optimizer:
+    """Return the optimizer that `config` describes: a recipe, or any mapping with its `optimizer` section.
+
+    Muon takes each expert's weights as a matrix. The checkpoints of release 0.1.0 have them in AdamW's groups.
+    """
     if not isinstance(model, nn.Module):
         raise InputError(f"build_optimizer takes the model itself, but got a {type(model).__name__}.")
     config = config or {}
@@ -31,7 +37,7 @@ def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -
     lr = settings.lr or lr_for_peak(default_peak, schedule, (config.get("train") or {}).get("steps"))
 
     groups: list[dict[str, Any]] = []
-    for role, parameters in _by_role(model, settings).items():
+    for role, parameters in _by_role(model, settings, experts_as_matrices).items():
         explicit_lr = settings.embedding_lr if role == "embedding" else settings.lr
         groups.append(
             {
@@ -54,10 +60,17 @@ def build_optimizer(model: nn.Module, config: Mapping[str, Any] | None = None) -
         p.device.type in ("cpu", "cuda") and p.is_floating_point() for g in groups for p in g["params"]
     )
     optimizer_class = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[settings.type]
-    return optimizer_class(groups, lr, settings.betas, settings.eps, settings.weight_decay, fused=fused)
+    optimizer = optimizer_class(groups, lr, settings.betas, settings.eps, settings.weight_decay, fused=fused)
+    if isinstance(optimizer, Muon):
+        precision = (config.get("train") or {}).get("precision", "auto")
+        count = sum(parameter.numel() for parameter in model.parameters())
+        optimizer.in_bfloat16 = uses_bfloat16(precision, count, groups[0]["params"][0].device)
+    return optimizer
 
 
-def _by_role(model: nn.Module, settings: OptimizerSettings) -> dict[str, list[nn.Parameter]]:
+def _by_role(
+    model: nn.Module, settings: OptimizerSettings, experts_as_matrices: bool
+) -> dict[str, list[nn.Parameter]]:
     embeddings: set[nn.Parameter] = set()
     undecayed: set[nn.Parameter] = set()
     for module in model.modules():
@@ -74,7 +87,7 @@ def _by_role(model: nn.Module, settings: OptimizerSettings) -> dict[str, list[nn
 
     head = _head_parameters(model, embeddings)
     roles: dict[str, list[nn.Parameter]] = {"matrix": [], "decay": [], "no_decay": [], "embedding": []}
-    for parameter in model.parameters():  # gives a tied parameter once
+    for name, parameter in model.named_parameters():  # gives a tied parameter once
         if not parameter.requires_grad:
             continue
         if parameter.ndim < 2 or parameter in undecayed:
@@ -82,7 +95,9 @@ def _by_role(model: nn.Module, settings: OptimizerSettings) -> dict[str, list[nn
         elif parameter in embeddings:
             roles["embedding" if settings.embedding_lr else "decay"].append(parameter)
         else:
-            hidden_matrix = settings.type == "muon" and parameter.ndim == 2 and parameter not in head
+            is_of_experts = experts_as_matrices and parameter.ndim == 3 and "experts." in name
+            is_matrix = parameter.ndim == 2 or is_of_experts
+            hidden_matrix = settings.type == "muon" and is_matrix and parameter not in head
             roles["matrix" if hidden_matrix else "decay"].append(parameter)
     return {role: parameters for role, parameters in roles.items() if parameters}
 

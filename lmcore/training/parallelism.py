@@ -1,12 +1,13 @@
 """Data parallelism: every process holds the whole model, and takes its share of each step's samples."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lmcore.runs.run import Run
-from lmcore.training.checkpoints import TrainState, load_weights, read_checkpoint, restore, write_checkpoint
+from lmcore.training.checkpoints import TrainState, snapshot, write_file
 from lmcore.training.process_group import ProcessGroup
 
 
@@ -29,20 +30,16 @@ class DataParallel:
     def no_sync(self) -> AbstractContextManager[object]:
         return self._ddp.no_sync() if self._ddp else nullcontext()
 
+    def idle_passes(self, passes: int) -> int:
+        return 0
+
     def clip_gradients(self, parameters: list[nn.Parameter], max_norm: float) -> float:
         return nn.utils.clip_grad_norm_(parameters, max_norm).item()
 
-    def unsharded(self) -> AbstractContextManager[object]:
-        return nullcontext()
+    def save_checkpoint(self, run: Run, state: TrainState, on_saved: Callable[[], None]) -> None:
+        checkpoint, name = snapshot(state, self.group), run.checkpoint_name(state.progress.step)
+        self.group.together(lambda: write_file(run, name, checkpoint) if self.group.is_main_process else None)
+        on_saved()
 
-    def save_checkpoint(self, run: Run, state: TrainState) -> None:
-        write_checkpoint(run, state, self.group)
-
-    def load_checkpoint(self, run: Run, step: int, state: TrainState, weights_only: bool = False) -> bool:
-        if not (checkpoint := read_checkpoint(run, step)):
-            return False
-        if weights_only:
-            load_weights(state.model, checkpoint)
-        else:
-            restore(state, checkpoint, self.group)
-        return True
+    def finish_saving(self, wait: bool) -> None:
+        """Do nothing, since saving is over when `save_checkpoint` returns."""

@@ -1,82 +1,107 @@
-"""Building a recipe's model, choosing the trainer's parts for it, and training with them."""
+"""Building a recipe's model, and choosing the trainer's parts for it."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from lmcore.base.errors import InputError, LmcoreError
+from lmcore.base.errors import InputError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.windows import Windows
 from lmcore.models.adapting import adapt
-from lmcore.models.building import build_meta_model
+from lmcore.models.building import build_meta_model, repeated_blocks
 from lmcore.models.configs import as_input_error, build_config, has_vision
-from lmcore.models.devices import choose_device, is_out_of_memory, release_memory
+from lmcore.models.costs import cost_of
+from lmcore.models.devices import is_out_of_memory
 from lmcore.models.embedding import conventions_of, prompter_for
 from lmcore.models.isolation import find_leaks
 from lmcore.models.lora import Lora, inherited_by
-from lmcore.models.saving import ModelBundle, save_model
+from lmcore.models.saving import ModelBundle
 from lmcore.models.starting import build_start, find_start
 from lmcore.recipe import Recipe
 from lmcore.runs.events import Listener, NoteEvent
 from lmcore.runs.exposure import trained_outside
 from lmcore.runs.run import Run
+from lmcore.runs.settings import SHARDING_IS_FOR
+from lmcore.training.attention import use_own_attention
+from lmcore.training.compiling import Compiler, attentions_to_try, pays_to_compile
+from lmcore.training.contracts import Parallelism
 from lmcore.training.contrastive import ContrastiveLoss
 from lmcore.training.data import TokenBatch, TokenBatches
-from lmcore.training.loop import TrainingLoop
 from lmcore.training.loss import NextTokenLoss
-from lmcore.training.memory import check_fits_memory
-from lmcore.training.packed_attention import use_packed_attention
+from lmcore.training.memory import fit_to_memory
 from lmcore.training.pairs import PairBatch, PairBatches
 from lmcore.training.parallelism import DataParallel
 from lmcore.training.process_group import ProcessGroup
 from lmcore.training.trainer import Trainer
 from lmcore.vision.settings import EncoderSettings
 
-LARGE_MODEL = 10**7  # parameters
 PAIRS_TO_CHECK = 100
+EXAMPLE_TOKENS = 16
 
 
-def train(recipe: Recipe, run: Run, on_event: Listener, group: ProcessGroup | None = None) -> None:
-    """Take a run from its last checkpoint to a saved model. Every process of the group calls this."""
-    group = group or ProcessGroup(choose_device(recipe.train.device))
-    try:
-        trainer, bundle = build_trainer(recipe, run, group, on_event)
-        TrainingLoop(trainer, run, on_event).train(bundle.parameters, partial(save_model, bundle))
-        if bundle.parameters > LARGE_MODEL:  # scoring comes next, and needs the memory
-            del trainer, bundle
-            release_memory(group.device)
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise LmcoreError(
-            f"{group.device} ran out of memory. Lower train.micro_batch_size (now {recipe.train.micro_batch_rows}), "
-            "or set train.gradient_checkpointing: true. Neither changes the run, which the same command resumes."
-        ) from None
+def is_sharding(recipe: Recipe, group: ProcessGroup) -> bool:
+    return recipe.train.sharding == "full" and group.size > 1
 
 
 def build_trainer(
     recipe: Recipe, run: Run, group: ProcessGroup, on_event: Listener
 ) -> tuple[Trainer[Any], ModelBundle]:
-    settings = recipe.train
-    if settings.batch_size < group.size:
-        raise InputError(f"train.batch_size is {settings.batch_size}, too few for {group.size} processes.")
+    if recipe.train.batch_size < group.size:
+        raise InputError(
+            f"train.batch_size is {recipe.train.batch_size}, too few for {group.size} processes."
+        )
     dataset = Dataset.open(recipe.output, run.record.dataset)
-    start = find_start(recipe.model, settings, run, dataset)
-    config = build_config(start.settings, start.seq_length, dataset.tokenizer, run.revision)
-    check_fits_memory(build_meta_model(start.settings, config), recipe, group.device)
-    seen = trained_outside(run, dataset)
-    # First, since it may refuse the dataset, and loading weights is slow.
-    batches = None if dataset.manifest.pairs else TokenBatches(dataset, settings, has_vision(config), seen)
+    meta_model = meta_model_of(recipe, run, dataset)
+    fitted = fit_to_memory(cost_of(meta_model), recipe, group.device, group.size)
+    if (rows := fitted.train.micro_batch_size) != recipe.train.micro_batch_size:
+        on_event(
+            NoteEvent(text=f"To fit in memory, train.micro_batch_size is {rows:,}. The results are the same.")
+        )
+    recipe, seen = fitted, trained_outside(run, dataset)
+    batches = None
+    if not dataset.manifest.pairs:  # first, since it may refuse the dataset, and loading weights is slow
+        batches = TokenBatches(dataset, recipe.train, has_vision(meta_model.config), seen)
 
-    model = build_start(start, settings, recipe.embedding, run, dataset)
-    bundle = _make_trainable(model, recipe, run, dataset, group.device, config.dtype or torch.float32)
+    # A sharded model goes to its device a block at a time.
+    bundle = build_bundle(recipe, run, torch.device("cpu") if is_sharding(recipe, group) else group.device)
     _note_what_trains(bundle, on_event)
     if batches:
-        return _for_next_tokens(recipe, model, batches, group, on_event), bundle
+        return _for_next_tokens(recipe, run, bundle.model, batches, group, on_event), bundle
     return _for_pairs(recipe, bundle, dataset, seen, group, on_event)
+
+
+def meta_model_of(recipe: Recipe, run: Run, dataset: Dataset) -> Any:
+    start = find_start(recipe.model, recipe.train, run, dataset)
+    config = build_config(start.settings, start.seq_length, dataset.tokenizer, run.revision)
+    return build_meta_model(start.settings, config)
+
+
+def build_bundle(recipe: Recipe, run: Run, device: torch.device) -> ModelBundle:
+    """Return the model that the run starts from, on the device, with `freeze` and `lora` applied."""
+    dataset = Dataset.open(recipe.output, run.record.dataset)
+    start = find_start(recipe.model, recipe.train, run, dataset)
+    dtype = build_config(start.settings, start.seq_length, dataset.tokenizer, run.revision).dtype
+    model = build_start(start, recipe.train, recipe.embedding, run, dataset)
+    parameters = model.num_parameters()
+    lora = None
+    if wrapper := adapt(model.to(device).train(), recipe.train):
+        lora = Lora(wrapper, inherited_by(run), recipe.model.path)
+        if run.record.format > 1:  # the checkpoints of format 1 hold a new adapter
+            lora.unmerge_inherited()
+    vision = dataset.manifest.vision
+    return ModelBundle(
+        model,
+        parameters,
+        dataset.tokenizer,
+        lora,
+        EncoderSettings(**vision.settings) if vision else EncoderSettings(),
+        model.config._attn_implementation,
+        dtype or torch.float32,
+        adapter_only=bool(recipe.train.lora and not recipe.train.lora.merge),
+        trained_on_chats=bool(dataset.manifest.chats),
+    )
 
 
 def _for_pairs(
@@ -108,49 +133,75 @@ def _for_pairs(
 
 
 def _for_next_tokens(
-    recipe: Recipe, model: Any, batches: TokenBatches, group: ProcessGroup, on_event: Listener
+    recipe: Recipe, run: Run, model: Any, batches: TokenBatches, group: ProcessGroup, on_event: Listener
 ) -> Trainer[TokenBatch]:
     settings = recipe.train
-    if batches.order.chats:
-        use_packed_attention(model)
-
-    example = batches.training(0, 1)[0].to(group.device)
+    use_own_attention(model)
+    example = batches.training(0, 1)[0]
+    parallelism: Parallelism
     with as_input_error("this model cannot run on the dataset"):
-        objective = NextTokenLoss(model, settings, example)
-        parallelism = DataParallel(group, group.size > 1 and _may_skip_parameters(objective, example))
+        if is_sharding(recipe, group):
+            parallelism = _fully_sharded(model, batches, group)
+            # The model is still on the CPU, where a whole window would be slow.
+            objective = NextTokenLoss(model, settings, example.first(EXAMPLE_TOKENS), group.device)
+        else:
+            example = example.to(group.device)
+            objective = NextTokenLoss(model, settings, example)
+            parallelism = DataParallel(group, group.size > 1 and _may_skip_parameters(objective, example))
         if batches.order.text or batches.order.chats:
-            _check_isolation(model, batches, group.device)
-    first_batch = batches.training(*group.share(0, settings.batch_size))[0]
-    objective.compile_if_it_works(first_batch.to(group.device), on_event)
-    return Trainer(recipe, model, batches, objective, parallelism)
+            _check_isolation(model, batches)
+    trainer = Trainer(
+        recipe, model, batches, objective, parallelism, experts_as_matrices=run.record.format > 1
+    )
+    wanted = settings.compile
+    if wanted is None:
+        wanted = pays_to_compile(
+            cost_of(model),
+            batches.steps * settings.batch_size * settings.seq_length / group.size,
+            group.device,
+        )
+    # Batches of samples all differ in shape, so nothing compiled would be reused.
+    if wanted and not (batches.order.chats or len(batches.order.samples)):
+        _compile_if_it_works(trainer, objective, on_event)
+    return trainer
 
 
-def _make_trainable(
-    model: Any, recipe: Recipe, run: Run, dataset: Dataset, device: torch.device, dtype: torch.dtype
-) -> ModelBundle:
-    """Move the model to the device, and apply `freeze` and `lora`. `dtype` is the one to save it in."""
-    parameters = model.num_parameters()
-    lora = None
-    if wrapper := adapt(model.to(device).train(), recipe.train):
-        lora = Lora(wrapper, inherited_by(run), recipe.model.path)
-        if run.record.format > 1:  # the checkpoints of format 1 hold a new adapter
-            lora.unmerge_inherited()
-    vision = (
-        EncoderSettings(**dataset.manifest.vision.settings) if dataset.manifest.vision else EncoderSettings()
-    )
-    attention = model.config._attn_implementation
-    adapter_only = bool(recipe.train.lora and not recipe.train.lora.merge)
-    return ModelBundle(
-        model,
-        parameters,
-        dataset.tokenizer,
-        lora,
-        vision,
-        attention,
-        dtype,
-        adapter_only,
-        bool(dataset.manifest.chats),
-    )
+def _compile_if_it_works(trainer: Trainer[TokenBatch], objective: NextTokenLoss, on_event: Listener) -> None:
+    """Compile by taking the first step's gradients, so that a failure shows now and nothing compiles later."""
+    batches = [batch.to(trainer.group.device) for batch in trainer.micro_batches(1)]
+    for attention in attentions_to_try(objective.model, trainer.settings):
+        try:
+            compiler = Compiler(objective.model, attention)
+            objective.use_compiler(compiler)
+            trainer.backward(batches, targets=1)
+            compiler.is_warm = True
+            return
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            cause = " ".join(str(error).split())[:200]
+            on_event(
+                NoteEvent(text=f"Compiling with {attention} attention failed, so it is not used: {cause}")
+            )
+            objective.use_compiler(None)
+            torch.compiler.reset()
+            if reset := getattr(
+                objective, "reset_iter_state", None
+            ):  # FSDP is still in the middle of the pass
+                reset()
+        finally:
+            objective.model.zero_grad()
+
+
+def _fully_sharded(model: Any, batches: TokenBatches, group: ProcessGroup) -> Parallelism:
+    from lmcore.training.sharding import FullySharded  # FSDP is slow to import
+
+    # Processes that ran different layers would wait for each other for ever.
+    if batches.dataset.manifest.vision:
+        raise InputError(f"The dataset has vision samples, and {SHARDING_IS_FOR}.")
+    if _drops_layers(model):
+        raise InputError("train.sharding cannot train a model that drops layers. Set its layerdrop to 0.")
+    return FullySharded(group, repeated_blocks(model))
 
 
 def _note_what_trains(bundle: ModelBundle, on_event: Listener) -> None:
@@ -174,7 +225,7 @@ def _may_skip_parameters(objective: NextTokenLoss, example: TokenBatch) -> bool:
     # A batch may have no picture for the vision tower or no token for an expert, and a layer may be dropped.
     if has_vision(model.config) or any("expert" in name for name, _ in model.named_parameters()):
         return True
-    if any("layerdrop" in key and value for key, value in vars(model.config).items()):
+    if _drops_layers(model):
         return True
     objective(example).backward()
     unused = any(parameter.requires_grad and parameter.grad is None for parameter in model.parameters())
@@ -182,11 +233,15 @@ def _may_skip_parameters(objective: NextTokenLoss, example: TokenBatch) -> bool:
     return unused
 
 
-def _check_isolation(model: Any, batches: TokenBatches, device: torch.device) -> None:
+def _drops_layers(model: Any) -> bool:
+    return any("layerdrop" in key and value for key, value in vars(model.config).items())
+
+
+def _check_isolation(model: Any, batches: TokenBatches) -> None:
     def logits(documents: np.ndarray) -> torch.Tensor:
         ids = np.append(documents, 0)[None]  # a window ends on a token that is only a target
         window = Windows(ids, np.arange(ids.size)[None] % documents.shape[1] == 0)
-        return model(**batches.packed(window).to(device).inputs, use_cache=False).logits[0]
+        return model(**batches.packed(window).to(model.device).inputs, use_cache=False).logits[0]
 
     model.eval()
     leaks = find_leaks(logits, batches.dataset.tokenizer.vocab_size)

@@ -1,21 +1,25 @@
 """Whether a run's products are taken in bfloat16. Its weights always stay in float32."""
 
-from typing import Any
+import functools
 
 import torch
 
 from lmcore.models.kernels import has_fast_bfloat16
-from lmcore.runs.settings import TrainSettings
 
 # On a CPU. In a smaller model, converting the numbers takes longer than the products gain.
-BFLOAT16_PARAMETERS = 10**7
+BFLOAT16_PARAMETERS = 300_000
 
 
-def uses_bfloat16(settings: TrainSettings, model: Any) -> bool:
-    if settings.precision != "auto":
-        return settings.precision == "bfloat16"
-    if model.device.type == "cuda":
+def uses_bfloat16(precision: str, parameters: int, device: torch.device) -> bool:
+    if precision != "auto":
+        return precision == "bfloat16"
+    if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return (
-        model.device.type == "cpu" and has_fast_bfloat16() and model.num_parameters() >= BFLOAT16_PARAMETERS
-    )
+    return device.type == "cpu" and has_fast_bfloat16() and parameters >= BFLOAT16_PARAMETERS
+
+
+@functools.cache
+def autocast_experts(device_type: str) -> None:
+    """Have autocast cover the product that a mixture of experts uses, which torch leaves in float32."""
+    if device_type in ("cpu", "cuda"):
+        torch.library.register_autocast("aten::_grouped_mm", device_type, torch.bfloat16)

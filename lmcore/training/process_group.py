@@ -1,15 +1,32 @@
 """The processes that train together. A group of one does not use torch.distributed."""
 
 import os
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from lmcore.base.errors import InputError
-from lmcore.models.devices import choose_device
+from lmcore.models.devices import choose_device, device_kind
+
+T = TypeVar("T")
+POLL_SECONDS = 0.01
+
+
+class OtherProcessFailed(Exception):
+    """Another process of the group has met an error, which it reports itself."""
+
+
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(work)
+    pool.shutdown(wait=False)
+    return future
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,9 @@ class ProcessGroup:
         dist.all_reduce(totals)
         return totals.tolist()
 
+    def mean(self, values: Sequence[float]) -> list[float]:
+        return [total / self.size for total in self.sum(values)]
+
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         if self.size == 1:
             return [tensor]
@@ -54,6 +74,20 @@ class ProcessGroup:
         pieces[self.rank] = rows
         return torch.cat(pieces)
 
+    def wait_for(self, own: Future[T]) -> T:
+        """Wait until every process's work is done. Waiting in one collective would run into its time limit."""
+        while self.sum([not own.done()])[0]:
+            time.sleep(POLL_SECONDS)
+        failed = self.sum([own.exception() is not None])[0]
+        result = own.result()
+        if failed:
+            raise OtherProcessFailed
+        return result
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Do work that may take long in some processes, such as an upload, and return once all have done theirs."""
+        return work() if self.size == 1 else self.wait_for(start_thread(work))
+
     def broadcast(self, text: str) -> str:
         """Return the main process's text, which may have up to 64 bytes."""
         padded = torch.tensor(list(text.encode().ljust(64)), dtype=torch.uint8)
@@ -63,13 +97,13 @@ class ProcessGroup:
 @contextmanager
 def join_process_group(device_name: str, rendezvous_file: str | None) -> Iterator[ProcessGroup]:
     """Join the processes that the environment describes, through a file or else through torchrun."""
-    device = choose_device(device_name)
-    if device.type == "cuda":
+    # A process touches no GPU but its own, since it would keep memory on each.
+    if device_kind(device_name) == "cuda":
         if (needed := int(os.environ["LOCAL_WORLD_SIZE"])) > torch.cuda.device_count():
             raise InputError(f"train.processes is {needed}, but there are {torch.cuda.device_count()} GPUs.")
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
-    elif device.type != "cpu":
+        device_name = f"cuda:{os.environ['LOCAL_RANK']}"
+    device = choose_device(device_name)
+    if device.type not in ("cuda", "cpu"):
         raise InputError(f"Several processes can train on cuda or cpu, but not on {device.type}.")
     backend = "nccl" if device.type == "cuda" else "gloo"
     if rendezvous_file:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import islice
 from typing import Generic
 
 import numpy as np
@@ -14,6 +15,7 @@ from lmcore.training.checkpoints import Progress, TrainState
 from lmcore.training.contracts import B, Batches, Objective, Parallelism
 from lmcore.training.optimizers import build_optimizer
 from lmcore.training.schedules import build_scheduler
+from lmcore.training.shards import own_rows
 
 
 class Trainer(Generic[B]):
@@ -24,6 +26,7 @@ class Trainer(Generic[B]):
         batches: Batches[B],
         objective: Objective[B],
         parallelism: Parallelism,
+        experts_as_matrices: bool = True,
     ) -> None:
         self.settings = recipe.train
         self.model = model
@@ -34,8 +37,10 @@ class Trainer(Generic[B]):
         self._wrapped = parallelism.wrap(objective.module)
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
-        config = recipe.model_dump() | {"train": {"steps": batches.steps}}
-        optimizer = build_optimizer(model, config)
+        config = recipe.model_dump() | {
+            "train": {"steps": batches.steps, "precision": self.settings.precision}
+        }
+        optimizer = build_optimizer(model, config, experts_as_matrices)
         self.scheduler = build_scheduler(optimizer, config, batches.steps)
         self.state = TrainState(model, optimizer, self.scheduler, Progress())
         # Each process needs a dropout stream of its own.
@@ -60,19 +65,22 @@ class Trainer(Generic[B]):
         self.state.progress.step += 1
 
     def weights_are_finite(self) -> bool:
-        return all(bool(parameter.isfinite().all()) for parameter in self._trained)
+        own = all(bool(own_rows(parameter).isfinite().all()) for parameter in self._trained)
+        return not self.group.sum([not own])[0]
 
     @torch.no_grad()
     def validate(self) -> tuple[float | None, dict[str, SourceScore]]:
         """Return the mean loss over all held-out targets, or None if there are none, and each source's score."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))  # loss, targets
         self.model.eval()
-        with self.parallelism.unsharded():
-            for number, (source, batch) in enumerate(self.batches.validation()):
-                source_sums = sums[source]  # every process lists every source, so that their sums line up
-                if number % self.group.size == self.group.rank:
-                    loss = self.objective.validation_loss(batch.to(self.group.device))
-                    source_sums += loss, batch.count_targets()
+        held_out = self.batches.validation()
+        while one_each := list(islice(held_out, self.group.size)):
+            # A process for which none is left repeats one, since a sharded model runs in all of them or in none.
+            _, batch = one_each[self.group.rank % len(one_each)]
+            own = self.objective.validation_loss(batch.to(self.group.device)), batch.count_targets()
+            for rank, (source, _) in enumerate(one_each):
+                # Every process lists every source, so that their sums line up.
+                sums[source] += own if rank == self.group.rank else 0
         self.model.train()
 
         scores = {}

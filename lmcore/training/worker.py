@@ -22,8 +22,8 @@ from lmcore.runs.results import status_of
 from lmcore.runs.run import Run
 from lmcore.storage.opening import open_store
 from lmcore.training.launch import choose_run, has_work, holding_run
-from lmcore.training.parts import train
-from lmcore.training.process_group import join_process_group
+from lmcore.training.process_group import OtherProcessFailed, join_process_group
+from lmcore.training.running import train
 
 
 def _print_event(event: Event | ErrorEvent) -> None:
@@ -86,6 +86,8 @@ def main(arguments: argparse.Namespace) -> int:
             free_old_runs(recipe, run)
             state, reason = status_of(run, promotions.history(run.store))
             _print_event(NoteEvent(text=f"Run {run.label}: {state}. {reason}"))
+    except OtherProcessFailed:
+        return 1
     except LmcoreError as error:
         _print_event(ErrorEvent(text=str(error), status=error.exit_status))
         # A stop is no failure, or the main process would be ended while it is still saving.

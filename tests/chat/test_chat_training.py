@@ -13,10 +13,10 @@ from lmcore.models.chatting import Conversation
 from lmcore.models.generate import Sampler
 from lmcore.recipe import load_recipe
 from lmcore.runs.settings import TrainSettings
+from lmcore.training.attention import use_own_attention
 from lmcore.training.data import TokenBatches
 from lmcore.training.loss import NextTokenLoss
 from lmcore.training.order import Order
-from lmcore.training.packed_attention import use_packed_attention
 
 from support import TINY_MODEL, prepare, sentences, train_recipe, write_jsonl, write_recipe, write_rows
 
@@ -111,7 +111,7 @@ def test_packed_samples_have_the_loss_that_they_have_alone(trained, kind, config
     batches, model = TokenBatches(dataset, settings), tiny_model(dataset, kind, **config)
     expected = loss_one_by_one(model, batches.order.chats["talk"], range(8))
     (batch,) = batches.training(0, 8)
-    use_packed_attention(model)
+    use_own_attention(model)
     assert NextTokenLoss(model, settings, batch)(batch).item() == pytest.approx(expected, 1e-5)
 
 

@@ -2,6 +2,8 @@
 
 import copy
 from contextlib import contextmanager
+from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import pytest
@@ -12,8 +14,8 @@ from lmcore.recipe import load_recipe
 from lmcore.runs.choosing import next_run
 from lmcore.runs.events import StartEvent, StepEvent
 from lmcore.storage.opening import open_store
-from lmcore.training.checkpoints import Progress
 from lmcore.training.loop import TrainingLoop
+from lmcore.training.parallelism import DataParallel
 from lmcore.training.process_group import ProcessGroup
 from lmcore.training.trainer import Trainer
 
@@ -70,15 +72,14 @@ class Tripling:
         return (self.module(batch.x) - 3 * batch.x).square().sum().item()
 
 
-class Recording:
-    """Notes how the module is run, and keeps checkpoints in a format of its own."""
+class Recording(DataParallel):
+    """Notes how the module is run, and takes until it is made to wait to finish a checkpoint."""
 
-    group = ProcessGroup(torch.device("cpu"))
-
-    def __init__(self, checkpoints):
-        self.checkpoints = checkpoints
+    def __init__(self):
+        super().__init__(ProcessGroup(torch.device("cpu")))
         self.mode = "sync"
         self.passes = set()
+        self.pending = []
 
     def wrap(self, module):
         wrapper = nn.Sequential(module)
@@ -87,41 +88,29 @@ class Recording:
         return wrapper
 
     @contextmanager
-    def _in_mode(self, mode):
-        self.mode = mode
+    def no_sync(self):
+        self.mode = "no_sync"
         yield
         self.mode = "sync"
-
-    def no_sync(self):
-        return self._in_mode("no_sync")
-
-    def unsharded(self):
-        return self._in_mode("unsharded")
 
     def clip_gradients(self, parameters, max_norm):
         return 42.0
 
-    def save_checkpoint(self, run, state):
-        saved = [part.state_dict() for part in (state.model, state.optimizer, state.scheduler)]
-        self.checkpoints[state.progress.step] = copy.deepcopy((saved, vars(state.progress)))
-        run.store.write(run.checkpoint_name(state.progress.step), b"", scratch=run.scratch)
+    def save_checkpoint(self, run, state, on_saved):
+        assert not self.pending
+        self.pending.append(partial(super().save_checkpoint, run, copy.deepcopy(state), on_saved))
 
-    def load_checkpoint(self, run, step, state, weights_only=False):
-        (model, optimizer, scheduler), progress = copy.deepcopy(self.checkpoints[step])
-        state.model.load_state_dict(model)
-        if not weights_only:
-            state.optimizer.load_state_dict(optimizer)
-            state.scheduler.load_state_dict(scheduler)
-            state.progress = Progress(**progress)
-        return True
+    def finish_saving(self, wait):
+        if wait and self.pending:
+            self.pending.pop()()
 
 
-def test_a_toy_objective_and_parallelism_train_resume_and_save(tmp_path, monkeypatch):
+def test_a_toy_objective_and_parallelism_train_and_resume(tmp_path, monkeypatch):
     # Plotting takes longer than these runs.
     monkeypatch.setattr("lmcore.training.metrics.plot", lambda rows: b"")
     settings = {"batch_size": 4, "checkpoint_every": 5}
     recipe = load_recipe(write_recipe(tmp_path, train=settings, optimizer={"lr": 0.3}))
-    checkpoints, events = {}, []
+    events = []
 
     def train(name, killed_at=None):
         def listen(event):
@@ -129,30 +118,24 @@ def test_a_toy_objective_and_parallelism_train_resume_and_save(tmp_path, monkeyp
             if isinstance(event, StepEvent) and event.step == killed_at:
                 raise KeyboardInterrupt
 
-        def save_model(folder):
-            folder.mkdir()
-            (folder / "slope").write_text(f"{parallelism.mode} {model.weight.item()}")
-
         model = nn.Linear(1, 1, bias=False)
         nn.init.zeros_(model.weight)
-        parallelism = Recording(checkpoints)
+        parallelism = Recording()
         run = next_run(open_store(tmp_path / name), "no dataset", {})
         trainer = Trainer(recipe, model, Sines(), Tripling(model), parallelism)
-        TrainingLoop(trainer, run, listen).train(1, save_model)
-        return run, parallelism
+        outcome = TrainingLoop(trainer, run, listen).train(1, peak_speed=1000)
+        assert run.checkpoints()[-1] == 30
+        return outcome, model.weight.item(), parallelism.passes
 
-    unbroken, parallelism = train("unbroken")
-    assert parallelism.passes == {
-        *((runner, mode) for runner in ("wrapped", "module") for mode in ("sync", "no_sync")),
-        ("module", "unsharded"),
-    }
-    assert {event.grad_norm for event in events if isinstance(event, StepEvent)} == {42.0}
-    mode, slope = unbroken.store.read(f"{unbroken.model_folder}/slope").split()
-    assert (mode, float(slope)) == (b"unsharded", pytest.approx(3, abs=0.5))
-    assert unbroken.record.outcome.validation_loss == pytest.approx((float(slope) - 3) ** 2)
+    unbroken, slope, passes = train("unbroken")
+    assert passes == {(runner, mode) for runner in ("wrapped", "module") for mode in ("sync", "no_sync")}
+    steps = [event for event in events if isinstance(event, StepEvent)]
+    assert {step.grad_norm for step in steps} == {42.0}
+    assert slope == pytest.approx(3, abs=0.5)
+    assert unbroken.validation_loss == pytest.approx((slope - 3) ** 2)
+    assert unbroken.utilization == pytest.approx(median(step.tokens_per_second for step in steps) / 1000)
 
     with pytest.raises(KeyboardInterrupt):
-        train("resumed", killed_at=12)
-    resumed, _ = train("resumed")
-    assert [event.resumed_from for event in events if isinstance(event, StartEvent)] == [None, None, 10]
-    assert resumed.record.outcome == unbroken.record.outcome
+        train("resumed", killed_at=12)  # while the checkpoint of step 10 is still being saved
+    assert train("resumed")[1] == slope
+    assert [event.resumed_from for event in events if isinstance(event, StartEvent)] == [None, None, 5]

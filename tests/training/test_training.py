@@ -96,7 +96,10 @@ def test_gradients_are_clipped(recipe):
 )
 def test_the_chunked_loss_and_its_gradients_equal_the_plain_ones(recipe, tmp_path, monkeypatch, kind, plain):
     monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 1)
-    settings, dataset = recipe(f"model.type={kind}"), Dataset.open(tmp_path / "out")
+    settings, dataset = (
+        recipe(f"model.type={kind}", "train.precision=float32"),
+        Dataset.open(tmp_path / "out"),
+    )
     model = build_model(settings.model, 32, dataset.tokenizer).eval()
     batch = TokenBatches(dataset, settings.train).training(0, 5)[0]
     batch.targets[0, 3:9] = IGNORED

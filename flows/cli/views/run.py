@@ -155,6 +155,8 @@ def _training_rows(training: TrainingResult) -> Iterator[Row]:
     if training.started_from:
         yield "began with", f"the model of run {training.started_from}"
     yield "steps", f"{training.steps:,}, peak learning rate {training.peak_lr:.3g}"
+    if training.utilization:
+        yield "GPUs", f"{training.utilization:.0%} of their peak speed"
     validation = "no" if training.validation_loss is None else f"{training.validation_loss:.4f}"
     yield "loss", f"{training.loss:.4f} train, {validation} validation"
     if training.best_step not in (None, training.steps):
