@@ -35,8 +35,8 @@ from lmcore.sources.units import Unit
 from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored
 from lmcore.tokenizer.settings import DEFAULT_BPE_SIZE
+from lmcore.training.corpus import Corpus
 from lmcore.training.identity import shaping_settings
-from lmcore.training.rules import Corpus
 from lmcore.vision.media import MediaItem, MediaJob
 from lmcore.vision.settings import TOKEN_SIDE, VisionSettings
 

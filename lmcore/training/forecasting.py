@@ -4,8 +4,8 @@ from lmcore.models.devices import choose_device
 from lmcore.recipe import Recipe
 from lmcore.runs.results import Forecast
 from lmcore.runs.run import Run
+from lmcore.training.corpus import Corpus
 from lmcore.training.memory import estimate_needs, fit_to_memory, rows_per_pass
-from lmcore.training.rules import Corpus
 from lmcore.training.sizing import Sizer, inherited_shape
 from lmcore.training.speed import measure_device
 

@@ -100,7 +100,7 @@ def _explain(need: Need, least: float, rows: int, cost: ModelCost, recipe: Recip
     needs = f"needs at least {least / 1e9:,.1f} GB"
     if train.processes > 1:
         needs += f" with train.processes at {train.processes}"
-    if least > 2 * need.model:
+    if need.model <= need.available:
         advice = "Lower train.seq_length" + (" or train.micro_batch_size" if rows > 1 else "")
         advice += "" if train.gradient_checkpointing else ", or set train.gradient_checkpointing: true"
         windows = f"{rows:,} windows" if rows > 1 else "a window"

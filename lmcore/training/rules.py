@@ -1,56 +1,23 @@
-"""The rules behind `model.size`. Importing this does not load torch.
+"""The rules behind `model.size`.
 
 They were fitted with `lmcore sweep`, as docs/sizing.md describes. Each returns settings in the shape of a recipe.
 """
 
 import math
-from typing import NamedTuple, Self
 
-from lmcore.dataset.manifest import Manifest, TokenFile
+from lmcore.models.costs import ModelCost
 from lmcore.models.settings import ConfigKeys
 from lmcore.recipe import Recipe
 from lmcore.runs.records import RunSettings
-from lmcore.runs.settings import TrainSettings, lr_for_peak
+from lmcore.runs.settings import lr_for_peak
+from lmcore.training.corpus import Corpus
 
 WIDTHS = (32, 64, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 16384, 128))
-TOKENS_PER_PARAMETER = 8  # the fewest that `size: auto` trains on, not counting the embedding tables
+TOKENS_PER_PARAMETER = 5  # the fewest that `size: auto` trains on, not counting the embedding tables
 MAX_EPOCHS = 40  # with `size: auto`
 USEFUL_REPEATS = 15  # all further epochs are together worth so many of new data (Muennighoff et al., 2023)
+MIN_WEIGHT_DECAY, MAX_DECAY_PER_STEP = 0.1, 0.025
 VALIDATION_SHARE = 0.03  # of the run's time
-
-
-class Corpus(NamedTuple):
-    """What the rules need to know of a dataset's training split."""
-
-    vocab_size: int
-    text_tokens: int
-    samples: int = 0  # chats, pairs and vision samples, which are not cut into windows
-    sample_tokens: int = 0
-    validation_tokens: int = 0
-
-    @classmethod
-    def of(cls, manifest: Manifest) -> Self:
-        files = [file for _, entry, files in manifest.by_source() if entry.weight != 0 for file in files]
-        text = [file for file in files if file.split == "train" and isinstance(file, TokenFile)]
-        others = [file for file in files if file.split == "train" and not isinstance(file, TokenFile)]
-        return cls(
-            manifest.vocabulary.size,
-            sum(file.tokens for file in text),
-            sum(file.rows for file in others),
-            sum(file.tokens for file in others),
-            sum(file.tokens for file in manifest.shards("validation")),
-        )
-
-    @property
-    def tokens(self) -> int:
-        return max(1, self.text_tokens + self.sample_tokens)
-
-    def tokens_per_sample(self, seq_length: int) -> float:
-        samples = self.text_tokens / seq_length + self.samples
-        return self.tokens / samples if samples else seq_length
-
-    def tokens_per_step(self, train: TrainSettings) -> float:
-        return train.batch_size * self.tokens_per_sample(train.seq_length)
 
 
 def usual_depth(width: int) -> float:
@@ -58,12 +25,13 @@ def usual_depth(width: int) -> float:
     return 4 * (width / 128) ** 0.62
 
 
-def shape(width: int, layers: int) -> ConfigKeys:
+def shape(width: int, layers: int, is_tied: bool) -> ConfigKeys:
     heads = width // (64 if width % 64 == 0 and width > 64 else 32)
     return {
         "hidden_size": width,
         "num_hidden_layers": layers,
         "num_attention_heads": max(1, heads),
+        "tie_word_embeddings": is_tied,
         "initializer_range": min(0.02, round(0.55 / width**0.5, 4)),
     }
 
@@ -79,32 +47,47 @@ def batch(recipe: Recipe, corpus: Corpus, width: int, tokens: float, least_token
     """Return the optimizer and the shape of a step, for a run of so many tokens."""
     # Muon's own work grows with the width, and should stay a small part of a step.
     per_step = max(1500 * (tokens / 1e6) ** 0.35, 12 * width, least_tokens)
-    seq_length = min(max(2 ** round(math.log2(per_step / 12)), 128), 1024)
-    seq_length = min(seq_length, 2 ** int(math.log2(max(2, corpus.tokens / 8))))
+    # A narrow model gains less from a long window than its attention costs, and a tiny corpus needs short ones.
+    longest = min(max(128, min(per_step / 10, 2 * width)), 1024, max(2, corpus.tokens / 8))
+    seq_length = 2 ** int(math.log2(longest))
     seq_length = recipe.with_derived({"train": {"seq_length": seq_length}}).train.seq_length
     rows = max(1, round(min(per_step, corpus.tokens / 4) / corpus.tokens_per_sample(seq_length)))
     return {"optimizer": {"type": "muon"}, "train": {"seq_length": seq_length, "batch_size": rows}}
 
 
-def rates(recipe: Recipe, corpus: Corpus, width: int, steps: int) -> RunSettings:
+def rates(recipe: Recipe, corpus: Corpus, cost: ModelCost, steps: int) -> RunSettings:
     """Return the rates, the decay and the schedule, for a recipe whose optimizer and batch are settled."""
-    per_step = corpus.tokens_per_step(recipe.train)
-    peak = 5e-3 * (128 / width) ** 0.5
-    if recipe.optimizer.type != "muon":
-        peak /= 2
     schedule = {"type": "linear", "warmup_steps": max(1, min(steps // 20, 200))}
     scheduler = recipe.with_derived({"scheduler": schedule}).scheduler
-    optimizer = {"lr": _rounded(lr_for_peak(peak, scheduler, steps))}
-    peak *= (recipe.optimizer.lr or optimizer["lr"]) / optimizer["lr"]
-    # Weight decay makes the model forget over 1 / (lr * weight_decay) steps. Forgetting an epoch by the time
-    # that it comes round again is what holds back overfitting.
-    memory = min(steps, corpus.tokens / per_step)
+    lr_per_peak = lr_for_peak(1, scheduler, steps)
+    lr = recipe.optimizer.lr or _rounded(peak_rate(cost.width, recipe.optimizer.type) * lr_per_peak)
+    optimizer = {"lr": lr, "embedding_lr": _rounded(4 * lr)}
+    per_step = corpus.tokens_per_step(recipe.train)
     if recipe.optimizer.type != "adam":  # whose decay is of another kind
-        optimizer["weight_decay"] = _rounded(1 / (peak * max(memory, 100)))
+        decay = _decay_per_step(corpus, cost, steps, per_step) / (lr / lr_per_peak)
+        optimizer["weight_decay"] = _rounded(max(MIN_WEIGHT_DECAY, decay))
     # A held-out token takes a third of the time of one that is trained on.
     validation_steps = min(recipe.train.eval_tokens, corpus.validation_tokens) / 3 / per_step
     eval_every = max(50, steps // 20, round(validation_steps / VALIDATION_SHARE))
     return {"optimizer": optimizer, "scheduler": schedule, "train": {"eval_every": eval_every}}
+
+
+def peak_rate(width: int, optimizer: str) -> float:
+    rate = min(1e-2, 5e-3 * (128 / width) ** 0.75)
+    return rate if optimizer == "muon" else rate / 2
+
+
+def _decay_per_step(corpus: Corpus, cost: ModelCost, steps: int, tokens_per_step: float) -> float:
+    """Return the share of each weight to take off in a step, which is what holds back overfitting.
+
+    The model then remembers about 1 / share steps. That should be fewer epochs, the more often the data comes round,
+    and the larger the model is beside it.
+    """
+    epochs = steps * tokens_per_step / corpus.tokens
+    if epochs <= 1:
+        return 0
+    epochs_remembered = 3 / epochs**0.5 * (corpus.tokens / cost.parameters) ** 0.4
+    return min(MAX_DECAY_PER_STEP, epochs / steps / epochs_remembered)
 
 
 def _rounded(value: float) -> float:

@@ -8,10 +8,10 @@ from lmcore.models.devices import release_memory
 from lmcore.recipe import Recipe
 from lmcore.runs.events import Listener, NoteEvent, ignore
 from lmcore.runs.run import Run
+from lmcore.training.corpus import Corpus
 from lmcore.training.identity import whole_settings
 from lmcore.training.parts import build_trainer
 from lmcore.training.process_group import ProcessGroup
-from lmcore.training.rules import Corpus
 from lmcore.training.sizing import Choice, Sizer, inherited_shape
 from lmcore.training.speed import DeviceSpeed, measure_device, time_steps
 

@@ -19,8 +19,8 @@ from lmcore.runs.run import Run
 from lmcore.runs.settings import MAX_STEPS
 from lmcore.training import rules
 from lmcore.training.compiling import pays_to_compile
+from lmcore.training.corpus import Corpus
 from lmcore.training.memory import has_room
-from lmcore.training.rules import Corpus
 from lmcore.training.speed import DeviceSpeed, estimate_step
 
 SAVING_SHARE = 0.02  # of a run's time, for checkpoints and plots
@@ -92,7 +92,8 @@ class Sizer:
         """Return the keys of a shape, without those that the recipe gives or its model type lacks."""
         model = self.recipe.model
         depth = max(1, round(rules.usual_depth(width) if layers is None else layers))
-        keys = rules.shape(width, depth)
+        # A head of its own learns better in the same time, but a fixed size is better spent on layers.
+        keys = rules.shape(width, depth, is_tied=model.size != "auto")
         if not unset_keys(model, {"hidden_size": width}):
             del keys["num_attention_heads"]  # which must divide the recipe's own width
         return unset_keys(model, keys)
@@ -169,7 +170,7 @@ class Sizer:
             derived = merge(derived, {"train": {"steps": steps}})
         if self.recipe.model.size:
             batched = self.recipe.with_derived({"optimizer": {"type": "muon"}, "train": derived["train"]})
-            derived = merge(derived, rules.rates(batched, self.corpus, cost.width, steps))
+            derived = merge(derived, rules.rates(batched, self.corpus, cost, steps))
         return Choice(derived, self.recipe.with_derived(derived), cost, steps)
 
 

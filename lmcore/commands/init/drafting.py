@@ -38,10 +38,10 @@ SUGGESTED = """\
   # dedup: exact
 """
 TRAINING = """
-# A few million parameters, which train in minutes on a CPU. For more, try hidden_size: 512.
-model: {type: qwen3}
-optimizer: {type: adamw, lr: 2e-3}
-train: {steps: 1000, seq_length: 256, batch_size: 16}
+# The model, batch and rates are chosen to suit these minutes, this machine and this much text.
+# More minutes give a better model. To fix its size, give the parameters, as in `size: 20M`.
+model: {size: auto}
+train: {minutes: 5}
 """
 VISION_SIZES = """\
   max_pixels: 65536  # small, for a first run on a CPU; Qwen3-VL's usual is 589824
