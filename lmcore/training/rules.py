@@ -74,7 +74,7 @@ def rates(recipe: Recipe, corpus: Corpus, cost: ModelCost, steps: int) -> RunSet
 
 def peak_rate(width: int, optimizer: str) -> float:
     rate = min(1e-2, 5e-3 * (128 / width) ** 0.75)
-    return rate if optimizer == "muon" else rate / 2
+    return rate if optimizer == "muon" else rate / 6
 
 
 def _decay_per_step(corpus: Corpus, cost: ModelCost, steps: int, tokens_per_step: float) -> float:

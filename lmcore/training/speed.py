@@ -12,11 +12,19 @@ from lmcore.recipe import Recipe
 from lmcore.training.precision import uses_bfloat16
 from lmcore.training.trainer import Trainer
 
-# A step's cost beside its products, as so many of the plain operations that `measure_device` times.
-PASSES_PER_ACTIVATION = 130  # over each number that goes from one block to the next
-PASSES_PER_LOGIT = 6
-PASSES_PER_PARAMETER = 30
-CALLS_PER_LAYER = 1500
+
+class Overhead(NamedTuple):
+    """A step's cost beside its products, as so many of the plain operations that `measure_device` times."""
+
+    per_activation: int  # passes over each number that goes from one block to the next
+    per_logit: int
+    per_parameter: int
+    calls_per_layer: int
+
+
+CPU_OVERHEAD = Overhead(400, 18, 60, 3500)  # fitted to timed steps
+GPU_OVERHEAD = Overhead(20, 2, 5, 200)  # a guess, for a compiled step
+PRODUCT_SPEED = 0.8  # of a model's products, as a share of one large product's
 MUON_FLOPS = 25  # for each weight of a block, times the width
 WARM_UP_STEPS = 2
 # Dense bfloat16 operations a second, from NVIDIA's data sheets. The first name that a GPU's contains counts.
@@ -42,7 +50,7 @@ class DeviceSpeed(NamedTuple):
 
 
 def measure_device(device: torch.device) -> DeviceSpeed:
-    """Time a few plain operations, in about a tenth of a second."""
+    """Time a few plain operations, in a fraction of a second."""
     side = 4096 if device.type == "cuda" else 384
     matrix = torch.ones(side, side, device=device)
     numbers, tiny = torch.ones(4 * side * side, device=device), torch.ones(1, device=device)
@@ -60,15 +68,22 @@ def estimate_step(
     """Return roughly the seconds of a step in which one process takes so many tokens."""
     train = recipe.train
     weights_train = not train.lora
+    overhead = CPU_OVERHEAD if device.type == "cpu" else GPU_OVERHEAD
     flops = tokens * cost.flops_per_token(train.seq_length, weights_train)
-    numbers = tokens * (PASSES_PER_ACTIVATION * cost.layers * cost.width + PASSES_PER_LOGIT * cost.vocab_size)
+    numbers = tokens * (
+        overhead.per_activation * cost.layers * cost.width + overhead.per_logit * cost.vocab_size
+    )
     if train.gradient_checkpointing:  # which repeats the forward pass
         flops, numbers = flops * 4 / 3, numbers * 4 / 3
     if weights_train:
-        numbers += PASSES_PER_PARAMETER * cost.parameters
+        numbers += overhead.per_parameter * cost.parameters
         flops += MUON_FLOPS * cost.block_weights * cost.width if recipe.optimizer.type == "muon" else 0
     flop = speed.bfloat16_flop if uses_bfloat16(train.precision, cost.parameters, device) else speed.flop
-    return flops * flop + numbers * speed.number + CALLS_PER_LAYER * cost.layers * speed.call
+    return (
+        flops * flop / PRODUCT_SPEED
+        + numbers * speed.number
+        + overhead.calls_per_layer * cost.layers * speed.call
+    )
 
 
 def time_steps(trainer: Trainer, seconds: float) -> float:

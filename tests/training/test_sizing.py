@@ -12,7 +12,7 @@ from lmcore.base.errors import InputError
 from lmcore.commands import plan as planning
 from lmcore.commands.trace import trace
 from lmcore.recipe import load_recipe
-from lmcore.training import memory, settling
+from lmcore.training import memory, rules, settling
 from lmcore.training.corpus import Corpus
 from lmcore.training.identity import shaping_settings
 from lmcore.training.sizing import Sizer
@@ -147,11 +147,12 @@ def test_minutes_alone_change_only_the_steps(train, recipe):
     assert len(losses(result)) == result["steps"]
 
 
-def test_a_run_that_carries_on_keeps_its_parents_shape(train, recipe, tmp_path):
+def test_a_run_that_carries_on_keeps_its_parents_shape(train, recipe, tmp_path, monkeypatch):
     dial = ["model.size=auto", "train.init_from=latest", "promote=always"]
     first = train(*dial, "train.steps=3")
-    write_jsonl(tmp_path / "data/b.jsonl", sentences(1200, start=200))
+    write_jsonl(tmp_path / "data/b.jsonl", sentences(1000, start=200))
     prepare(recipe().file)
+    monkeypatch.setattr(rules, "TOKENS_PER_PARAMETER", 1)
     assert plan(recipe("model.size=auto", "train.steps=900"))["forecast"]["parameters"] > first["parameters"]
     assert plan(recipe(*dial, "train.steps=900"))["forecast"]["parameters"] == first["parameters"]
     second = train(*dial, "train.steps=3")
