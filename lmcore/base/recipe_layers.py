@@ -8,12 +8,9 @@ from ruamel.yaml import YAML, YAMLError
 
 from lmcore.base.errors import InputError, unknown_name
 
+# Keys of `train`. Each says how long a run is, and replaces the others.
+LENGTH_KEYS = ("steps", "epochs", "minutes")
 # The sections whose other keys depend on their `type`, each with its default type.
-LENGTH_KEYS = (
-    "steps",
-    "epochs",
-    "minutes",
-)  # of `train`. Each says how long a run is, and replaces the others
 TYPED_SECTIONS = {"tokenizer": "bpe", "model": "qwen3"}
 
 
@@ -76,7 +73,9 @@ def apply_layer(base: dict[str, Any], layer: dict[str, Any]) -> dict[str, Any]:
             old_type = old.get("type", None if section == "model" and "path" in old else default_type)
             becomes_saved = section == "model" and new.get("path") and "path" not in old
             if new.get("type", old_type) != old_type or becomes_saved:
-                merged[section] = new
+                # A size suits any type of new model.
+                kept = {"size": old["size"]} if "size" in old and not new.get("path") else {}
+                merged[section] = kept | new
     return merged
 
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from lmcore.models.building import repeated_blocks
+from lmcore.models.experts import is_of_experts
 
 
 class ModelCost(NamedTuple):
@@ -12,7 +13,6 @@ class ModelCost(NamedTuple):
     buffer_bytes: int
     width: int
     layers: int
-    heads: int
     vocab_size: int
     block_weights: int  # the weights of the repeated blocks that one token is multiplied by
 
@@ -29,14 +29,12 @@ def cost_of(model: Any) -> ModelCost:
     chosen_experts = getattr(config, "num_experts_per_tok", None) or 1
     block_weights = 0
     for name, weight in nn.ModuleList(blocks).named_parameters():
-        is_of_experts = weight.ndim == 3 and "experts." in name
-        block_weights += weight[0].numel() * chosen_experts if is_of_experts else weight.numel()
+        block_weights += weight[0].numel() * chosen_experts if is_of_experts(name, weight) else weight.numel()
     return ModelCost(
         parameters=model.num_parameters(),
         buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
         width=width,
         layers=len(blocks),
-        heads=getattr(config, "num_attention_heads", None) or 0,
         vocab_size=vocab_size,
         block_weights=block_weights,
     )

@@ -10,7 +10,7 @@ from lmcore.storage.store import Store
 # Only these go. A freed run keeps run.json, metrics.jsonl, its samples and its cards.
 BULKY_FILE = re.compile(
     r"(model|best)/(?!README\.md$)(adapter/)?[\w.-]+\.(safetensors|json|txt|md|jinja)"
-    r"|checkpoints/step-\d+\.pt|losses/\w+\.json|metrics\.png|seen\.npy"
+    r"|checkpoints/step-[\w.-]+\.pt|losses/\w+\.json|metrics\.png|seen\.npy"
 )
 
 

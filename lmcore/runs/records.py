@@ -9,7 +9,8 @@ from pydantic import Field
 from lmcore.runs.settings import PromoteSettings
 from lmcore.storage.store import Stored
 
-RUN_FORMAT = 2  # from 2, embeddings may grow, and LoRA carries on with the parent's adapter
+# From 2, embeddings may grow, and LoRA carries on with the parent's adapter. From 3, Muon takes experts' weights.
+RUN_FORMAT = 3
 LAST, BEST = "model", "best"  # a run's folders for the model of its last step, and of its best validated one
 RunSettings = dict[str, Any]  # JSON in the shape of a recipe
 

@@ -19,7 +19,7 @@ from lmcore.base.errors import DamagedError, InputError, LmcoreError
 from lmcore.runs.run import Run
 from lmcore.storage.watched_file import WatchedFile
 from lmcore.training.process_group import ProcessGroup
-from lmcore.training.shards import is_sharded, own_rows, rows_like
+from lmcore.training.sharded_tensors import is_sharded, own_rows, rows_like
 
 WHOLE_VERSION, SHARDED_VERSION = 1, 2
 ARCHIVE_ERROR = re.compile("PytorchStreamReader|inline_container")  # from torch's own zip reader
@@ -84,6 +84,11 @@ def split_off_part(checkpoint: Checkpoint, group: ProcessGroup) -> tuple[Checkpo
     return copy.deepcopy(checkpoint), part
 
 
+def write_main_file(run: Run, checkpoint: Checkpoint, group: ProcessGroup) -> None:
+    name = run.checkpoint_name(checkpoint["progress"]["step"])
+    group.together(lambda: write_file(run, name, checkpoint) if group.is_main_process else None)
+
+
 def write_file(
     run: Run, name: str, content: Checkpoint | Part, on_copied: Callable[[], None] = lambda: None
 ) -> None:
@@ -104,10 +109,10 @@ def read_checkpoint(run: Run, step: int, group: ProcessGroup | None = None) -> C
     """
     group = group or ProcessGroup(torch.device("cpu"))
     name = run.checkpoint_name(step)
-    checkpoint = group.together(lambda: _read_unless_damaged(run, name) if group.is_main_process else None)
-    if not group.sum([checkpoint is not None])[0]:
+    checked = group.together(lambda: _read_unless_damaged(run, name) if group.is_main_process else None)
+    if not group.sum([checked is not None])[0]:
         return None
-    checkpoint = checkpoint or _map(run, name)
+    checkpoint = group.together(lambda: checked or _map(run, name))
     if checkpoint["version"] > SHARDED_VERSION:
         raise InputError(f"{name} has format version {checkpoint['version']}. Upgrade lmcore.")
     own = _part_names(run, checkpoint)[group.rank :: group.size]
@@ -132,7 +137,7 @@ def load_weights(run: Run, checkpoint: Checkpoint, model: torch.nn.Module) -> No
 
 
 def restore(run: Run, checkpoint: Checkpoint, state: TrainState, group: ProcessGroup) -> None:
-    """Load all of the state. However the checkpoint was sharded, each process reads only the rows that it holds."""
+    """Load all of the state. However the checkpoint was sharded, each process keeps only the rows that it holds."""
     try:
         _take_own_rows(run, checkpoint, state, group)
         _load_weights(state.model, checkpoint["model"])
@@ -160,13 +165,18 @@ def _take_own_rows(run: Run, checkpoint: Checkpoint, state: TrainState, group: P
     """Replace each of the checkpoint's tensors by one that is sharded as its parameter now is."""
     weights = state.model.state_dict()
     parameters = [parameter for one in state.optimizer.param_groups for parameter in one["params"]]
-    parts = [_map(run, name) for name in _part_names(run, checkpoint)]
+    names = _part_names(run, checkpoint)
+    # Sharded as it was before, a process needs only its own part, which matters where parts are downloaded.
+    is_as_before = len(names) == group.size and is_sharded(parameters[0])
+    parts = group.together(
+        lambda: [_map(run, name) for name in ([names[group.rank]] if is_as_before else names)]
+    )
     for label, holder, key in _entries(checkpoint):
         section, owner, *_ = label.split("/")
         like = weights[owner] if section == "model" else parameters[int(owner)]
         saved = holder[key]
         if saved is None:
-            holder[key] = rows_like(like, [part[label] for part in parts])
+            holder[key] = rows_like(like, [part[label] for part in parts], is_as_before)
         elif torch.is_tensor(saved) and saved.shape == like.shape and saved.ndim:
             holder[key] = rows_like(like, [saved])
         else:

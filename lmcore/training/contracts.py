@@ -1,6 +1,6 @@
 """The three parts that the trainer is handed: batches, an objective, and a way to spread the model.
 
-parts.py chooses them for a recipe. The trainer and its loop know them only through these protocols.
+assembling.py chooses them for a recipe. The trainer and its loop know them only through these protocols.
 """
 
 from collections.abc import Callable, Iterator

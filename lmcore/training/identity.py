@@ -31,8 +31,8 @@ NOT_IN_RUN_ID = {
 def shaping_settings(recipe: Recipe) -> RunSettings:
     """Return the settings that shape the model, which a run's id covers.
 
-    Defaults are left out, so that a release with a new key keeps every run's id. With `model.size` it is the keys
-    that are not given, since one that spells a default then overrides a rule.
+    Defaults are left out, so that a release with a new key keeps every run's id. With `model.size`, every key
+    that is given counts, even at its default, since it then overrides a rule.
     For a hub name, `revision` is the commit that its repository is at.
     """
     sections = recipe.model_dump(

@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from lmcore.chat.turns import IGNORED
+from lmcore.models.experts import autocast_experts
 from lmcore.runs.settings import TrainSettings
 from lmcore.training.attention import has_own_attention
-from lmcore.training.compiling import Compiler
+from lmcore.training.compiled_blocks import CompiledBlocks
 from lmcore.training.contracts import Parallelism
 from lmcore.training.data import TokenBatch
-from lmcore.training.precision import autocast_experts, uses_bfloat16
+from lmcore.training.precision import uses_bfloat16
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 21, "cuda": 1 << 28}  # on a CPU, few enough to stay near its caches
 
@@ -36,7 +37,7 @@ class NextTokenLoss(nn.Module):
         self.use_bfloat16 = uses_bfloat16(settings.precision, model.num_parameters(), self.device)
         if self.use_bfloat16:
             autocast_experts(self.device.type)
-        self.use_compiler(None)
+        self.use_compiled(None)
         self.balancing_weight = self._find_balancing_weight(example)
         self.is_chunked = not self.balancing_weight and self._has_plain_head(example)
 
@@ -53,7 +54,7 @@ class NextTokenLoss(nn.Module):
         for batch in batches:
             with (
                 nullcontext() if batch is batches[-1] else parallelism.no_sync(),
-                self.compiler.running() if self.compiler else nullcontext(),
+                self.compiled.running() if self.compiled else nullcontext(),
             ):
                 loss = module(batch) / targets
                 # Gradients are averaged, but these are parts of a sum.
@@ -69,9 +70,9 @@ class NextTokenLoss(nn.Module):
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.use_bfloat16):
             return self._chunked_loss(batch) if self.is_chunked else self._loss_from_logits(batch)
 
-    def use_compiler(self, compiler: Compiler | None) -> None:
-        self.compiler = compiler
-        self.chunk_gradients = compiler.compile(_chunk_gradients) if compiler else _chunk_gradients
+    def use_compiled(self, compiled: CompiledBlocks | None) -> None:
+        self.compiled = compiled
+        self.chunk_gradients = compiled.compile(_chunk_gradients) if compiled else _chunk_gradients
 
     def _loss_from_logits(self, batch: TokenBatch) -> torch.Tensor:
         output = self._outputs(batch)

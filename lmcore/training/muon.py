@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lmcore.training.shards import is_sharded, on_whole_matrices, own_rows
+from lmcore.training.sharded_tensors import is_sharded, on_whole_matrices, own_rows
 
 MOMENTUM = 0.95
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

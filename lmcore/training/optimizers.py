@@ -8,6 +8,7 @@ from torch import nn
 
 from lmcore.base.errors import InputError
 from lmcore.base.settings import parse_section
+from lmcore.models.experts import is_of_experts
 from lmcore.runs.settings import (
     DEFAULT_PEAK_LR,
     FINE_TUNING_PEAK_LR,
@@ -26,7 +27,7 @@ def build_optimizer(
 ) -> torch.optim.Optimizer:
     """Return the optimizer that `config` describes: a recipe, or any mapping with its `optimizer` section.
 
-    Muon takes each expert's weights as a matrix. The checkpoints of release 0.1.0 have them in AdamW's groups.
+    Muon takes each expert's weights as a matrix. The checkpoints of earlier runs have them in AdamW's groups.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"build_optimizer takes the model itself, but got a {type(model).__name__}.")
@@ -95,8 +96,7 @@ def _by_role(
         elif parameter in embeddings:
             roles["embedding" if settings.embedding_lr else "decay"].append(parameter)
         else:
-            is_of_experts = experts_as_matrices and parameter.ndim == 3 and "experts." in name
-            is_matrix = parameter.ndim == 2 or is_of_experts
+            is_matrix = parameter.ndim == 2 or (experts_as_matrices and is_of_experts(name, parameter))
             hidden_matrix = settings.type == "muon" and is_matrix and parameter not in head
             roles["matrix" if hidden_matrix else "decay"].append(parameter)
     return {role: parameters for role, parameters in roles.items() if parameters}

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lmcore.runs.run import Run
-from lmcore.training.checkpoints import TrainState, snapshot, write_file
+from lmcore.training.checkpoints import TrainState, snapshot, write_main_file
 from lmcore.training.process_group import ProcessGroup
 
 
@@ -37,8 +37,7 @@ class DataParallel:
         return nn.utils.clip_grad_norm_(parameters, max_norm).item()
 
     def save_checkpoint(self, run: Run, state: TrainState, on_saved: Callable[[], None]) -> None:
-        checkpoint, name = snapshot(state, self.group), run.checkpoint_name(state.progress.step)
-        self.group.together(lambda: write_file(run, name, checkpoint) if self.group.is_main_process else None)
+        write_main_file(run, snapshot(state, self.group), self.group)
         on_saved()
 
     def finish_saving(self, wait: bool) -> None:

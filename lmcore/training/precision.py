@@ -1,7 +1,5 @@
 """Whether a run's products are taken in bfloat16. Its weights always stay in float32."""
 
-import functools
-
 import torch
 
 from lmcore.models.kernels import has_fast_bfloat16
@@ -16,10 +14,3 @@ def uses_bfloat16(precision: str, parameters: int, device: torch.device) -> bool
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and has_fast_bfloat16() and parameters >= BFLOAT16_PARAMETERS
-
-
-@functools.cache
-def autocast_experts(device_type: str) -> None:
-    """Have autocast cover the product that a mixture of experts uses, which torch leaves in float32."""
-    if device_type in ("cpu", "cuda"):
-        torch.library.register_autocast("aten::_grouped_mm", device_type, torch.bfloat16)

@@ -66,6 +66,8 @@ class ProcessGroup:
         if self.size == 1:
             return rows
         counts = [int(count) for count in self.gather(torch.tensor([len(rows)]))]
+        if not any(counts):
+            return rows
         padded = rows.new_zeros(max(counts), *rows.shape[1:])
         padded[: len(rows)] = rows.detach()
         pieces = [
@@ -89,9 +91,9 @@ class ProcessGroup:
         return work() if self.size == 1 else self.wait_for(start_thread(work))
 
     def broadcast(self, text: str) -> str:
-        """Return the main process's text, which may have up to 64 bytes."""
-        padded = torch.tensor(list(text.encode().ljust(64)), dtype=torch.uint8)
-        return bytes(self.gather(padded)[0].tolist()).decode().strip()
+        """Return the main process's text."""
+        data = list(text.encode()) if self.is_main_process else []
+        return bytes(self.concatenate(torch.tensor(data, dtype=torch.uint8)).tolist()).decode()
 
 
 @contextmanager

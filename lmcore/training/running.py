@@ -10,9 +10,9 @@ from lmcore.models.devices import choose_device, is_out_of_memory, release_memor
 from lmcore.recipe import Recipe
 from lmcore.runs.events import Listener
 from lmcore.runs.run import Run
+from lmcore.training.assembling import build_bundle, build_trainer, fitted, is_sharding
 from lmcore.training.finishing import finish
 from lmcore.training.loop import TrainingLoop
-from lmcore.training.parts import build_bundle, build_trainer, is_sharding
 from lmcore.training.process_group import ProcessGroup
 from lmcore.training.settling import settle
 from lmcore.training.speed import peak_flops
@@ -26,7 +26,7 @@ def train(recipe: Recipe, run: Run, on_event: Listener, group: ProcessGroup | No
     group = group or ProcessGroup(choose_device(recipe.train.device))
     reuse_freed_memory(KEPT_BYTES)
     try:
-        recipe = settle(recipe, run, group, on_event)
+        recipe = fitted(settle(recipe, run, group, on_event), run, group, on_event)
         if _train_and_save(recipe, run, group, on_event) > LARGE_MODEL:
             release_memory(group.device)  # scoring comes next, and needs it
     except (MemoryError, RuntimeError) as error:
@@ -50,9 +50,8 @@ def _train_and_save(recipe: Recipe, run: Run, group: ProcessGroup, on_event: Lis
     with stopping.deferring_signals():
         outcome = loop.train(bundle.parameters, peak_speed)
         if group.is_main_process:
-            if (
-                sharded
-            ):  # the whole model may not fit on a device, so it is put together in the machine's memory
+            if sharded:
+                # The whole model may not fit on a device, so it is put together in the machine's memory.
                 trainer.state.optimizer.state.clear()
                 del loop, trainer, bundle
                 release_memory(group.device)

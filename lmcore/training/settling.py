@@ -1,5 +1,6 @@
 """Fixing what `model.size` and `train.minutes` mean for a run, and recording it, so that the run resumes exactly."""
 
+import json
 import time
 from dataclasses import replace
 
@@ -8,9 +9,9 @@ from lmcore.models.devices import release_memory
 from lmcore.recipe import Recipe
 from lmcore.runs.events import Listener, NoteEvent, ignore
 from lmcore.runs.run import Run
+from lmcore.training.assembling import build_trainer, fitted
 from lmcore.training.corpus import Corpus
 from lmcore.training.identity import whole_settings
-from lmcore.training.parts import build_trainer
 from lmcore.training.process_group import ProcessGroup
 from lmcore.training.sizing import Choice, Sizer, inherited_shape
 from lmcore.training.speed import DeviceSpeed, measure_device, time_steps
@@ -31,7 +32,7 @@ def settle(recipe: Recipe, run: Run, group: ProcessGroup, on_event: Listener) ->
         )
         choice = _choose_by_timing(sizer, run, group, 60 * recipe.train.minutes)
     else:
-        choice = sizer.choose(inherited_shape(run))
+        choice = _choose(sizer, run, group)
     if group.is_main_process:
         run.save(derived=choice.derived, recipe=whole_settings(choice.recipe, manifest))
     if recipe.model.size:
@@ -39,23 +40,29 @@ def settle(recipe: Recipe, run: Run, group: ProcessGroup, on_event: Listener) ->
     return choice.recipe
 
 
+def _choose(sizer: Sizer, run: Run, group: ProcessGroup) -> Choice:
+    """Return the main process's choice, since machines with other memory or cores would choose otherwise."""
+    own = sizer.choose(inherited_shape(run))
+    return sizer.recorded(json.loads(group.broadcast(json.dumps(own.derived))))
+
+
 def _choose_by_timing(sizer: Sizer, run: Run, group: ProcessGroup, seconds: float) -> Choice:
     started = time.perf_counter()
 
     def time_step(choice: Choice) -> float:
         """Time a trainer that is then thrown away, so that the run itself starts untouched."""
-        trainer, _ = build_trainer(choice.recipe, run, group, ignore)
+        trainer, _ = build_trainer(fitted(choice.recipe, run, group, ignore), run, group, ignore)
         step_seconds = time_steps(trainer, min(TIMING_SHARE * seconds, MAX_TIMING_SECONDS))
         del trainer, _
         release_memory(group.device)
         return step_seconds
 
     sizer = replace(sizer, speed=DeviceSpeed(*group.mean(measure_device(group.device))))
-    choice = sizer.choose(inherited_shape(run))
+    choice = _choose(sizer, run, group)
     step_seconds = time_step(choice)
     error = step_seconds / sizer.step_seconds(choice.recipe, choice.cost)
     if sizer.recipe.model.size and max(error, 1 / error) > TOLERATED_ERROR:
-        choice = sizer.slower_by(error).choose(inherited_shape(run))
+        choice = _choose(sizer.slower_by(error), run, group)
         step_seconds = time_step(choice)
     spent = group.mean([time.perf_counter() - started])[0]
     return sizer.timed(choice, step_seconds, max(seconds - spent, seconds / 2))

@@ -23,7 +23,7 @@ from lmcore.training.corpus import Corpus
 from lmcore.training.memory import has_room
 from lmcore.training.speed import DeviceSpeed, estimate_step
 
-SAVING_SHARE = 0.02  # of a run's time, for checkpoints and plots
+SPARE_SHARE = 0.05  # of a run's time, for checkpoints, plots and steps that are slower than those timed
 GPU_STEP_TOKENS = 16_384  # with fewer, a GPU mostly waits
 
 
@@ -140,7 +140,7 @@ class Sizer:
             steps = self._count_steps(settled, cost)
             tokens = steps * self.corpus.tokens_per_step(settled.train)
         if recipe.train.minutes:  # which is timed with or without it, so it cannot be left to the steps
-            compiles = pays_to_compile(cost, tokens / self.processes, self.device)
+            compiles = not self.corpus.samples and pays_to_compile(cost, tokens / self.processes, self.device)
             derived = merge(derived, {"train": {"compile": compiles}})
         return self._with_steps(derived, cost, steps)
 
@@ -158,7 +158,7 @@ class Sizer:
         return train.steps
 
     def _steps_within(self, seconds: float, step_seconds: float, recipe: Recipe) -> int:
-        steps = seconds / step_seconds * (1 - rules.VALIDATION_SHARE - SAVING_SHARE)
+        steps = seconds / step_seconds * (1 - rules.VALIDATION_SHARE - SPARE_SHARE)
         if recipe.model.size == "auto":
             steps = min(
                 steps, rules.MAX_EPOCHS * self.corpus.tokens / self.corpus.tokens_per_step(recipe.train)

@@ -15,7 +15,7 @@ from lmcore.training.checkpoints import Progress, TrainState
 from lmcore.training.contracts import B, Batches, Objective, Parallelism
 from lmcore.training.optimizers import build_optimizer
 from lmcore.training.schedules import build_scheduler
-from lmcore.training.shards import own_rows
+from lmcore.training.sharded_tensors import own_rows
 
 
 class Trainer(Generic[B]):

@@ -28,8 +28,8 @@ from lmcore.recipe import load_recipe
 from lmcore.retrieval.items import Item, Pair
 from lmcore.runs.events import StepEvent, ignore
 from lmcore.runs.records import Comparison
+from lmcore.training.assembling import build_trainer
 from lmcore.training.launch import choose_run
-from lmcore.training.parts import build_trainer
 from lmcore.training.process_group import ProcessGroup
 
 from random_models import write_model

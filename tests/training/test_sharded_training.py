@@ -15,8 +15,11 @@ from safetensors.torch import load_file
 from lmcore.base.errors import InputError
 from lmcore.recipe import load_recipe
 from lmcore.runs.events import NoteEvent
+from lmcore.runs.freeing import free
+from lmcore.runs.run import all_runs
+from lmcore.storage.opening import open_store
 
-from support import prepare, sentences, train_recipe, write_jsonl, write_recipe
+from support import prepare, sentences, train_recipe, write_jsonl, write_recipe, write_rows
 
 SHARDED = "train.sharding=full"
 
@@ -92,14 +95,36 @@ def test_muon_in_three_processes_matches_one_and_resumes_on_any_number(train):
     alone = train(muon)
     assert alone["resumed_from"] == 8
     assert_same_run(alone, one)
+    (run,) = all_runs(open_store(Path(alone["path"]).parents[1]))
+    free(run)
+    assert not list(folder.glob("*"))
+
+
+def test_chats_and_experts_in_bfloat16_resume_bit_for_bit(train, tmp_path):
+    # With chats among the text, the two processes have different numbers of micro-batches.
+    turns = [{"role": "user", "content": "Document"}, {"role": "assistant", "content": "says that"}]
+    write_rows(tmp_path / "chats.jsonl", [{"messages": turns * (1 + n % 3)} for n in range(40)])
+    settings = [
+        "sources.chats={path: chats.jsonl, kind: chat}",
+        "optimizer.type=muon",
+        "train.precision=bfloat16",
+    ]
+    settings += ["model={type: qwen3_moe, hidden_size: 32, num_hidden_layers: 2, attention_dropout: 0.1}"]
+    settings += [SHARDED, "train.processes=2", "train.micro_batch_size=2"]
+    first = train(*settings)
+    shutil.copytree(first["path"], tmp_path / "unbroken")
+    rewind(first, 6)
+    resumed = train(*settings)
+    assert resumed["resumed_from"] == 6
+    assert_same_run(resumed, first | {"path": tmp_path / "unbroken"}, tolerance=0)
 
 
 def test_two_nodes_resume_a_whole_checkpoint_of_lora_with_the_documented_command(train, tmp_path):
     lora = "train.lora={rank: 3}"
     one, interrupted = train(lora, output="one"), train(lora)
     rewind(interrupted, 4)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
     manual = (Path(__file__).parents[2] / "docs/gpus.md").read_text()
     command = manual[manual.index("torchrun --nnodes") :].partition("```")[0].replace("\\\n", "")
     for old, new in {"node 8": "node 1", "FIRST_MACHINE": "127.0.0.1", "29500": str(port)}.items():

@@ -1,7 +1,9 @@
 """`model.size` and `train.minutes`, and what `plan` says of a run."""
 
+import itertools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -125,8 +127,10 @@ def test_minutes_are_timed_once_so_that_a_run_resumes_exactly(train, monkeypatch
     dial = ["model.size=auto", "train.minutes=1", "train.checkpoint_every=4"]
     monkeypatch.setattr(settling, "measure_device", lambda device: LAPTOP)
     monkeypatch.setattr(settling, "time_steps", lambda trainer, seconds: 5.0)
+    clock = itertools.count(step=10)
+    monkeypatch.setattr(settling, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
     unbroken = train(*dial, "output=unbroken")
-    assert 6 <= unbroken["steps"] <= 11  # what is left of a minute, at 5 seconds each
+    assert unbroken["steps"] == 9  # at 5 seconds each, in the 50 that timing left, with some to spare
     with pytest.raises(Killed):
         train(*dial, killed_at=5)
     monkeypatch.setattr(settling, "time_steps", None)
@@ -144,7 +148,15 @@ def test_minutes_are_timed_once_so_that_a_run_resumes_exactly(train, monkeypatch
 def test_minutes_alone_change_only_the_steps(train, recipe):
     result = train("train.minutes=0.01", "train.seq_length=16", "train.batch_size=2")
     assert record(result)["derived"] == {"train": {"compile": False, "steps": result["steps"]}}
-    assert len(losses(result)) == result["steps"]
+    assert (result["parameters"], result["peak_lr"]) == (train("train.steps=20")["parameters"], 3e-4)
+
+
+def test_an_override_replaces_the_length_and_keeps_the_size(tmp_path):
+    file = write_recipe(tmp_path, model={"size": "auto", "head_dim": 8}, train={"minutes": 5})
+    recipe = load_recipe(file, overrides=["model.type=gpt2", "train.epochs=2"])
+    assert (recipe.model.size, recipe.model.config_keys) == ("auto", {})
+    assert (recipe.train.minutes, recipe.train.epochs) == (None, 2)
+    assert load_recipe(file, overrides=["model.path=gpt2"]).model.size is None
 
 
 def test_a_run_that_carries_on_keeps_its_parents_shape(train, recipe, tmp_path, monkeypatch):

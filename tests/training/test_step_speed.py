@@ -9,10 +9,10 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 
 from lmcore import build_optimizer
+from lmcore.models.experts import autocast_experts
 from lmcore.recipe import load_recipe
 from lmcore.training import attention, speed
 from lmcore.training.muon import orthogonalize
-from lmcore.training.precision import autocast_experts
 
 from support import prepare, sentences, train_recipe, write_jsonl, write_recipe
 
@@ -43,6 +43,18 @@ def losses(events):
     return [event.loss for event in events if event.event == "step"]
 
 
+def count_graphs(monkeypatch):
+    """Return the compiler's backend, and a list that grows whenever a compiled graph runs."""
+    backend, compile, calls = CompileCounterWithBackend("eager"), torch.compile, []
+
+    def counting(graph, inputs):
+        compiled = backend(graph, inputs)
+        return lambda *arguments: calls.append(1) or compiled(*arguments)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **how: compile(function, backend=counting, **how))
+    return backend, calls
+
+
 @pytest.mark.parametrize(
     ("override", "shapes"),
     [
@@ -53,13 +65,7 @@ def losses(events):
     ],
 )
 def test_all_blocks_are_one_graph_that_is_never_compiled_again(train, monkeypatch, override, shapes):
-    backend, compile, calls = CompileCounterWithBackend("eager"), torch.compile, []
-
-    def counting(graph, inputs):
-        compiled = backend(graph, inputs)
-        return lambda *arguments: calls.append(1) or compiled(*arguments)
-
-    monkeypatch.setattr(torch, "compile", lambda function, **how: compile(function, backend=counting, **how))
+    backend, calls = count_graphs(monkeypatch)
     events = train("train.compile=true", override)
     assert not [event.text for event in events if event.event == "note"]
     assert not counters["graph_break"]
@@ -68,6 +74,15 @@ def test_all_blocks_are_one_graph_that_is_never_compiled_again(train, monkeypatc
     if "isolate" in override:  # a mask would rule out a GPU's flash kernel
         (call,) = (node for node in backend.graphs[0].graph.nodes if "dot_product" in str(node.target))
         assert (call.kwargs["attn_mask"], call.kwargs["is_causal"]) == (None, True)
+
+
+def test_an_attention_with_two_kinds_of_mask_has_both_compiled_first(train, monkeypatch):
+    """As flex attention has on a GPU."""
+    monkeypatch.setattr("lmcore.training.assembling.use_own_attention", lambda model: None)
+    backend, calls = count_graphs(monkeypatch)
+    train("train.compile=true")
+    assert backend.frame_count == 2 + 1
+    assert len(calls) == (3 + 1) * (8 + 2)
 
 
 def test_compiled_losses_are_the_plain_ones_and_a_missing_compiler_is_a_note(train):

@@ -14,9 +14,9 @@ from lmcore.commands.trace import trace
 from lmcore.recipe import load_recipe
 from lmcore.runs.choosing import next_run
 from lmcore.storage.opening import open_store
+from lmcore.training.assembling import build_trainer
 from lmcore.training.data import TokenBatch
 from lmcore.training.loop import prefetched
-from lmcore.training.parts import build_trainer
 from lmcore.training.process_group import ProcessGroup
 
 from support import TINY_MODEL, prepare, sentences, train_recipe, write_jsonl, write_picture, write_recipe

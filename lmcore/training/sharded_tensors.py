@@ -19,13 +19,16 @@ def own_rows(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
-def rows_like(like: torch.Tensor, pieces: list[torch.Tensor]) -> torch.Tensor:
-    """Return the pieces laid end to end, sharded as `like` is. Only this process's rows of them are read."""
+def rows_like(like: torch.Tensor, pieces: list[torch.Tensor], are_own: bool = False) -> torch.Tensor:
+    """Return the pieces laid end to end, sharded as `like` is. Only this process's rows of them are read.
+
+    If they `are_own`, they hold just those rows.
+    """
     if not is_sharded(like):
         return torch.cat(pieces)
     result: Any = torch.empty_like(like)
     mesh = result.device_mesh
-    first = -(-len(like) // mesh.size()) * mesh.get_local_rank()
+    first = 0 if are_own else -(-len(like) // mesh.size()) * mesh.get_local_rank()
     end = first + len(own_rows(result))
     wanted = []
     for piece in pieces:

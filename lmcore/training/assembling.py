@@ -13,19 +13,18 @@ from lmcore.models.adapting import adapt
 from lmcore.models.building import build_meta_model, repeated_blocks
 from lmcore.models.configs import as_input_error, build_config, has_vision
 from lmcore.models.costs import cost_of
-from lmcore.models.devices import is_out_of_memory
 from lmcore.models.embedding import conventions_of, prompter_for
 from lmcore.models.isolation import find_leaks
 from lmcore.models.lora import Lora, inherited_by
 from lmcore.models.saving import ModelBundle
-from lmcore.models.starting import build_start, find_start
+from lmcore.models.starting import Start, build_start, find_start
 from lmcore.recipe import Recipe
 from lmcore.runs.events import Listener, NoteEvent
 from lmcore.runs.exposure import trained_outside
 from lmcore.runs.run import Run
 from lmcore.runs.settings import SHARDING_IS_FOR
 from lmcore.training.attention import use_own_attention
-from lmcore.training.compiling import Compiler, attentions_to_try, pays_to_compile
+from lmcore.training.compiling import compile_if_it_pays
 from lmcore.training.contracts import Parallelism
 from lmcore.training.contrastive import ContrastiveLoss
 from lmcore.training.data import TokenBatch, TokenBatches
@@ -33,6 +32,7 @@ from lmcore.training.loss import NextTokenLoss
 from lmcore.training.memory import fit_to_memory
 from lmcore.training.pairs import PairBatch, PairBatches
 from lmcore.training.parallelism import DataParallel
+from lmcore.training.precision import uses_bfloat16
 from lmcore.training.process_group import ProcessGroup
 from lmcore.training.trainer import Trainer
 from lmcore.vision.settings import EncoderSettings
@@ -53,16 +53,12 @@ def build_trainer(
             f"train.batch_size is {recipe.train.batch_size}, too few for {group.size} processes."
         )
     dataset = Dataset.open(recipe.output, run.record.dataset)
-    meta_model = meta_model_of(recipe, run, dataset)
-    fitted = fit_to_memory(cost_of(meta_model), recipe, group.device, group.size)
-    if (rows := fitted.train.micro_batch_size) != recipe.train.micro_batch_size:
-        on_event(
-            NoteEvent(text=f"To fit in memory, train.micro_batch_size is {rows:,}. The results are the same.")
-        )
-    recipe, seen = fitted, trained_outside(run, dataset)
+    seen = trained_outside(run, dataset)
     batches = None
     if not dataset.manifest.pairs:  # first, since it may refuse the dataset, and loading weights is slow
-        batches = TokenBatches(dataset, recipe.train, has_vision(meta_model.config), seen)
+        batches = TokenBatches(
+            dataset, recipe.train, has_vision(_start_config(recipe, run, dataset)[1]), seen
+        )
 
     # A sharded model goes to its device a block at a time.
     bundle = build_bundle(recipe, run, torch.device("cpu") if is_sharding(recipe, group) else group.device)
@@ -72,17 +68,28 @@ def build_trainer(
     return _for_pairs(recipe, bundle, dataset, seen, group, on_event)
 
 
-def meta_model_of(recipe: Recipe, run: Run, dataset: Dataset) -> Any:
+def fitted(recipe: Recipe, run: Run, group: ProcessGroup, on_event: Listener) -> Recipe:
+    """Return the recipe with micro-batches that fit in every process's memory, or refuse it."""
+    start, config = _start_config(recipe, run, Dataset.open(recipe.output, run.record.dataset))
+    own = fit_to_memory(cost_of(build_meta_model(start.settings, config)), recipe, group.device, group.size)
+    rows = int(min(group.gather(torch.tensor(own.train.micro_batch_rows))))
+    if rows == recipe.train.micro_batch_rows:
+        return recipe
+    on_event(
+        NoteEvent(text=f"To fit in memory, train.micro_batch_size is {rows:,}. The results are the same.")
+    )
+    return recipe.with_derived({"train": {"micro_batch_size": rows}})
+
+
+def _start_config(recipe: Recipe, run: Run, dataset: Dataset) -> tuple[Start, Any]:
     start = find_start(recipe.model, recipe.train, run, dataset)
-    config = build_config(start.settings, start.seq_length, dataset.tokenizer, run.revision)
-    return build_meta_model(start.settings, config)
+    return start, build_config(start.settings, start.seq_length, dataset.tokenizer, run.revision)
 
 
 def build_bundle(recipe: Recipe, run: Run, device: torch.device) -> ModelBundle:
     """Return the model that the run starts from, on the device, with `freeze` and `lora` applied."""
     dataset = Dataset.open(recipe.output, run.record.dataset)
-    start = find_start(recipe.model, recipe.train, run, dataset)
-    dtype = build_config(start.settings, start.seq_length, dataset.tokenizer, run.revision).dtype
+    start, config = _start_config(recipe, run, dataset)
     model = build_start(start, recipe.train, recipe.embedding, run, dataset)
     parameters = model.num_parameters()
     lora = None
@@ -98,7 +105,7 @@ def build_bundle(recipe: Recipe, run: Run, device: torch.device) -> ModelBundle:
         lora,
         EncoderSettings(**vision.settings) if vision else EncoderSettings(),
         model.config._attn_implementation,
-        dtype or torch.float32,
+        config.dtype or torch.float32,
         adapter_only=bool(recipe.train.lora and not recipe.train.lora.merge),
         trained_on_chats=bool(dataset.manifest.chats),
     )
@@ -151,46 +158,10 @@ def _for_next_tokens(
         if batches.order.text or batches.order.chats:
             _check_isolation(model, batches)
     trainer = Trainer(
-        recipe, model, batches, objective, parallelism, experts_as_matrices=run.record.format > 1
+        recipe, model, batches, objective, parallelism, experts_as_matrices=run.record.format > 2
     )
-    wanted = settings.compile
-    if wanted is None:
-        wanted = pays_to_compile(
-            cost_of(model),
-            batches.steps * settings.batch_size * settings.seq_length / group.size,
-            group.device,
-        )
-    # Batches of samples all differ in shape, so nothing compiled would be reused.
-    if wanted and not (batches.order.chats or len(batches.order.samples)):
-        _compile_if_it_works(trainer, objective, on_event)
+    compile_if_it_pays(trainer, objective, batches, on_event)
     return trainer
-
-
-def _compile_if_it_works(trainer: Trainer[TokenBatch], objective: NextTokenLoss, on_event: Listener) -> None:
-    """Compile by taking the first step's gradients, so that a failure shows now and nothing compiles later."""
-    batches = [batch.to(trainer.group.device) for batch in trainer.micro_batches(1)]
-    for attention in attentions_to_try(objective.model, trainer.settings):
-        try:
-            compiler = Compiler(objective.model, attention)
-            objective.use_compiler(compiler)
-            trainer.backward(batches, targets=1)
-            compiler.is_warm = True
-            return
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            cause = " ".join(str(error).split())[:200]
-            on_event(
-                NoteEvent(text=f"Compiling with {attention} attention failed, so it is not used: {cause}")
-            )
-            objective.use_compiler(None)
-            torch.compiler.reset()
-            if reset := getattr(
-                objective, "reset_iter_state", None
-            ):  # FSDP is still in the middle of the pass
-                reset()
-        finally:
-            objective.model.zero_grad()
 
 
 def _fully_sharded(model: Any, batches: TokenBatches, group: ProcessGroup) -> Parallelism:
@@ -201,7 +172,8 @@ def _fully_sharded(model: Any, batches: TokenBatches, group: ProcessGroup) -> Pa
         raise InputError(f"The dataset has vision samples, and {SHARDING_IS_FOR}.")
     if _drops_layers(model):
         raise InputError("train.sharding cannot train a model that drops layers. Set its layerdrop to 0.")
-    return FullySharded(group, repeated_blocks(model))
+    in_bfloat16 = uses_bfloat16(batches.settings.precision, model.num_parameters(), group.device)
+    return FullySharded(group, repeated_blocks(model), in_bfloat16)
 
 
 def _note_what_trains(bundle: ModelBundle, on_event: Listener) -> None:
