@@ -17,7 +17,7 @@ from lmcore.training.trainer import Trainer
 
 # On a CPU, compiling saves a fixed time for each number that passes between blocks. With this many for each core,
 # it saves about twice what it costs.
-ACTIVATIONS_PER_CORE = 1.5e9
+ACTIVATIONS_PER_CORE = 3e9
 
 
 def pays_to_compile(cost: ModelCost, tokens: float, device: torch.device) -> bool:

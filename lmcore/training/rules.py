@@ -26,11 +26,10 @@ def usual_depth(width: int) -> float:
 
 
 def shape(width: int, layers: int, is_tied: bool) -> ConfigKeys:
-    heads = width // (64 if width % 64 == 0 and width > 64 else 32)
     return {
         "hidden_size": width,
         "num_hidden_layers": layers,
-        "num_attention_heads": max(1, heads),
+        "num_attention_heads": max(2, width // 64),
         "tie_word_embeddings": is_tied,
         "initializer_range": min(0.02, round(0.55 / width**0.5, 4)),
     }
