@@ -149,13 +149,21 @@ class Recipe(Settings):
             update={"model": model, "train": train, "promote": promote, "embedding": embedding}
         )
 
+    def not_given(self, settings: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Return those of some settings, by section, whose keys the recipe does not give."""
+        return {
+            name: {
+                key: value for key, value in keys.items() if key not in getattr(self, name).model_fields_set
+            }
+            for name, keys in settings.items()
+        }
+
     def with_derived(self, derived: Mapping[str, Mapping[str, Any]]) -> Self:
-        """Return the recipe with further settings, by section, for the keys that it does not give itself."""
-        sections = {}
-        for name, settings in derived.items():
-            section = getattr(self, name)
-            unset = {key: value for key, value in settings.items() if key not in section.model_fields_set}
-            sections[name] = section.model_copy(update=unset)
+        """Return the recipe with further settings, where it does not give its own."""
+        sections = {
+            name: getattr(self, name).model_copy(update=keys)
+            for name, keys in self.not_given(derived).items()
+        }
         return self.model_copy(update=sections)
 
     def check_paths_exist(self) -> None:

@@ -17,7 +17,9 @@ def run_demo(folder: Path) -> tuple[dict[str, object], str]:
         text, vision = (flows.pipeline(str(folder / name)) for name in ("text.yaml", "vision.yaml"))
     from lmcore.models.generate import Sampler
 
-    sample = PROMPT + Sampler(text.training.model, max_tokens=60, seed=0).complete(PROMPT)
+    # The model may end its document at once, so the longest of a few samples is shown.
+    samples = (Sampler(text.training.model, max_tokens=60, seed=seed).complete(PROMPT) for seed in range(3))
+    sample = PROMPT + max(samples, key=len)
     lines = [describe_result(text), describe_result(vision), "", "Pictures and clips that it has not seen:"]
     sampler, answers = Sampler(vision.training.model), []
     for row in map(json.loads, (folder / "unseen.jsonl").read_text().splitlines()):

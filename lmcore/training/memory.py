@@ -109,6 +109,8 @@ def _explain(need: Need, least: float, rows: int, cost: ModelCost, recipe: Recip
         return f"{has} this run {needs}. Lower train.processes."
     sizes = ", ".join(f"model.{key}: {value}" for key, value in model.config_keys.items())
     advice = f"Choose a smaller model than {sizes or model.path or model.type}"
+    if model.size:
+        advice = "Lower model.size"
     if need.place != MACHINE and train.sharding != "full":
         advice += ", or spread it over several GPUs with train.sharding: full"
     return f"{has} a model of {cost.parameters:,} parameters {needs}. {advice}."

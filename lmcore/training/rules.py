@@ -12,8 +12,9 @@ from lmcore.runs.records import RunSettings
 from lmcore.runs.settings import lr_for_peak
 from lmcore.training.corpus import Corpus
 
-WIDTHS = (32, 64, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 16384, 128))
+WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, *range(256, 1024, 64), *range(1024, 16384, 128))
 TOKENS_PER_PARAMETER = 5  # the fewest that `size: auto` trains on, not counting the embedding tables
+MAX_SEQ_LENGTH = 1024
 MAX_EPOCHS = 40  # with `size: auto`
 USEFUL_REPEATS = 15  # all further epochs are together worth so many of new data (Muennighoff et al., 2023)
 MIN_WEIGHT_DECAY, MAX_DECAY_PER_STEP = 0.1, 0.025
@@ -42,13 +43,18 @@ def has_enough_data(block_parameters: int, tokens: float, corpus: Corpus) -> boo
     return worth >= TOKENS_PER_PARAMETER * block_parameters
 
 
-def batch(recipe: Recipe, corpus: Corpus, width: int, tokens: float, least_tokens: float = 0) -> RunSettings:
-    """Return the optimizer and the shape of a step, for a run of so many tokens."""
+def batch(
+    recipe: Recipe, corpus: Corpus, width: int, tokens: float, least_tokens: float, context: int
+) -> RunSettings:
+    """Return the optimizer and the shape of a step, for a run of so many tokens.
+
+    A step has at least `least_tokens`, and a window at most `context`.
+    """
     # Muon's own work grows with the width, and should stay a small part of a step.
     per_step = max(1500 * (tokens / 1e6) ** 0.35, 12 * width, least_tokens)
     # A narrow model gains less from a long window than its attention costs, and a tiny corpus needs short ones.
-    longest = min(max(128, min(per_step / 10, 2 * width)), 1024, max(2, corpus.tokens / 8))
-    seq_length = 2 ** int(math.log2(longest))
+    longest = min(max(128, min(per_step / 10, 2 * width)), MAX_SEQ_LENGTH, context, corpus.tokens / 8)
+    seq_length = 2 ** max(1, int(math.log2(longest)))
     seq_length = recipe.with_derived({"train": {"seq_length": seq_length}}).train.seq_length
     rows = max(1, round(min(per_step, corpus.tokens / 4) / corpus.tokens_per_sample(seq_length)))
     return {"optimizer": {"type": "muon"}, "train": {"seq_length": seq_length, "batch_size": rows}}
@@ -67,7 +73,7 @@ def rates(recipe: Recipe, corpus: Corpus, cost: ModelCost, steps: int) -> RunSet
         optimizer["weight_decay"] = _rounded(max(MIN_WEIGHT_DECAY, decay))
     # A held-out token takes a third of the time of one that is trained on.
     validation_steps = min(recipe.train.eval_tokens, corpus.validation_tokens) / 3 / per_step
-    eval_every = max(50, steps // 20, round(validation_steps / VALIDATION_SHARE))
+    eval_every = max(1, steps // 20, round(validation_steps / VALIDATION_SHARE))
     return {"optimizer": optimizer, "scheduler": schedule, "train": {"eval_every": eval_every}}
 
 

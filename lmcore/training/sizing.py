@@ -12,7 +12,7 @@ from lmcore.base.recipe_layers import merge
 from lmcore.models.building import build_meta_model
 from lmcore.models.configs import build_config, unset_keys
 from lmcore.models.costs import ModelCost, cost_of
-from lmcore.models.settings import ConfigKeys
+from lmcore.models.settings import ConfigKeys, ModelSettings
 from lmcore.recipe import Recipe
 from lmcore.runs.records import RunSettings
 from lmcore.runs.run import Run
@@ -92,15 +92,24 @@ class Sizer:
         """Return the keys of a shape, without those that the recipe gives or its model type lacks."""
         model = self.recipe.model
         depth = max(1, round(rules.usual_depth(width) if layers is None else layers))
-        # A head of its own learns better in the same time, but a fixed size is better spent on layers.
+        # An untied head learns better in the same time, but a fixed size is better spent on layers.
         keys = rules.shape(width, depth, is_tied=model.size != "auto")
+        if shared := _given_count(model, "num_key_value_heads"):  # each serves a whole number of heads
+            counts = range(shared, max(shared, keys["num_attention_heads"]) + 1, shared)
+            keys["num_attention_heads"] = max((n for n in counts if width % (2 * n) == 0), default=shared)
         if not unset_keys(model, {"hidden_size": width}):
             del keys["num_attention_heads"]  # which must divide the recipe's own width
         return unset_keys(model, keys)
 
+    @property
+    def _widths(self) -> list[int]:
+        """The usual widths, rounded so that the recipe's own heads get an even share, as rotary positions need."""
+        heads = _given_count(self.recipe.model, "num_attention_heads", "n_head", "num_key_value_heads") or 1
+        return sorted({-(-width // (2 * heads)) * 2 * heads for width in rules.WIDTHS})
+
     def _nearest_to(self, size: int) -> ConfigKeys:
         """Take the usual shapes on either side of the size, and adjust their depth to meet it."""
-        widths = rules.WIDTHS
+        widths = self._widths
         above = _first_true(len(widths), lambda n: self.cost(self._shape(widths[n])).parameters >= size)
         candidates = []
         for width in widths[max(0, above - 1) : above + 1]:
@@ -117,24 +126,29 @@ class Sizer:
         return keys
 
     def _largest_with_enough_data(self) -> ConfigKeys:
+        widths = self._widths
+
         def is_too_large(index: int) -> bool:
-            choice = self._for_model(self._shape(rules.WIDTHS[index]))
+            choice = self._for_model(self._shape(widths[index]))
             tokens = choice.steps * self.corpus.tokens_per_step(choice.recipe.train)
             if not rules.has_enough_data(choice.cost.block_weights, tokens, self.corpus):
                 return True
             return not has_room(choice.cost, choice.recipe, self.device, self.processes)
 
-        return self._shape(rules.WIDTHS[max(0, _first_true(len(rules.WIDTHS), is_too_large) - 1)])
+        return self._shape(widths[max(0, _first_true(len(widths), is_too_large) - 1)])
 
     def _for_model(self, model_keys: ConfigKeys) -> Choice:
         recipe, cost = self.recipe, self.cost(model_keys)
         # A run of a fixed length is the same on every device.
         least = GPU_STEP_TOKENS * self.processes if recipe.train.minutes and self.device.type == "cuda" else 0
+        longest = _given_count(recipe.model, "max_position_embeddings", "n_positions") or rules.MAX_SEQ_LENGTH
         derived: RunSettings = {}
         tokens = float(self.corpus.tokens)
         for _ in range(4):  # the batch follows from the run's tokens, which in turn depend on the batch
             if recipe.model.size:
-                derived = {"model": model_keys} | rules.batch(recipe, self.corpus, cost.width, tokens, least)
+                derived = {"model": model_keys} | rules.batch(
+                    recipe, self.corpus, cost.width, tokens, least, longest
+                )
                 derived["train"]["batch_size"] = self._shared_evenly(derived["train"]["batch_size"])
             settled = recipe.with_derived(derived)
             steps = self._count_steps(settled, cost)
@@ -169,8 +183,11 @@ class Sizer:
         if self.recipe.train.minutes:
             derived = merge(derived, {"train": {"steps": steps}})
         if self.recipe.model.size:
-            batched = self.recipe.with_derived({"optimizer": {"type": "muon"}, "train": derived["train"]})
+            batched = self.recipe.with_derived(
+                {"optimizer": {"type": "muon"}, "train": derived.get("train", {})}
+            )
             derived = merge(derived, rules.rates(batched, self.corpus, cost, steps))
+        derived = self.recipe.not_given(derived)
         return Choice(derived, self.recipe.with_derived(derived), cost, steps)
 
 
@@ -178,6 +195,12 @@ def inherited_shape(run: Run) -> ConfigKeys | None:
     """Return the keys that `model.size` stood for in the run that this one carries on from."""
     parent = Run.load(run.store, run.record.started_from) if run.record.started_from else None
     return parent.record.derived.get("model") if parent else None
+
+
+def _given_count(model: ModelSettings, *keys: str) -> int | None:
+    """Return the first of these keys that is a count. Building the model reports any other value."""
+    values = (model.config_keys.get(key) for key in keys)
+    return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
 def _first_true(count: int, test: Callable[[int], bool]) -> int:

@@ -160,8 +160,9 @@ def test_two_processes_share_their_negatives(tmp_path):
     for n in range(4):  # so that some passes leave the vision tower out
         rows[n]["negatives"] = [{"image": write_picture(tmp_path / f"data/{n}.png", n).name}]
     recipe = write_pairs(tmp_path, rows, optimizer={"lr": 1e-3, "eps": 1e-3})
-    one = train(recipe, "train.batch_size=7", "output=one")
-    two = train(recipe, "train.batch_size=7", "train.processes=2", "train.micro_batch_size=6")
+    settings = ["train.batch_size=7", "train.precision=float32"]
+    one = train(recipe, *settings, "output=one")
+    two = train(recipe, *settings, "train.processes=2", "train.micro_batch_size=6")
     assert (two["loss"], two["validation_loss"]) == pytest.approx(
         (one["loss"], one["validation_loss"]), abs=1e-4
     )

@@ -85,10 +85,19 @@ def test_any_key_overrides_even_one_that_spells_a_default(recipe):
         1e-4,
         4e-4,
     )
+    assert choice.derived["optimizer"].keys() == {"embedding_lr", "weight_decay"}
     sized = shaping_settings(recipe("model.size=5M"))
     assert shaping_settings(recipe("model.size=5M", "optimizer.type=adamw")) != sized
     assert shaping_settings(recipe("model.size=5000K", "train.sharding=full")) == sized
     assert shaping_settings(recipe("optimizer.type=adamw")) == {}
+
+
+@pytest.mark.parametrize(
+    "key", ["num_attention_heads=3", "num_key_value_heads=4", "max_position_embeddings=48"]
+)
+def test_the_shape_suits_a_key_that_is_given(train, key):
+    result = train("model.size=300K", "train.steps=1", f"model.{key}")
+    assert result["parameters"] == pytest.approx(300_000, rel=0.2)
 
 
 def test_auto_grows_with_the_time_until_the_data_runs_out(recipe):
@@ -184,7 +193,7 @@ def test_plan_gives_the_parameters_and_epochs_that_the_run_then_has(train, recip
     assert rough.forecast.epochs == pytest.approx(result["epochs"]["docs"], rel=0.5)
     assert f"{result['parameters']:,} parameters, 6 steps" in describe_plan(planned)
     assert planning.plan(recipe(*dial)).forecast is None
-    assert "It would be refused. This machine has" in describe_plan(planning.plan(recipe("model.size=90B")))
+    assert describe_plan(planning.plan(recipe("model.size=90B"))).endswith("GB. Lower model.size.")
 
 
 def test_a_run_that_would_not_fit_gets_smaller_micro_batches(train, recipe, monkeypatch):

@@ -38,7 +38,8 @@ def _training(plan: Plan) -> Iterator[str]:
     if plan.obstacle:
         yield one_line(f"  It would be refused. {plan.obstacle}")
     if run := plan.forecast:
-        yield f"  {run.parameters:,} parameters, {counted(run.steps, 'step')}, {run.epochs:.3g} epochs"
+        epochs = f"{run.epochs:.3g}" if run.epochs < 100 else f"{run.epochs:,.0f}"
+        yield f"  {run.parameters:,} parameters, {counted(run.steps, 'step')}, {epochs} epochs"
         memory = f"{size(run.memory_bytes)} of its {size(run.available_bytes)} of memory"
         yield f"  about {duration(run.seconds)} on {run.device}, in about {memory}"
         if not plan.up_to_date:

@@ -39,7 +39,7 @@ SUGGESTED = """\
 """
 TRAINING = """
 # The model, batch and rates are chosen to suit these minutes, this machine and this much text.
-# More minutes give a better model. To fix its size, give the parameters, as in `size: 20M`.
+# More minutes give a better model, while the text lasts. For a fixed size, write `size: 20M`.
 model: {size: auto}
 train: {minutes: 5}
 """
