@@ -133,10 +133,12 @@ class Dataset:
         epochs: int = 1,
     ) -> "TorchBatches":
         """Return dicts of `input_ids`, `labels` and `position_ids`. A seed of None keeps the stored order."""
-        from lmcore.dataset.torch_batches import TorchBatches, text_batch
+        from lmcore.dataset.torch_batches import TorchBatches, text_batches
 
         mixture = self.windows(split, seq_length, seed)
-        return TorchBatches(partial(text_batch, mixture), Epochs(mixture.per_epoch, batch_size, epochs))
+        return TorchBatches(
+            partial(text_batches, mixture, seq_length), Epochs(mixture.per_epoch, batch_size, epochs)
+        )
 
     def examples(self, seq_length: int = 1024, split: Split = "train") -> "Examples":
         """Return windows of text and packed chat samples, as a dataset that transformers' Trainer takes."""
@@ -153,7 +155,7 @@ class Dataset:
     ) -> "TorchBatches":
         """Return the keyword arguments of Qwen3VLForConditionalGeneration, with labels on the answers only."""
         from lmcore.dataset.samples import SampleReader
-        from lmcore.dataset.torch_batches import TorchBatches, vision_batch
+        from lmcore.dataset.torch_batches import TorchBatches, vision_batches
         from lmcore.vision.encoder import pad_ids
 
         _check_choice("split", split, SPLITS)
@@ -161,7 +163,7 @@ class Dataset:
             raise InputError("This dataset has no vision samples. Add `vision` to its recipe.")
         reader = SampleReader(self.store, self.manifest, split, seed)
         return TorchBatches(
-            partial(vision_batch, reader, pad_ids(self.tokenizer)), Epochs(len(reader), batch_size, epochs)
+            partial(vision_batches, reader, pad_ids(self.tokenizer)), Epochs(len(reader), batch_size, epochs)
         )
 
     def doc_ds(self, split: Split | None = None, source: str | None = None) -> "tf.data.Dataset":

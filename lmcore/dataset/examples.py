@@ -9,7 +9,7 @@ from lmcore.chat.turns import IGNORED
 from lmcore.dataset.hashes import read_columns
 from lmcore.dataset.mixture import Mixture
 from lmcore.dataset.samples import SampleReader
-from lmcore.dataset.torch_batches import Batch, text_batch
+from lmcore.dataset.torch_batches import Batch, text_columns
 
 
 class Examples(torch.utils.data.Dataset):
@@ -36,7 +36,9 @@ class Examples(torch.utils.data.Dataset):
     def __getitem__(self, number: int) -> Batch:
         number = range(len(self))[number]
         if self.text and number < self.windows:
-            return {name: tensor[0] for name, tensor in text_batch(self.text, number, 1).items()}
+            return {
+                name: torch.from_numpy(rows[0]) for name, rows in text_columns(self.text, number, 1).items()
+            }
         samples = [self.chats.sample(index).encoded for index in self.rows[number - self.windows]]
         gap = self.seq_length - sum(len(ids) for ids, _ in samples)
         pieces = [*samples, (np.full(gap, self.padding), np.zeros(gap, bool))]

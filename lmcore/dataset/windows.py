@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import chain
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from lmcore.dataset.manifest import TokenFile
 from lmcore.storage.store import Store
 
 BLOCK_TOKENS = 1 << 23
+FOOTERS_KEPT = 128
 
 
 class Windows(NamedTuple):
@@ -40,7 +42,7 @@ class _Block(NamedTuple):
     """A stretch of the ring that is in memory, and the order in which its windows are taken."""
 
     key: tuple[int, int]  # epoch, number
-    ids: np.ndarray
+    ids: np.ndarray  # a view with a row for each window
     starts: np.ndarray
     order: np.ndarray
 
@@ -62,9 +64,14 @@ def read_ids(store: Store, path: str, group: int) -> Ragged:
 @contextmanager
 def open_shard(store: Store, path: str) -> Iterator[pq.ParquetFile]:
     """Open a version's Parquet file. If it is missing or damaged, opening or reading raises DamagedError."""
+    with explaining_damage(store, path), store.open(path) as stream:
+        yield open_parquet(stream)
+
+
+@contextmanager
+def explaining_damage(store: Store, path: str) -> Iterator[None]:
     try:
-        with store.open(path) as stream:
-            yield open_parquet(stream)
+        yield
     except (OSError, pa.ArrowException) as error:
         damaged = isinstance(error, FileNotFoundError | pa.ArrowException) or is_decoding_error(error)
         if not damaged or isinstance(error, MemoryError):
@@ -85,7 +92,8 @@ class WindowStream:
         self._per_block = max(1, BLOCK_TOKENS // seq_length)
         self._ring_epoch = -1
         self._block: _Block | None = None
-        self._last_read: tuple[int, Ragged] | None = None
+        self._last_read: dict[int, Ragged] = {}  # the row group in which the next block starts
+        self._footers: dict[str, pq.FileMetaData] = {}
 
     def take(self, first: int, count: int) -> Windows:
         """Return `count` windows, from the one with the number `first`."""
@@ -97,9 +105,8 @@ class WindowStream:
             number, within = divmod(index, self._per_block)
             block = self._load_block(epoch, number)
             chosen = block.order[within : within + count - done]
-            for source, target in ((block.ids, ids), (block.starts, starts)):
-                rows = np.lib.stride_tricks.sliding_window_view(source, self.length + 1)[:: self.length]
-                target[done : done + len(chosen)] = rows[chosen]
+            ids[done : done + len(chosen)] = block.ids[chosen]
+            starts[done : done + len(chosen)] = block.starts[chosen]
             done += len(chosen)
         return Windows(ids, starts)
 
@@ -153,16 +160,39 @@ class WindowStream:
             ids = np.empty(len(order) * self.length + 1, np.uint32)
             starts = np.zeros(len(ids), bool)
             done = 0
-            for group, start, end in self._pieces(epoch, number * self._per_block * self.length, len(ids)):
-                offsets, values = self._read_group(group)
+            pieces = self._pieces(epoch, number * self._per_block * self.length, len(ids))
+            groups = self._read_groups([group for group, _, _ in pieces])
+            for group, start, end in pieces:
+                offsets, values = groups[group]
                 ids[done : done + end - start] = values[start:end]
                 starts[offsets[(offsets >= start) & (offsets < end)] - start + done] = True
                 done += end - start
-            self._block = _Block((epoch, number), ids, starts, order)
+            self._block = _Block((epoch, number), self._as_windows(ids), self._as_windows(starts), order)
         return self._block
 
+    def _as_windows(self, values: np.ndarray) -> np.ndarray:
+        return np.lib.stride_tricks.sliding_window_view(values, self.length + 1)[:: self.length]
+
+    def _read_groups(self, groups: Sequence[int]) -> dict[int, Ragged]:
+        missing = [group for group in dict.fromkeys(groups) if group not in self._last_read]
+        if self.store.reads_at_once == 1:
+            ids = list(map(self._read_group, missing))
+        else:
+            with ThreadPoolExecutor(self.store.reads_at_once) as pool:
+                ids = list(pool.map(self._read_group, missing))
+        found = self._last_read | dict(zip(missing, ids, strict=True))
+        self._last_read = {groups[-1]: found[groups[-1]]}
+        return found
+
     def _read_group(self, group: int) -> Ragged:
-        if self._last_read is None or self._last_read[0] != group:
-            file, within = self._locate(group)
-            self._last_read = group, read_ids(self.store, file.path, within)
-        return self._last_read[1]
+        """Read a row group's ids. Once the shard's footer is known, that is one request to a bucket."""
+        file, within = self._locate(group)
+
+        def read() -> pa.Table:
+            with explaining_damage(self.store, file.path), self.store.open_for_ranges(file) as stream:
+                parquet = open_parquet(stream, metadata=self._footers.get(file.path))
+                if len(self._footers) < FOOTERS_KEPT:
+                    self._footers[file.path] = parquet.metadata
+                return parquet.read_row_group(within, ["input_ids"], use_threads=False)
+
+        return list_values(retrying(read)["input_ids"])

@@ -34,6 +34,7 @@ def _local_folder() -> str:
 
 class ObjectStore(Store):
     has_links = False
+    reads_at_once = 16  # since each waits for the network
 
     def __init__(self, root: str, kind: str = "output", locations: dict[str, str] | None = None) -> None:
         """`locations` says where each of a version's paths really is, so that it reads as if it were a folder."""
@@ -71,6 +72,9 @@ class ObjectStore(Store):
 
     def open(self, name: str) -> IO[bytes]:
         return self.fs.open(self.path(name), "rb", block_size=READ_AHEAD_BYTES)
+
+    def open_for_ranges(self, file: StoredFile) -> IO[bytes]:
+        return self.fs.open(self.path(file.path), "rb", size=file.bytes, cache_type="none")
 
     def read(self, name: str) -> bytes:
         return self.fs.cat_file(self.path(name))

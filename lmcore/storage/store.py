@@ -72,6 +72,7 @@ class Store:
     """
 
     has_links = True  # so that a version shares the cache's files, and does not depend on them
+    reads_at_once = 1
 
     def __init__(self, root: str | os.PathLike[str], kind: str = "output") -> None:
         self.kind = kind
@@ -108,6 +109,10 @@ class Store:
 
     def open(self, name: str) -> IO[bytes]:
         return open(self.path(name), "rb")
+
+    def open_for_ranges(self, file: StoredFile) -> IO[bytes]:
+        """Open a file of which only a few scattered ranges will be read."""
+        return self.open(file.path)
 
     def read(self, name: str) -> bytes:
         with self.open(name) as file:

@@ -80,6 +80,23 @@ def test_a_bucket_gives_the_same_dataset_and_notices_changes_without_downloading
     assert collect(output, 1, False).files == 0
 
 
+def test_windows_take_one_request_for_each_row_group(s3, bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("lmcore.preparation.token_shards.ROW_GROUP_TOKENS", 100)
+    monkeypatch.setattr("lmcore.dataset.windows.BLOCK_TOKENS", 300)
+    prepare(tmp_path / "recipe.yaml")
+    dataset = Dataset.open(f"{bucket}/data/out")
+    (shard,) = dataset.token_files("train")
+    mixture = dataset.windows("train", 10, seed=None)
+    first = mixture.take(0, 1).ids
+    s3.requests.clear()
+    ids = mixture.take(0, mixture.per_epoch).ids
+    assert len(shard.row_groups) > 20 >= len(shard.row_groups) - len(s3.requests) >= 0
+    assert {method for method, _ in s3.requests} == {"GET"}
+    expected = [id for row in dataset.rows("train") for id in row["input_ids"]]
+    assert ids[:, :-1].ravel()[: shard.tokens].tolist() == expected
+    assert (ids[0] == first).all()
+
+
 def test_a_listing_past_1000_keys(s3, bucket, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: s3.fs.pipe_file(f"{bucket}/data/many/{n}.txt", b"text"), range(1005)))
