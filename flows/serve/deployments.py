@@ -18,6 +18,7 @@ from lmcore.base.errors import InputError
 from lmcore.recipe import Recipe, load_recipe
 from lmcore.report.journal import Entry
 from lmcore.report.words import duration
+from lmcore.storage.store import stamp_of
 from tasks.runtime.prefect_internals import parameter_schema, schedule_runs_now
 
 TAG = "lmcore-serve"
@@ -51,6 +52,12 @@ class ServedRecipe:
             self.deployments = {flow.name: self._deploy(client, flow, settings) for flow in FLOWS}
         self.settings = settings
         return is_changed
+
+    def stamp(self) -> str | None:
+        """Return a mark that changes when the recipe's file does."""
+        with suppress(OSError):
+            return stamp_of(self.file.stat())
+        return None
 
     @property
     def flow(self) -> str:

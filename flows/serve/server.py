@@ -53,6 +53,7 @@ class Server:
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                bufsize=0,
                 stderr=log,
                 cwd=home(),
                 env=os.environ if role == "monitor" else os.environ | server_environment(self.port),
@@ -69,6 +70,12 @@ class Server:
             log = self.log.read_bytes()[self._log_start :].decode(errors="replace").strip().splitlines()
             raise LmcoreError(f"The server did not start: {' '.join(log[-2:])[:400]} See {self.log}.")
         self.ready = True
+
+    def has_news(self) -> bool:
+        """Return whether a request has changed a run or a deployment since the last call."""
+        assert self.process.stdout
+        readable, _, _ = select.select([self.process.stdout], [], [], 0)
+        return bool(readable and self.process.stdout.read(1 << 16))
 
     def stop(self) -> None:
         assert self.process.stdin and self.process.stdout

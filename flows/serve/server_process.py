@@ -1,4 +1,7 @@
-"""The process of Prefect's server and the monitor. It prints a line when ready, and stops when its input closes."""
+"""The process of Prefect's server and the monitor. It stops when its input closes.
+
+It prints a line when it is ready, and then a dot for each request that may have changed a run or a deployment.
+"""
 
 import asyncio
 import gc
@@ -6,7 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -14,7 +17,7 @@ import filelock
 
 from flows.serve.server import external_dashboard, on_parent_exit
 from tasks.runtime.home import credentials, home
-from tasks.runtime.prefect_internals import UI_PREFIX, create_server_app
+from tasks.runtime.prefect_internals import UI_PREFIX, create_server_app, may_change_a_run
 
 
 @contextmanager
@@ -42,18 +45,34 @@ def setting_up_database() -> Iterator[None]:
         creating.unlink(missing_ok=True)
 
 
-def create_app(role: str) -> Any:
+def create_app(role: str, to_parent: int) -> Any:
     if role == "api":
         return create_server_app(with_dashboard=False)
     from flows.monitor.app import beside, create_monitor
 
     if role == "monitor":
         return create_monitor(credentials(), external_dashboard())
-    return beside(create_server_app(with_dashboard=True), create_monitor(credentials(), UI_PREFIX))
+    prefect = announcing_changes(create_server_app(with_dashboard=True), to_parent)
+    return beside(prefect, create_monitor(credentials(), UI_PREFIX))
+
+
+def announcing_changes(app: Any, to_parent: int) -> Any:
+    """Wrap Prefect's app so that it tells the supervisor of changes, which spares that asking every second."""
+
+    async def announce(scope: Any, receive: Any, send: Any) -> None:
+        try:
+            await app(scope, receive, send)
+        finally:
+            if scope["type"] == "http" and may_change_a_run(scope["method"], scope["path"]):
+                with suppress(OSError):  # a full pipe has told it already
+                    os.write(to_parent, b".")
+
+    return announce
 
 
 async def serve(listener: socket.socket, role: str) -> None:
-    to_parent = os.fdopen(os.dup(1), "w")
+    to_parent = os.dup(1)
+    os.set_blocking(to_parent, False)
     os.dup2(2, 1)  # whatever else is printed goes to the log
     server: Any = None
 
@@ -67,7 +86,7 @@ async def serve(listener: socket.socket, role: str) -> None:
     with nullcontext() if role == "monitor" else setting_up_database():
         import uvicorn
 
-        app = create_app(role)
+        app = create_app(role, to_parent)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2))
         serving = asyncio.create_task(server.serve([listener]))
         while not server.started:
@@ -76,7 +95,7 @@ async def serve(listener: socket.socket, role: str) -> None:
             await asyncio.sleep(0.01)
     gc.freeze()
     gc.enable()
-    print("ready", file=to_parent, flush=True)
+    os.write(to_parent, b"ready\n")
     await serving
     sys.stderr.flush()
     os._exit(0)  # all is saved, and taking the interpreter down tidily takes a second

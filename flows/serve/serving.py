@@ -104,7 +104,9 @@ def _supervise(
         try:
             while server.process.poll() is None:
                 try:
-                    supervisor.poll()
+                    # The user's own server tells us nothing, so it has to be asked.
+                    if is_external or supervisor.has_work(server.has_news()):
+                        supervisor.poll()
                 except (httpx.HTTPError, ObjectNotFound) as error:
                     say(f"The server did not answer as expected ({type(error).__name__}); trying again.")
                 time.sleep(POLL_SECONDS)

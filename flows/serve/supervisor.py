@@ -7,6 +7,7 @@ checkpoint outlasts, and it prevents overlap with leases, which a killed run kee
 import os
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from datetime import UTC, datetime
 from uuid import UUID
@@ -27,6 +28,8 @@ from tasks.runtime import live
 from tasks.runtime.home import home
 
 RUNS_LISTED = 20  # of a recipe's next ones
+# The server's own services change runs too, without a word: chiefly by scheduling them soon after a request.
+ALERT_SECONDS, QUIET_SECONDS = 15, 30
 
 
 class Supervisor:
@@ -35,11 +38,30 @@ class Supervisor:
         self.children: dict[UUID, tuple[ServedRecipe, subprocess.Popen]] = {}
         self.terminated: set[tuple[UUID, int]] = set()  # with its process, since a run may be tried again
         self.published: list[Served] | None = None
+        self._last_poll = self._last_news = time.monotonic()
+        self._last_seen: object = None
         for recipe in recipes:
             recipe.paused.update(paused_runs(recipe))
 
+    def has_work(self, has_news: bool) -> bool:
+        """Return whether a poll is called for. Polling every second would keep the server from ever being idle."""
+        now, clock = datetime.now(UTC), time.monotonic()
+        if has_news:
+            self._last_news = clock
+        return (
+            clock - self._last_news < ALERT_SECONDS
+            or clock - self._last_poll > QUIET_SECONDS
+            or any(recipe.next_run and recipe.next_run <= now for recipe in self.recipes)
+            or any(child.poll() is not None for _, child in self.children.values())
+            or self._runs_and_recipes() != self._last_seen
+        )
+
+    def _runs_and_recipes(self) -> object:
+        return set(live.tracked_runs()), [recipe.stamp() for recipe in self.recipes]
+
     def poll(self) -> None:
         """Close the runs that have ended, stop those that are asked to, and start those that are due."""
+        seen, self._last_seen = self._runs_and_recipes(), None  # so that a poll that fails is repeated
         for run_id, (recipe, child) in list(self.children.items()):
             if child.poll() is not None:
                 live.close_run(self.client, run_id)
@@ -64,6 +86,7 @@ class Supervisor:
             recipe.due = due
             recipe.is_schedule_paused = not recipe.next_run and recipe.has_paused_schedule(self.client)
         self.publish()
+        self._last_seen, self._last_poll = seen, time.monotonic()
 
     def publish(self) -> None:
         """Tell the monitor how the recipes stand."""

@@ -17,6 +17,17 @@ NO_TELEMETRY = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 
+# Seconds between the rounds of Prefect's services. At its defaults of 5 to 20, they keep a server from being idle.
+SERVICE_ROUNDS = {
+    "SCHEDULER_RECENT_DEPLOYMENTS": 10,
+    "LATE_RUNS": 30,
+    "PAUSE_EXPIRATIONS": 30,
+    "CANCELLATION_CLEANUP": 60,
+    "CLEANUP_RECONCILER": 60,
+    "FOREMAN": 60,
+    "REPOSSESSOR": 60,
+}
+
 
 def home() -> Path:
     """Return the folder of lmcore's state, creating it if need be."""
@@ -67,6 +78,11 @@ def client_environment(port: int) -> dict[str, str]:
 def server_environment(port: int) -> dict[str, str]:
     return {
         **client_environment(port),
+        **{
+            f"PREFECT_SERVER_SERVICES_{name}_LOOP_SECONDS": str(every)
+            for name, every in SERVICE_ROUNDS.items()
+        },
+        "PREFECT_SERVER_EVENTS_PROACTIVE_GRANULARITY": "PT30S",
         "PREFECT_SERVER_API_AUTH_STRING": credentials(),
         "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"http://{LOOPBACK}:{port}",
         "LMCORE_HOME": str(home()),

@@ -36,6 +36,13 @@ def is_unreachable_error(error: Exception) -> bool:
     return str(error).startswith("Failed to reach API")
 
 
+def may_change_a_run(method: str, path: str) -> bool:
+    """Return whether a request to the API may change a flow run or a deployment. Its queries are POSTs too."""
+    queries = ("/filter", "/count", "/history", "/paginate", "/lateness", "/get_scheduled_flow_runs")
+    is_about_runs = path.startswith(("/api/flow_runs", "/api/deployments", "/api/flows"))
+    return is_about_runs and method != "GET" and not path.endswith(queries)
+
+
 def create_server_app(with_dashboard: bool) -> Any:
     """Return the server's ASGI app. `prefect server start` cannot take over an open socket."""
     from prefect.server.api.server import create_app
