@@ -14,9 +14,10 @@ from pathlib import Path
 from lmcore.base.hashing import digest
 from lmcore.commands.prepare import make_shards
 from lmcore.documents.loading import LoadJob
+from lmcore.preparation import one_pass
 from lmcore.preparation.build import start_build
 from lmcore.preparation.publishing import publish_dataset
-from lmcore.preparation.tokens import TokenizeJob
+from lmcore.preparation.token_shards import TokenizeJob
 from lmcore.recipe import load_recipe
 from lmcore.sources.fingerprints import Fingerprint, FingerprintJob
 from lmcore.storage.jobs import Job
@@ -47,6 +48,7 @@ def simulate(bench: Bench, folder: Path) -> None:
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
 
+    one_pass.MIN_UNIT_BYTES = sys.maxsize  # so that Simulator meets the two kinds of job apart
     with start_build(load_recipe(folder / "recipe.yaml"), nullcontext(Simulator(folder))) as build:
         store = build.store
         unpublished = make_shards(build)

@@ -27,7 +27,8 @@ def prepare_dataset(
 ) -> Result:
     with stages.start_build(recipe, rebuild_vocab) as build:
         files = stages.find_files(build)
-        documents = stages.load_documents(build, files)
+        will_tokenize = until is None
+        documents = stages.load_documents(build, files, will_tokenize)
         sets = stages.load_evaluation_sets(build, files)
         filtered = stages.filter_documents(build, documents, sets)
         media = stages.decode_media(build, filtered)

@@ -30,6 +30,20 @@ def string_bytes(text: pa.LargeStringArray | pa.LargeBinaryArray) -> Ragged:
     return Ragged(offsets - offsets[0], np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]])
 
 
+def strings_of(rows: Ragged, type: pa.DataType) -> pa.Array:
+    """Undo `string_bytes`. `type` is a large string or binary."""
+    return pa.Array.from_buffers(type, len(rows.offsets) - 1, [None, *map(pa.py_buffer, rows)])
+
+
+def max_bytes(text: pa.LargeStringArray) -> np.ndarray:
+    """Return each string's highest byte."""
+    offsets, utf8 = string_bytes(text)
+    highest = np.zeros(len(text), np.uint8)
+    if len(filled := np.flatnonzero(np.diff(offsets))):
+        highest[filled] = np.maximum.reduceat(utf8, offsets[filled])
+    return highest
+
+
 def list_values(column: pa.ChunkedArray) -> Ragged:
     lists = as_array(column)
     offsets = lists.offsets.to_numpy().astype(np.int64)

@@ -6,7 +6,7 @@ It holds numbers only. It reads text just for the examples that are shown, and f
 import functools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import pyarrow as pa
 import xxhash
 
 from lmcore.base import stopping
-from lmcore.base.arrays import as_array, offsets_of, open_parquet
+from lmcore.base.arrays import as_array, offsets_of
 from lmcore.base.hashing import digest
 from lmcore.cleaning.filtering import Filtered
 from lmcore.cleaning.held_out import SplitPart, copies_of_held_out_text
@@ -31,7 +31,7 @@ from lmcore.cleaning.reasons import (
     reasons_before_filters,
 )
 from lmcore.cleaning.settings import CleanSettings
-from lmcore.documents.parts import FATE, Part, read_column, read_part, start_of
+from lmcore.documents.parts import FATE, Part, read_column, read_part, read_rows, start_of
 from lmcore.documents.splits import SplitRule, validation_starts
 from lmcore.sources.extraction.failures import CAUSES
 from lmcore.storage.jobs import UNWRITTEN, CachedJob, JobResult
@@ -187,18 +187,20 @@ class Verdicts:
 
     def examples(self) -> Iterator[dict[str, object]]:
         """Yield the lines of dropped.jsonl."""
-        names, shown = self.codes.names, Counter[tuple[str, int]]()
-        excerpt = functools.partial(self._excerpt, functools.lru_cache(maxsize=4)(self._read_group))
+        names, shown, chosen = self.codes.names, Counter[tuple[str, int]](), []
         for candidate, rows in self._parts():
             for code in (np.flatnonzero(np.bincount(self.reasons[rows])[1:]) + 1).tolist():
                 # Every scan and locked file is named, since someone may want to mend it.
                 wanted = None if names[code] in CAUSES else EXAMPLES - shown[candidate.source, code]
-                for row in rows.start + np.flatnonzero(self.reasons[rows] == code)[:wanted]:
-                    shown[candidate.source, code] += 1
-                    example = {"reason": names[code], **excerpt(row)}
-                    if len(self.duplicate_of) and self.duplicate_of[row] >= 0:
-                        example["kept"] = excerpt(self.duplicate_of[row])
-                    yield example
+                numbers = rows.start + np.flatnonzero(self.reasons[rows] == code)[:wanted]
+                shown[candidate.source, code] += len(numbers)
+                chosen += numbers.tolist()
+        copies = self.duplicate_of[chosen].tolist() if len(self.duplicate_of) else [-1] * len(chosen)
+        documents = np.setdiff1d(chosen + copies, [-1]).astype(np.int64)
+        excerpts = dict(zip(documents.tolist(), self._excerpts(documents), strict=True))
+        for number, copy in zip(chosen, copies, strict=True):
+            example = {"reason": names[self.reasons[number]], **excerpts[number]}
+            yield example | {"kept": excerpts[copy]} if copy >= 0 else example
 
     def _parts(self) -> Iterator[tuple[Candidate, slice]]:
         for candidate, start in zip(self.candidates, self.starts.tolist(), strict=False):
@@ -277,12 +279,7 @@ class Verdicts:
 
     def _texts(self, documents: np.ndarray) -> Iterator[pa.LargeStringArray]:
         """Read the documents with these numbers, which are in order."""
-        for index, (candidate, rows) in enumerate(self._parts()):
-            starts = rows.start + offsets_of(candidate.part.row_groups)
-            bounds = np.searchsorted(documents, starts)
-            for group in np.flatnonzero(np.diff(bounds)).tolist():
-                wanted = documents[bounds[group] : bounds[group + 1]] - starts[group]
-                yield as_array(self._read_group(index, group)["text"].take(wanted))
+        return (as_array(table["text"]) for _, table in self._rows(documents, ["text"]))
 
     def _drop_copies_of_held_out_text(self) -> None:
         if all(candidate.part.has_answers for candidate in self.candidates):
@@ -297,15 +294,15 @@ class Verdicts:
         for (_, rows), copies in zip(self._parts(), copies_of_held_out_text(self.store, parts), strict=True):
             self.reasons[rows][copies] = self.codes[HELD_OUT]
 
-    def _read_group(self, index: int, group: int) -> pa.Table:
-        with self.store.open(self.candidates[index].part.file.path) as stream:
-            return open_parquet(stream).read_row_group(group, ["path", "line", "text"], use_threads=False)
+    def _rows(self, documents: np.ndarray, columns: list[str]) -> Iterator[tuple[Candidate, pa.Table]]:
+        bounds = np.searchsorted(documents, self.starts)
+        for index in np.flatnonzero(np.diff(bounds)).tolist():
+            candidate, rows = self.candidates[index], documents[bounds[index] : bounds[index + 1]]
+            for table in read_rows(self.store, candidate.part, rows - self.starts[index], columns):
+                yield candidate, table
 
-    def _excerpt(self, read_group: Callable[[int, int], pa.Table], number: int) -> dict[str, object]:
-        index = int(np.searchsorted(self.starts, number, "right")) - 1
-        candidate = self.candidates[index]
-        groups, row = offsets_of(candidate.part.row_groups), int(number - self.starts[index])
-        group = int(np.searchsorted(groups, row, "right")) - 1
-        path, line, text = (column[row - int(groups[group])] for column in read_group(index, group).columns)
-        start = start_of(text, EXAMPLE_CHARS)
-        return {"source": candidate.source, "path": path.as_py(), "line": line.as_py(), "text": start}
+    def _excerpts(self, documents: np.ndarray) -> Iterator[dict[str, object]]:
+        for candidate, table in self._rows(documents, ["path", "line", "text"]):
+            for path, line, text in zip(*table.columns, strict=True):
+                start = start_of(text, EXAMPLE_CHARS)
+                yield {"source": candidate.source, "path": path.as_py(), "line": line.as_py(), "text": start}

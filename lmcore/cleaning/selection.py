@@ -13,7 +13,7 @@ from lmcore.base.hashing import digest
 from lmcore.chat.messages import Chat
 from lmcore.chat.turns import texts_of
 from lmcore.cleaning.merging import Drops
-from lmcore.documents.parts import Part
+from lmcore.documents.parts import Part, read_column
 from lmcore.documents.samples import read_turns
 from lmcore.documents.splits import SplitRule, split_batches
 from lmcore.sources.settings import Split
@@ -32,7 +32,7 @@ class Selection:
     loaded: StoredFile  # the same rows before the filters
     rule: SplitRule
     drops: Drops
-    rows_file: str  # which lists the dropped rows
+    rows_file: str | None  # which lists the dropped rows. With none, only the empty ones are dropped
     media: Sequence[StoredMedia | str] = ()  # for each of the part's `media`: its pixels, or why it has none
 
     @cached_property
@@ -57,6 +57,8 @@ class Selection:
 
     def is_kept(self, store: Store) -> np.ndarray:
         """Return which of the part's rows are kept."""
+        if not self.rows_file:
+            return ~read_column(store, self.part, "empty")
         kept = np.ones(self.part.rows, bool)
         if self.drops.counts:
             with store.open(self.rows_file) as file:

@@ -139,5 +139,10 @@ class CleanSettings(Settings):
         return tuple(sorted({filter.condition["field"] for filter in self.filters if filter.condition}))
 
     @property
+    def needs_stored_text(self) -> bool:
+        """Whether documents are cached whole, since each night's merge reads some from all over the dataset."""
+        return self.dedup == "near" or self.has_filters
+
+    @property
     def has_filters(self) -> bool:
         return bool(self.min_chars or self.max_chars or self.filters or self.language)

@@ -9,6 +9,7 @@ import re2
 from lmcore.base.errors import DamagedError, InputError
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.searching import KEPT_SAMPLE, Hit, Search, rows_with
+from lmcore.dataset.shard_text import REMAINDER_SUFFIX
 from lmcore.export.writing import export_folders
 from lmcore.preparation.retention import versions_to_keep
 from lmcore.runs.run import Run, all_runs
@@ -34,6 +35,7 @@ NOT_SEARCHED = (
     ".css",
 )
 PART_FOLDERS = tuple(f"{layout.CACHE}/{folder}/" for folder in ("documents", "samples", "clean"))
+SHARD_FOLDER = f"{layout.CACHE}/tokens"
 
 
 class FoundDocument(Stored):
@@ -74,8 +76,11 @@ def find(output: str, text: str, other_folders: Sequence[str] = ()) -> Findings:
     kept_because = versions_to_keep(store, 1)
     stored = [id for id in store.names(layout.VERSIONS) if store.exists(layout.manifest(layout.version(id)))]
     versions: dict[Hit, list[str]] = {}
+    published = set()  # the starts of the shards' keys
     for id in stored:
-        for hit in dict.fromkeys(search.hits(Dataset.open(output, id))):
+        dataset = Dataset.open(output, id)
+        published |= {layout.key_of_shard(file.path) for file in dataset.manifest.tokens}
+        for hit in dict.fromkeys(search.hits(dataset)):
             versions.setdefault(hit, []).append(id)
     trained = {id for hit, ids in versions.items() if hit.fate in ("train", KEPT_SAMPLE) for id in ids}
     runs = [run for run in all_runs(store) if run.has_begun or run.finished]
@@ -95,7 +100,10 @@ def find(output: str, text: str, other_folders: Sequence[str] = ()) -> Findings:
             {run.record.id for run in runs if run.record.dataset not in stored}
             - {run.id for run in found_runs}
         ),
-        other_files=[folder.path(name) for folder in folders for name in _other_files(folder, search)],
+        other_files=[
+            *(folder.path(name) for folder in folders for name in _other_files(folder, search)),
+            *map(store.path, _unpublished_shards(search, published)),
+        ],
     )
 
 
@@ -116,11 +124,22 @@ def _other_files(folder: Store, search: Search) -> Iterator[str]:
     for name in sorted(folder.walk("")):
         with suppress(FileNotFoundError, DamagedError):  # a run may be at work
             if name.endswith(".parquet") and name not in search.searched:
-                has_text = name.startswith(PART_FOLDERS) if folder is search.store else True
+                is_of_documents = name.startswith(PART_FOLDERS) or name.endswith(REMAINDER_SUFFIX)
+                has_text = is_of_documents or folder is not search.store
                 if has_text and rows_with(folder, name, search.pattern):
                     yield name
             elif not name.endswith(NOT_SEARCHED) and _file_holds(folder, name, pattern):
                 yield name
+
+
+def _unpublished_shards(search: Search, published: Collection[str]) -> Iterator[str]:
+    """Yield the cached shards that hold a text and are in no version, as after a run that was held back."""
+    for name in search.store.names(SHARD_FOLDER):
+        is_shard = name.endswith(".parquet") and not name.endswith(REMAINDER_SUFFIX)
+        with suppress(DamagedError):  # a run may be at work
+            is_spare = is_shard and name[: layout.SHORT_KEY_CHARS] not in published
+            if is_spare and search.is_in_shard(f"{SHARD_FOLDER}/{name}"):
+                yield f"{SHARD_FOLDER}/{name}"
 
 
 def _file_holds(folder: Store, name: str, pattern: Any) -> bool:

@@ -77,7 +77,9 @@ def plan(recipe: Recipe, rebuild_vocab: bool = False) -> Plan:
         "build vocabulary": 0 if build.vocabulary else 1,
         "tokenize": count_files(text_to_encode),
     }
-    disk = CACHED * _text_bytes(text_to_load) + TOKENIZED * _text_bytes(text_to_encode)
+    to_cache = [job.unit for job in build.cache.jobs_run_of(LoadJob) if job.stores_text]
+    disk = CACHED * _text_bytes([unit for unit in to_cache if unit.source in recipe.sources])
+    disk += TOKENIZED * _text_bytes(text_to_encode)
     processed = processed_files(build.cache, unpublished.kept, to_encode)
 
     inputs, before = inputs_of(recipe, unpublished.kept), build.store.load_record(layout.LAST_INPUTS, Inputs)

@@ -1,7 +1,7 @@
 """A version's catalog: where the cache has each document that was read for it, and what became of that.
 
-The monitor, `find` and the exports of text read documents through it, since ids do not always decode to the exact
-text. It is part of the cache, and `prepare` writes it again if it is lost.
+The monitor, `find` and the exports of text read documents through it, since the shards lack those that were dropped,
+and do not always decode to the exact text. It is part of the cache, and `prepare` writes it again if it is lost.
 """
 
 import functools
@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lmcore.base.errors import DamagedError
+from lmcore.dataset.manifest import Vocabulary
+from lmcore.dataset.shard_text import ShardText
 from lmcore.documents.parts import FATE, Part
 from lmcore.documents.splits import SplitRule
 from lmcore.sources.settings import Split
@@ -34,6 +36,7 @@ class ListedPart(Stored):
     drops_start: int  # in `rows_file` and `fates_file`
     set_aside: tuple[int, ...]  # rows that cleaning kept, and that proved to be broken records
     too_long: tuple[int, ...] = ()  # likewise, conversations that proved too long
+    text_files: tuple[StoredFile, ...] = ()  # which hold its text, if the part does not
 
 
 class Catalog(Stored):
@@ -41,6 +44,14 @@ class Catalog(Stored):
     rows_file: str
     fates_file: str
     reasons: list[str]  # by their codes
+    vocabulary: Vocabulary | None = None  # of the parts' `text_files`
+
+    def readable(self, listed: ListedPart) -> Part:
+        """Return a listed part, knowing where its text is."""
+        if listed.part.has_text:
+            return listed.part
+        assert self.vocabulary
+        return listed.part.with_source(ShardText(self.vocabulary, [file.path for file in listed.text_files]))
 
     def fates(self, store: Store, listed: ListedPart) -> np.ndarray:
         """Return a FATE for every row of a part."""

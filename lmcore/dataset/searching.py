@@ -1,7 +1,7 @@
 """Finding a text among the documents of a version."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import compress, pairwise
 from typing import NamedTuple
 
@@ -17,7 +17,10 @@ from lmcore.dataset.catalog import Catalog, ListedPart, read_catalog
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.manifest import ChatFile, TokenFile
 from lmcore.dataset.pairs import pair_in
-from lmcore.dataset.windows import open_shard, read_group
+from lmcore.dataset.shard_text import decoder_of
+from lmcore.dataset.vocabulary import kept_vocabularies
+from lmcore.dataset.windows import explaining_damage, open_shard, read_group
+from lmcore.documents.parts import read_part
 from lmcore.documents.splits import NEVER, split_batches, validation_starts
 from lmcore.sources.settings import SPLITS
 from lmcore.storage.store import Store
@@ -47,23 +50,27 @@ def pattern_for(text: str) -> str:
 
 
 def rows_with(store: Store, file: str, pattern: str) -> dict[int, tuple[str, int]]:
-    """Return the path and line of each row of a cached part that holds a text."""
-    found, start = {}, 0
+    """Return the path and line of each row of a Parquet file of documents that holds a text."""
     with open_shard(store, file) as parquet:
-        for group in range(parquet.num_row_groups):
-            table = parquet.read_row_group(group, use_threads=False)
-            starts = pc.find_substring_regex(table["text"], pattern).to_numpy()
-            is_file = table["is_file"].to_numpy() if "is_file" in table.column_names else np.zeros(len(table))
-            for column in {"kept_fields", "conversation", "pair"}.intersection(table.column_names):
-                in_fields = pc.match_substring_regex(table[column], pattern).fill_null(False).to_numpy()
-                starts = np.where(in_fields & (starts < 0), 0, starts)
-            for row in np.flatnonzero(starts >= 0).tolist():
-                before = table["text"][row].as_buffer()[: starts[row] if is_file[row] else 0].to_pybytes()
-                found[start + row] = (
-                    table["path"][row].as_py(),
-                    table["line"][row].as_py() + before.count(b"\n"),
-                )
-            start += len(table)
+        groups = (parquet.read_row_group(group, use_threads=False) for group in range(parquet.num_row_groups))
+        return _matches(groups, pattern)
+
+
+def _matches(tables: Iterable[pa.Table], pattern: str) -> dict[int, tuple[str, int]]:
+    found, start = {}, 0
+    for table in tables:
+        starts = pc.find_substring_regex(table["text"], pattern).fill_null(-1).to_numpy()
+        is_file = table["is_file"].to_numpy() if "is_file" in table.column_names else np.zeros(len(table))
+        for column in {"kept_fields", "conversation", "pair"}.intersection(table.column_names):
+            in_fields = pc.match_substring_regex(table[column], pattern).fill_null(False).to_numpy()
+            starts = np.where(in_fields & (starts < 0), 0, starts)
+        for row in np.flatnonzero(starts >= 0).tolist():
+            before = table["text"][row].as_buffer()[: starts[row]].to_pybytes() if is_file[row] else b""
+            found[start + row] = (
+                table["path"][row].as_py(),
+                table["line"][row].as_py() + before.count(b"\n"),
+            )
+        start += len(table)
     return found
 
 
@@ -81,13 +88,29 @@ class Search:
         except (DamagedError, FileNotFoundError):  # the cache is gone, and the shards are all there is
             return list(self._in_shards(dataset))
 
+    def is_in_shard(self, file: str) -> bool:
+        """Return whether a cached token shard holds the text, in any vocabulary that the output has had."""
+        decoders = [decoder_of(self.store, vocabulary) for vocabulary in kept_vocabularies(self.store)]
+        with open_shard(self.store, file) as parquet:
+            for group in range(parquet.num_row_groups):
+                ids = list_values(parquet.read_row_group(group, ["input_ids"])["input_ids"])
+                fitting = (one for one in decoders if ids.values.max() < one.tokenizer.vocab_size)
+                if any(self._holds(decoder.decode(ids).view(pa.large_string())).any() for decoder in fitting):
+                    return True
+        return False
+
     def _rows(self, file: str) -> dict[int, tuple[str, int]]:
         if file not in self.searched:
             self.searched[file] = rows_with(self.store, file, self.pattern)
         return self.searched[file]
 
     def _in_part(self, catalog: Catalog, listed: ListedPart) -> Iterator[Hit]:
-        loaded, filtered = self._rows(listed.loaded.path), self._rows(listed.part.file.path)
+        part = catalog.readable(listed)
+        if not part.has_text and part.file.path not in self.searched:
+            with explaining_damage(self.store, part.file.path):
+                self.searched[part.file.path] = _matches(read_part(self.store, part), self.pattern)
+        self.searched |= {file.path: {} for file in listed.text_files}
+        loaded, filtered = self._rows(listed.loaded.path), self._rows(part.file.path)
         if not (places := filtered | loaded):  # before the filters, lines are still the file's
             return
         reasons = catalog.fates(self.store, listed)["reason"]
@@ -100,7 +123,7 @@ class Search:
             elif starts[row] in (0, NEVER):
                 fates = ["train" if starts[row] else "validation"]
             else:  # a tail split may have cut it, even through the text
-                pieces = split_batches(self.store, listed.part, listed.rule, np.arange(len(starts)) == row)
+                pieces = split_batches(self.store, part, listed.rule, np.arange(len(starts)) == row)
                 fates = [split for split, piece in pieces if self._holds(piece["text"]).any()] or list(SPLITS)
             yield from (Hit(listed.source, path, line, fate) for fate in fates)
 

@@ -58,6 +58,11 @@ def is_made_by(store: Store, settings: TokenizerSettings, vocabulary: Vocabulary
     return vocabulary.origin == origin or (kept is not None and kept.key == vocabulary.key)
 
 
+def kept_vocabularies(store: Store) -> list[Vocabulary]:
+    names = (layout.vocabulary(name) for name in store.names(layout.VOCABULARIES) if name.endswith(".json"))
+    return list({found.key: found for found in store.load_records(names, Vocabulary) if found}.values())
+
+
 def _record_name(origin: str) -> str:
     return f"{layout.vocabulary(origin)}.json"
 

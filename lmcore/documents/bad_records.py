@@ -21,7 +21,9 @@ class SetAside(JobResult):
 
 
 class BadRecords:
-    def __init__(self, store: Store, name: str, skip: bool, stack: ExitStack) -> None:
+    """Lists broken records in the file `name`. With no name, they are passed over."""
+
+    def __init__(self, store: Store, name: str | None, skip: bool, stack: ExitStack) -> None:
         self.store, self.name, self.skip, self.stack = store, name, skip, stack
         self.count = 0
         self.first: str | None = None
@@ -34,6 +36,8 @@ class BadRecords:
             if "Fields found" in broken.reason and not file.is_named:
                 way_out = ". If the file is not data, name it in `exclude`"
             raise fault(file, broken.line, broken.reason + way_out)
+        if not self.name:
+            return
         self._file = self._file or self.stack.enter_context(self.store.create(self.name))
         entry = {
             "source": source,
@@ -47,5 +51,5 @@ class BadRecords:
 
     def result(self) -> SetAside:
         """Describe what was set aside. Call it once the stack has closed the file."""
-        file = self.store.describe(self.name) if self.count else None
+        file = self.store.describe(self.name) if self.name and self.count else None
         return SetAside(count=self.count, file=file, first_error=self.first)

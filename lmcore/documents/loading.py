@@ -44,6 +44,7 @@ from lmcore.storage.jobs import CachedJob, JobResult
 from lmcore.storage.store import Store, StoredFile
 
 PART_BYTES = 32 << 20
+TEXTLESS_PARTS = 2  # of one unit, since reading a later one again means reading all those before it
 BATCH_ROWS = 1 << 16
 COLUMNAR = ("parquet", "arrow")
 NO_ANSWER = "no_answer"  # the reason to drop a conversation in which every answer has weight 0
@@ -59,6 +60,8 @@ class LoadedUnit(JobResult):
     members: int = 0  # the files in archives and the sheets that were read
     kept_fields: list[tuple[str, FieldType]] = Field(default_factory=list)  # each with every type that it had
     chat_columns: list[str] = Field(default_factory=list)  # those of the source's `columns` that a record had
+    # Of the jobs that `use_part` ran, so that the cache trusts their files. They have records of their own.
+    other_results: list[JobResult] = Field(default_factory=list, exclude=True)
     # Only a table of samples or pairs has these.
     pack: StoredFile | None = None  # the pictures and clips that it holds as bytes
     columns: tuple[str, ...] = ()
@@ -73,6 +76,7 @@ class LoadJob(CachedJob[LoadedUnit]):
     skip_bad_records: bool
     masks: KindsToMask
     processes: int  # that may extract text at once, for all jobs together
+    stores_text: bool = field(default=True, kw_only=True)  # or leaves later stages to read the files again
 
     @cached_property
     def key(self) -> str:
@@ -87,6 +91,8 @@ class LoadJob(CachedJob[LoadedUnit]):
         return self.unit.label
 
     def can_reuse(self, result: LoadedUnit) -> bool:
+        if self.stores_text and not all(part.has_text for part in result.parts):
+            return False
         return self.skip_bad_records or not result.set_aside.count
 
     def open_lists(self, store: Store, stack: ExitStack) -> tuple[BadRecords, Masking]:
@@ -95,14 +101,18 @@ class LoadJob(CachedJob[LoadedUnit]):
 
     def run(self, store: Store) -> LoadedUnit:
         with ExitStack() as stack:
-            loader = _Loader(self.unit, self.processes, *self.open_lists(store, stack))
+            loader = Loader(self.unit, self.processes, *self.open_lists(store, stack))
+            batches = stack.enter_context(closing(loader.batches()))
             # A tail split needs each file's size, so a group of files stays in one part.
             limit = PART_BYTES if len(self.unit.files) == 1 else float("inf")
-            parts = list(
-                write_parts(store, self.file(""), stack.enter_context(closing(loader.batches())), limit)
-            )
+            textless_parts = 0 if self.stores_text else TEXTLESS_PARTS
+            parts, other_results = [], []
+            for part in write_parts(store, self.file(""), batches, limit, textless_parts):
+                other_results += self.use_part(store, part)
+                parts.append(part.with_source(None))
         return LoadedUnit(
             parts=parts,
+            other_results=other_results,
             set_aside=loader.bad.result(),
             masked=loader.masking.result(),
             absent=_worth_keeping(loader.absent),
@@ -111,6 +121,10 @@ class LoadJob(CachedJob[LoadedUnit]):
             kept_fields=sorted(loader.kept_fields),
             chat_columns=sorted(loader.chat_columns),
         )
+
+    def use_part(self, store: Store, part: Part) -> list[JobResult]:
+        """Do any later work on a part while its text is in memory, and return the results."""
+        return []
 
 
 def _worth_keeping(absent: dict[str, Absent]) -> dict[str, Absent]:
@@ -146,11 +160,14 @@ class _Row(NamedTuple):
 
 
 @dataclass
-class _Loader:
+class Loader:
+    """Reads a unit as tables of documents, and gathers what else a LoadedUnit says of it."""
+
     unit: Unit
     processes: int
     bad: BadRecords
     masking: Masking
+    refuses_changed_files: bool = True
     absent: dict[str, Absent] = field(default_factory=dict)
     passed_over: dict[str, str] = field(default_factory=dict)
     members: int = 0
@@ -169,7 +186,7 @@ class _Loader:
                 with one_thread_for_tiny_files(some):
                     yield from self._file_by_file(some)
             finally:
-                for file in some:
+                for file in some if self.refuses_changed_files else ():
                     file.check_unchanged()  # a file caught half written also looks broken, which would mislead
 
     def _file_by_file(self, files: list[InputFile]) -> Iterator[pa.Table]:

@@ -25,7 +25,11 @@ class Masked(JobResult):
 
 
 class Masking:
-    def __init__(self, masks: KindsToMask, source: str, store: Store, name: str, stack: ExitStack) -> None:
+    """Masks values, and lists their places in the file `name`, if there is one."""
+
+    def __init__(
+        self, masks: KindsToMask, source: str, store: Store, name: str | None, stack: ExitStack
+    ) -> None:
         self.masks, self.source, self.store, self.name, self.stack = masks, source, store, name, stack
         self._counts = Counter[str]()
         self._file: IO[bytes] | None = None
@@ -66,9 +70,12 @@ class Masking:
 
     def result(self) -> Masked:
         """Describe what was masked. Call it once the stack has closed the file."""
-        return Masked(counts=self._counts, file=self.store.describe(self.name) if self._counts else None)
+        file = self.store.describe(self.name) if self.name and self._counts else None
+        return Masked(counts=self._counts, file=file)
 
     def _list(self, masks: Iterable[Mask], path: str, line: int, is_file: bool) -> None:
+        if not self.name:
+            return
         for kind, lines_before in masks:
             self._file = self._file or self.stack.enter_context(self.store.create(self.name))
             place = {"source": self.source, "path": path, "line": line + lines_before if is_file else line}

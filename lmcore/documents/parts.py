@@ -1,18 +1,23 @@
-"""Parts: the Parquet files in which loaded documents are cached, each small enough for one job."""
+"""Parts: the Parquet files in which loaded documents are cached, each small enough for one job.
 
-from collections.abc import Iterator, Mapping, Sequence
+A part may leave out its text, which is then read from the input files during a build, and from the shards after it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import pairwise, tee
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
+from pydantic import Field, InstanceOf
 
 from lmcore.base import stopping
-from lmcore.base.arrays import open_parquet, string_bytes
+from lmcore.base.arrays import as_array, offsets_of, open_parquet, string_bytes
 from lmcore.base.hashing import digest
 from lmcore.chat.turns import Kind
 from lmcore.sources.units import Unit
@@ -48,6 +53,33 @@ class MediaRef(NamedTuple):
     packed: tuple[int, int] | None  # where those bytes are in the unit's pack: offset, size
 
 
+class StoredGroup(NamedTuple):
+    """A row group as a part's file has it."""
+
+    first_row: int
+    table: pa.Table
+
+
+class TextSource(ABC):
+    """Where the text is of a part that does not store it."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def texts(self, store: Store, groups: Iterator[StoredGroup]) -> Iterator[pa.LargeStringArray]:
+        """Yield the text of each group. They come in order, and have the columns `text_hash` and `text`."""
+
+
+@dataclass(frozen=True)
+class HeldText(TextSource):
+    """Text that is in memory."""
+
+    by_first_row: Mapping[int, pa.LargeStringArray]
+
+    def texts(self, store: Store, groups: Iterator[StoredGroup]) -> Iterator[pa.LargeStringArray]:
+        return (self.by_first_row[group.first_row] for group in groups)
+
+
 class Part(JobResult):
     """Documents of one file, or of a whole group of small ones. Vision samples are documents with more columns."""
 
@@ -56,6 +88,9 @@ class Part(JobResult):
     row_groups: list[int]  # rows in each
     empty: int
     text_bytes: int
+    # If not, the column `text` is null but for empty documents, and reading it needs a `text_source`.
+    has_text: bool = True
+    text_source: InstanceOf[TextSource] | None = Field(None, exclude=True)
     has_chats: bool = False  # if so, it has the column `conversation` too
     has_pairs: bool = False  # if so, it has the columns `pair` and `media_set` too
     # All that its samples show, each with the first line that does.
@@ -91,13 +126,58 @@ class Part(JobResult):
     def rows(self) -> int:
         return sum(self.row_groups)
 
+    def with_source(self, text_source: TextSource | None) -> Self:
+        return self.model_copy(update={"text_source": text_source})
 
-def read_part(store: Store, part: Part, columns: list[str] | None = None) -> Iterator[pa.Table]:
+
+def read_part(
+    store: Store, part: Part, columns: Sequence[str] | None = None, groups: Iterable[int] | None = None
+) -> Iterator[pa.Table]:
+    """Yield a part's row groups, or those with these numbers, which are in order."""
+    if part.has_text or (columns and "text" not in columns):
+        yield from (group.table for group in _stored_groups(store, part, columns, groups))
+        return
+    assert part.text_source
+    with_hashes = list(dict.fromkeys([*columns, "text_hash"])) if columns else None
+    stored, to_fill = tee(_stored_groups(store, part, with_hashes, groups))
+    for (_, table), text in zip(stored, part.text_source.texts(store, to_fill), strict=True):
+        yield table.set_column(table.column_names.index("text"), "text", text).select(
+            columns or table.column_names
+        )
+
+
+def read_rows(store: Store, part: Part, rows: np.ndarray, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """Yield some rows, which are in order, in a table for each row group that has any."""
+    starts = offsets_of(part.row_groups)
+    bounds = np.searchsorted(rows, starts)
+    groups = np.flatnonzero(np.diff(bounds)).tolist()
+    if not part.has_text and read_column(store, part, "empty")[rows].all():
+        part = part.model_copy(update={"has_text": True})  # as far as these rows go
+    for group, table in zip(groups, read_part(store, part, columns, groups), strict=True):
+        yield table.take(rows[bounds[group] : bounds[group + 1]] - starts[group])
+
+
+def _stored_groups(
+    store: Store, part: Part, columns: Sequence[str] | None, groups: Iterable[int] | None
+) -> Iterator[StoredGroup]:
+    starts = offsets_of(part.row_groups).tolist()
     with store.open(part.file.path) as stream:
         file = open_parquet(stream)
-        for index in range(file.num_row_groups):
+        for index in range(file.num_row_groups) if groups is None else groups:
             stopping.check()
-            yield file.read_row_group(index, columns, use_threads=False)
+            yield StoredGroup(starts[index], file.read_row_group(index, columns, use_threads=False))
+
+
+def held_in_memory(store: Store, part: Part) -> Part:
+    """Return a part that can be read several times without reading its input files each time."""
+    if part.has_text or isinstance(part.text_source, HeldText):
+        return part
+    return part.with_source(_held(as_array(batch["text"]) for batch in read_part(store, part, ["text"])))
+
+
+def _held(texts: Iterable[pa.LargeStringArray]) -> HeldText:
+    texts = list(texts)
+    return HeldText(dict(zip(offsets_of(list(map(len, texts))).tolist(), texts, strict=False)))
 
 
 def read_column(store: Store, part: Part, column: str) -> np.ndarray:
@@ -202,11 +282,17 @@ def _text_columns(text: pa.LargeStringArray) -> dict[str, object]:
     }
 
 
-def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: float) -> Iterator[Part]:
-    """Write batches to files of about `limit` bytes of text each, whose names start with `stem`."""
+def write_parts(
+    store: Store, stem: str, batches: Iterator[pa.Table], limit: float, textless_parts: int = 0
+) -> Iterator[Part]:
+    """Write batches to files of about `limit` bytes of text each, whose names start with `stem`.
+
+    The first `textless_parts` do not store their text. They come with it in memory.
+    """
     number = 0
     while (batch := next(batches, None)) is not None:
-        name = f"{stem}-{number}.parquet"
+        has_text, texts = number >= textless_parts, []
+        name = f"{stem}-{number}{'' if has_text else '-rows'}.parquet"
         hashers = [xxhash.xxh3_128() for _ in range(4)]
         groups, empty, size, has_chats = [], 0, 0, "conversation" in batch.column_names
         with (
@@ -216,7 +302,9 @@ def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: flo
             ) as writer,
         ):
             while batch is not None:
-                writer.write_table(batch, row_group_size=len(batch))
+                if not has_text:
+                    texts.append(as_array(batch["text"]))
+                writer.write_table(batch if has_text else _without_text(batch), row_group_size=len(batch))
                 offsets, paths = string_bytes(batch["path"].chunk(0).cast(pa.large_string()))
                 columns = (np.diff(offsets), paths, batch["line"].to_numpy(), batch["text_hash"].to_numpy())
                 for hasher, column in zip(hashers, columns, strict=True):
@@ -234,9 +322,17 @@ def write_parts(store: Store, stem: str, batches: Iterator[pa.Table], limit: flo
             row_groups=groups,
             empty=empty,
             text_bytes=size,
+            has_text=has_text,
+            text_source=None if has_text else _held(texts),
             has_chats=has_chats,
         )
         number += 1
+
+
+def _without_text(batch: pa.Table) -> pa.Table:
+    """Leave out all text but that of empty documents, which no shard has."""
+    rows = pa.array(np.arange(len(batch)), mask=~batch["empty"].to_numpy())
+    return batch.set_column(batch.column_names.index("text"), "text", batch["text"].take(rows))
 
 
 @dataclass(frozen=True)

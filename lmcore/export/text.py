@@ -35,7 +35,7 @@ def text_pieces(dataset: Dataset, format: str) -> Iterator[Piece]:
     # Only a part of text has `splits`.
     parts = sorted((listed for listed in catalog.parts if listed.splits), key=lambda listed: listed.source)
     integrity = Integrity(store)
-    if not all(integrity.intact(listed.part.file) for listed in parts):
+    if not all(integrity.intact(file) for listed in parts for file in (listed.part.file, *listed.text_files)):
         raise DamagedError(NOT_CACHED)
     write = _write_lines if format == "jsonl" else _write_parquet
     for split in SPLITS:
@@ -48,7 +48,7 @@ def text_pieces(dataset: Dataset, format: str) -> Iterator[Piece]:
 
 def _batches(store: Store, catalog: Catalog, listed: ListedPart, split: Split) -> Iterator[pa.Table]:
     is_kept = catalog.fates(store, listed)["reason"] == 0
-    for side, batch in split_batches(store, listed.part, listed.rule, is_kept):
+    for side, batch in split_batches(store, catalog.readable(listed), listed.rule, is_kept):
         if side == split:
             yield batch.append_column("source", pa.repeat(listed.source, len(batch)))
 

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 
 from lmcore.cleaning.selection import Selection
 from lmcore.dataset.catalog import Catalog, ListedPart, MediaPlace, ShownMedia
+from lmcore.dataset.manifest import Manifest
 from lmcore.preparation.selecting import Kept
-from lmcore.preparation.shards import Encoded
+from lmcore.preparation.shards import Encoded, Shard
 from lmcore.storage import layout
-from lmcore.storage.store import Store
+from lmcore.storage.store import Store, StoredFile
 from lmcore.vision.media import StoredMedia
 
 
-def save_catalog(store: Store, version: str, kept: Kept, shards: Sequence[Encoded]) -> None:
+def save_catalog(store: Store, manifest: Manifest, kept: Kept, shards: Sequence[Encoded]) -> None:
+    version = manifest.id
     encoded = {selection.key: shard for _, selection, shard in shards}
     selections = [kept.selections[number] for number in kept.merge_order]
     for number, selection in enumerate(selections):
@@ -31,14 +33,23 @@ def save_catalog(store: Store, version: str, kept: Kept, shards: Sequence[Encode
             drops_start=selection.drops.start,
             set_aside=encoded[selection.key].set_aside_rows,
             too_long=encoded[selection.key].too_long_rows,
+            text_files=() if selection.part.has_text else _text_files(encoded[selection.key]),
         )
         for selection in selections
     ]
     merged = kept.merged
     catalog = Catalog(
-        parts=parts, rows_file=merged.rows.path, fates_file=merged.fates.path, reasons=merged.reasons
+        parts=parts,
+        rows_file=merged.rows.path,
+        fates_file=merged.fates.path,
+        reasons=merged.reasons,
+        vocabulary=manifest.vocabulary,
     )
     store.save_record(layout.catalog(version), catalog)
+
+
+def _text_files(shard: Shard) -> tuple[StoredFile, ...]:
+    return (shard.remainder, *shard.tokens) if shard.remainder else shard.tokens
 
 
 def _shown_media(selection: Selection) -> ShownMedia:

@@ -9,8 +9,10 @@ from lmcore.base.errors import InputError, quoted_names
 from lmcore.chat.messages import USUAL_COLUMNS
 from lmcore.documents.kept_fields import FieldType, column_name, common_types
 from lmcore.documents.loading import LoadedUnit, LoadJob
+from lmcore.documents.rereading import is_quick_to_read, with_input_text
 from lmcore.preparation.build import Build
 from lmcore.preparation.files import Files
+from lmcore.preparation.one_pass import LoadAndTokenizeJob, tokenizing_at_once
 from lmcore.preparation.pair_tables import pair_jobs
 from lmcore.preparation.tables import table_jobs
 from lmcore.sources.readers import never_found
@@ -36,7 +38,7 @@ class Documents:
         return common_types(field for _, result in self.units for field in result.kept_fields)
 
 
-def load_documents(build: Build, files: Files) -> Documents:
+def load_documents(build: Build, files: Files, will_tokenize: bool = True) -> Documents:
     recipe = build.recipe
     text_jobs: list[LoadJob] = []
     sample_jobs: list[LoadJob] = []
@@ -47,14 +49,17 @@ def load_documents(build: Build, files: Files) -> Documents:
             units = plan_units(
                 name, files.listings[name].files, recipe.request_for(name), files.fingerprints[name]
             )
-            text_jobs += [
-                LoadJob(unit, build.skip_bad_records, recipe.clean.masks, recipe.extraction_processes)
-                for unit in units
-            ]
+            text_jobs += [_text_job(build, source, unit, will_tokenize) for unit in units]
         else:
             sample_jobs += table_jobs(recipe, source, files)
-    results = build.cache.results(sample_jobs) | build.cache.results(text_jobs)
-    loaded = [Loaded(job.unit, results[job.key]) for job in text_jobs + sample_jobs if job.key in results]
+    results = build.cache.results(sample_jobs)
+    for kind in (LoadJob, LoadAndTokenizeJob):
+        results |= build.cache.results([job for job in text_jobs if type(job) is kind])
+    loaded = [
+        Loaded(job.unit, with_input_text(job, results[job.key]))
+        for job in text_jobs + sample_jobs
+        if job.key in results
+    ]
     documents = Documents(files, loaded)
     if not build.dry_run:
         for name, source in recipe.sources.items():
@@ -63,6 +68,16 @@ def load_documents(build: Build, files: Files) -> Documents:
             if source.kind == "chat":
                 _check_chat_columns(name, source.columns, documents.of(name))
     return documents
+
+
+def _text_job(build: Build, source: Source, unit: Unit, will_tokenize: bool) -> LoadJob:
+    recipe = build.recipe
+    reading = unit, build.skip_bad_records, recipe.clean.masks, recipe.extraction_processes
+    if source.kind != "text" or recipe.clean.needs_stored_text or not is_quick_to_read(unit):
+        return LoadJob(*reading)
+    if will_tokenize and (tokenizing := tokenizing_at_once(build, source, unit)):
+        return LoadAndTokenizeJob(*reading, tokenizing, stores_text=False)
+    return LoadJob(*reading, stores_text=False)
 
 
 def _check_readable(source: str, units: Sequence[LoadedUnit]) -> None:

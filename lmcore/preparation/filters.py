@@ -55,13 +55,20 @@ def filter_documents(build: Build, documents: Documents, sets: Mapping[str, Stor
     jobs = [(unit, part, job_for(unit, part)) for unit, loaded in documents.units for part in loaded.parts]
     results = build.cache.results([job for _, _, job in jobs if job])
     parts = [
-        FilteredPart(unit, part, results[job.key] if job else None)
+        FilteredPart(unit, part, _with_text_source(results[job.key], part) if job else None)
         for unit, part, job in jobs
         if not job or job.key in results
     ]
     if not build.dry_run:
         check_conditions_tested(clean, results.values())
     return FilteredDocuments(documents, parts, sets, index.too_short if index else 0)
+
+
+def _with_text_source(filtered: Filtered, loaded: Part) -> Filtered:
+    """Give a result the loaded part itself if no text was rewritten, since only that knows where its text is."""
+    return (
+        filtered.model_copy(update={"part": loaded}) if filtered.part.content == loaded.content else filtered
+    )
 
 
 def _index_evaluation(build: Build, files: Files, sets: Sequence[StoredFile]) -> Index | None:

@@ -90,7 +90,7 @@ def publish_dataset(
     if max_loss is not None and not is_rejected and versions.current_id(store) not in (None, manifest.id):
         guard(build, manifest, changes, max_loss)
     retention.note_used_keys(build, manifest.id)
-    save_catalog(store, manifest.id, kept, [*shards, *samples])
+    save_catalog(store, manifest, kept, [*shards, *samples])
     take_ownership(store, recipe)
     versions.add(store, manifest, cached)
     rejected = nothing_removed_because = None
@@ -131,7 +131,7 @@ def add_trial_version(
     """Store the new version for a sweep to train on. The current one stays."""
     manifest, cached = assemble(build, kept, vocabulary, shards, samples)
     retention.note_used_keys(build, manifest.id)
-    save_catalog(build.store, manifest.id, kept, [*shards, *samples])
+    save_catalog(build.store, manifest, kept, [*shards, *samples])
     versions.add_trial(build.store, manifest, cached)
     build.cache.integrity.save()
     return UsedDataset(**dict(summarize(manifest)), files=_file_counts(build, kept, manifest))

@@ -17,6 +17,9 @@ class Shard(JobResult):
 
     kept: int
     tokens: tuple[TokenFile, ...] = ()
+    # For a part that does not store its text: whether `tokens` and `remainder` hold all of it between them.
+    has_all_text: bool = False
+    remainder: StoredFile | None = None
     samples: tuple[SampleFile, ...] = ()
     chats: tuple[ChatFile, ...] = ()
     pairs: tuple[PairFile, ...] = ()

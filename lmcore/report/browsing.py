@@ -18,7 +18,8 @@ from lmcore.cleaning.reasons import BAD_RECORD, KEPT, TOO_LONG
 from lmcore.dataset.catalog import NOT_CACHED, ListedPart, MediaPlace, ShownMedia, read_catalog
 from lmcore.dataset.dataset import Dataset
 from lmcore.dataset.dropped import dropped_examples
-from lmcore.dataset.windows import open_shard
+from lmcore.dataset.windows import explaining_damage
+from lmcore.documents.parts import read_part
 from lmcore.storage import layout
 from lmcore.storage.store import Store, Stored
 
@@ -63,7 +64,7 @@ class Page(NamedTuple):
 
 
 class Browser:
-    """Reads documents from the cache, which has their text, as the shards do not. Make one for each request."""
+    """Reads documents through a version's catalog. Make one for each request."""
 
     def __init__(self, store: Store, dataset: Dataset) -> None:
         self.store, self.dataset = store, dataset
@@ -147,8 +148,9 @@ class Browser:
         listed = self.catalog.parts[part]
         columns = ["path", "line", "text", *(["media_set"] if listed.has_samples else [])]
         try:
-            with open_shard(self.store, listed.part.file.path) as file:
-                return file.read_row_group(group, columns, use_threads=False)
+            with explaining_damage(self.store, listed.part.file.path):
+                (table,) = read_part(self.store, self.catalog.readable(listed), columns, [group])
+                return table
         except DamagedError:
             raise DamagedError(NOT_CACHED) from None
 

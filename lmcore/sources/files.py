@@ -95,11 +95,14 @@ def changed(location: str) -> FileChangedError:
     return FileChangedError(f"{location} changed while it was being read. Run again once it is complete.")
 
 
+def are_many_and_tiny(files: Sequence[InputFile]) -> bool:
+    """Whether opening the files takes longer than reading them."""
+    return len(files) > 100 and sum(file.size for file in files) < len(files) * TINY_BYTES
+
+
 def one_thread_for_tiny_files(files: Sequence[InputFile]) -> AbstractContextManager[object]:
     """Return a lock if the files are many and tiny. Threads would pass the GIL at each, and be slower than one."""
-    are_many = len(files) > 100 and not is_url(files[0].location)
-    are_tiny = are_many and sum(file.size for file in files) < len(files) * TINY_BYTES
-    return _tiny_files_lock if are_tiny else nullcontext()
+    return _tiny_files_lock if are_many_and_tiny(files) and not is_url(files[0].location) else nullcontext()
 
 
 def describe_file(location: str, name: str) -> InputFile:

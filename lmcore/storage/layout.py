@@ -40,6 +40,7 @@ VOCAB = "vocab"
 DROPPED = "dropped.jsonl"
 BAD_RECORDS = "bad_records.jsonl"
 MASKS = "masks.jsonl"
+SHORT_KEY_CHARS = 12  # in a shard's name
 
 # Only files whose names match these are ever removed.
 VERSION_ID = re.compile(r"[0-9a-f]{16}")
@@ -65,7 +66,12 @@ def manifest(folder: str = CURRENT) -> str:
 
 def shard(folder: str, split: str, number: int, key: str) -> str:
     """Within a version. `folder` is tokens, chat, pairs or vision."""
-    return f"{folder}/{split}/{number:06d}-{key[:12]}.parquet"
+    return f"{folder}/{split}/{number:06d}-{key[:SHORT_KEY_CHARS]}.parquet"
+
+
+def key_of_shard(path: str) -> str:
+    """Return the start of the key that `shard` was given."""
+    return path.removesuffix(".parquet")[-SHORT_KEY_CHARS:]
 
 
 def media_shard(key: str) -> str:

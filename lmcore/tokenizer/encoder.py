@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lmcore.base.arrays import Ragged, string_bytes
+from lmcore.base.arrays import Ragged, string_bytes, strings_of
 from lmcore.base.errors import LmcoreError
 from lmcore.tokenizer.bpe import byte_alphabet
 from lmcore.tokenizer.chars import BYTE_TOKENS, CharTable
@@ -41,8 +41,7 @@ class DocumentEncoder:
         offsets, ids = (self._fast or self._reference)(text)
         # Seen as bytes, wrapping every row is a string join.
         width = self.dtype.itemsize
-        buffers = [None, pa.py_buffer(offsets * width), pa.py_buffer(ids.astype(self.dtype, copy=False))]
-        rows = pa.Array.from_buffers(pa.large_binary(), len(text), buffers)
+        rows = strings_of(Ragged(offsets * width, ids.astype(self.dtype, copy=False)), pa.large_binary())
         begin, end, nothing = (pa.scalar(part, pa.large_binary()) for part in (self._begin, self._end, b""))
         offsets, joined = string_bytes(pc.binary_join_element_wise(begin, rows, end, nothing))
         return Ragged(offsets // width, joined.view(self.dtype))

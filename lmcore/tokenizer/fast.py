@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tokenizers
 
-from lmcore.base.arrays import Ragged, string_bytes
+from lmcore.base.arrays import Ragged, max_bytes, string_bytes
 from lmcore.tokenizer.bpe import byte_alphabet
 from lmcore.tokenizer.reference import Encode
 
@@ -67,9 +67,9 @@ class FastEngine:
 
     def encode(self, text: pa.LargeStringArray, reference: Encode) -> Ragged:
         """Encode the documents, leaving to `reference` those on which gigatoken might differ from it."""
-        max_bytes = _max_bytes(text)
-        unsafe = _has_newer_letters(text, max_bytes)
-        if self._splits_digits and len(rows := np.flatnonzero(max_bytes >= 0x80)):
+        highest = max_bytes(text)
+        unsafe = _has_newer_letters(text, highest)
+        if self._splits_digits and len(rows := np.flatnonzero(highest >= 0x80)):
             unsafe[rows] |= pc.match_substring_regex(text.take(rows), OTHER_NUMERALS).to_numpy(
                 zero_copy_only=False
             )
@@ -78,7 +78,7 @@ class FastEngine:
             unsafe[np.searchsorted(offsets, np.flatnonzero(self._lacks_byte.take(utf8)), "right") - 1] = True
         normalized = text
         if self.nfc:
-            normalized, has_added_token = self._apply_nfc(text, np.flatnonzero(max_bytes >= 0x80))
+            normalized, has_added_token = self._apply_nfc(text, np.flatnonzero(highest >= 0x80))
             unsafe |= has_added_token
         if not unsafe.any():
             return self._encode(normalized)
@@ -141,19 +141,10 @@ def _with_every_byte(spec: dict[str, Any]) -> tuple[dict[str, Any], np.ndarray]:
     return spec | {"model": spec["model"] | {"vocab": vocab | unused}}, lacks
 
 
-def _max_bytes(text: pa.LargeStringArray) -> np.ndarray:
-    """Return each document's highest byte."""
-    offsets, utf8 = string_bytes(text)
-    highest = np.zeros(len(text), np.uint8)
-    if len(filled := np.flatnonzero(np.diff(offsets))):
-        highest[filled] = np.maximum.reduceat(utf8, offsets[filled])
-    return highest
-
-
-def _has_newer_letters(text: pa.LargeStringArray, max_bytes: np.ndarray) -> np.ndarray:
+def _has_newer_letters(text: pa.LargeStringArray, highest: np.ndarray) -> np.ndarray:
     """Return which documents hold NEWER_LETTERS. The slow search skips those with none of their first bytes."""
     result = np.zeros(len(text), bool)
-    if not len(rows := np.flatnonzero(max_bytes >= 0xE0)):
+    if not len(rows := np.flatnonzero(highest >= 0xE0)):
         return result
     offsets, utf8 = string_bytes(text.take(rows))
     is_first_byte = (utf8 == 0xE0) | (utf8 == 0xEA) | (utf8 == 0xF0)  # most Chinese has none of these

@@ -5,7 +5,7 @@ import pytest
 
 from lmcore import Dataset
 from lmcore.dataset import windows
-from lmcore.preparation import tokens
+from lmcore.preparation import token_shards
 
 from support import prepare, write_jsonl, write_recipe
 
@@ -13,7 +13,7 @@ from support import prepare, write_jsonl, write_recipe
 @pytest.fixture
 def dataset(tmp_path, monkeypatch):
     """Two sources of 200 and 50 documents, ten tokens each, in many row groups and blocks."""
-    monkeypatch.setattr(tokens, "ROW_GROUP_TOKENS", 70)
+    monkeypatch.setattr(token_shards, "ROW_GROUP_TOKENS", 70)
     monkeypatch.setattr(windows, "BLOCK_TOKENS", 300)
     write_jsonl(tmp_path / "a/1.jsonl", [f"aaaaaa{n:03}" for n in range(200)])
     write_jsonl(tmp_path / "b/1.jsonl", [f"bbbbbb{n:03}" for n in range(50)])
@@ -45,6 +45,20 @@ def test_any_window_can_be_reached_directly(dataset, weights):
         direct = data.windows("train", 7, seed=5).take(first, 10)
         assert np.array_equal(direct.ids, replayed.ids[first : first + 10])
         assert np.array_equal(direct.starts, replayed.starts[first : first + 10])
+
+
+@pytest.mark.parametrize("at_once", [1, 100, 10_000])
+def test_batches_are_the_same_however_many_are_made_at_once(dataset, monkeypatch, at_once):
+    monkeypatch.setattr("lmcore.dataset.torch_batches.TOKENS_AT_ONCE", at_once)
+    data = dataset(1, 3)
+    batches = data.batches(7, 3, epochs=2)
+    for batch in batches:
+        batch["input_ids"].zero_()  # which must not reach the next pass
+    mixture, sizes = data.windows("train", 7, seed=0), [len(batch["labels"]) for batch in batches]
+    expected = mixture.take(0, 2 * mixture.per_epoch)
+    assert set(sizes[:-1]) == {3} and len(sizes) == len(batches)
+    assert np.array_equal(np.concatenate([batch["input_ids"] for batch in batches]), expected.ids[:, :-1])
+    assert np.array_equal(np.concatenate([batch["position_ids"] for batch in batches]), expected.positions)
 
 
 def test_positions_restart_after_each_document(dataset):

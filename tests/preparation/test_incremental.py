@@ -11,7 +11,7 @@ from lmcore.base.errors import FileChangedError
 from lmcore.dataset.verification import find_problems
 from lmcore.documents import loading
 from lmcore.documents.loading import LoadJob
-from lmcore.preparation.tokens import TokenizeJob
+from lmcore.preparation.token_shards import TokenizeJob
 from lmcore.recipe import load_recipe
 from lmcore.sources import fingerprints, units
 from lmcore.sources.files import InputFile

@@ -13,7 +13,7 @@ from support import prepare, sentences, write_jsonl, write_recipe
 
 @pytest.fixture
 def shard(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmcore.preparation.tokens.ROW_GROUP_TOKENS", 1000)
+    monkeypatch.setattr("lmcore.preparation.token_shards.ROW_GROUP_TOKENS", 1000)
     monkeypatch.setattr("lmcore.documents.loading.BATCH_ROWS", 7)
     (tmp_path / "data").mkdir()
     (tmp_path / "data/a.csv").write_text("\n".join(["text", *sentences(200)]))

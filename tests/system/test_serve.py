@@ -53,7 +53,7 @@ def test_a_scheduled_run_redoes_only_a_new_file_and_downtime_gives_one_run(servi
     query = {"flow_runs": {"id": {"any_": [run["id"]]}}}
     wait_for(lambda: "publish" in [task["name"] for task in serving.api("task_runs/filter", query)])
     assert {task["name"] for task in serving.api("task_runs/filter", query) if "jsonl" in task["name"]} == {
-        f"{stage} docs: b.jsonl" for stage in ("check files", "load documents", "tokenize")
+        f"{stage} docs: b.jsonl" for stage in ("check files", "load and tokenize")
     }
     ended = [run for run in serving.scheduled_runs() if run["end_time"]]
     assert all(before["end_time"] <= after["start_time"] for before, after in pairwise(ended))
