@@ -22,6 +22,8 @@ from flows.serve.server import Server
 from lmcore.base.hub import hub_folder
 from tasks.runtime.home import client_environment
 
+from corpus import write_corpus
+
 LMCORE = str(Path(sys.executable).with_name("lmcore"))
 DATATROVE = ["datatrove[io]==0.10.1", "tokenizers<0.24", "regex", "orjson"]
 
@@ -84,9 +86,14 @@ def header(*names: str) -> None:
 class Bench:
     """Inputs are made on first use, and kept in the work folder for the next run."""
 
-    def __init__(self, description: str | None, cases: Sequence[str] = ()) -> None:
+    def __init__(self, description: str | None, cases: Sequence[str] = (), needs_shared: bool = True) -> None:
         parser = argparse.ArgumentParser(description=description)
-        parser.add_argument("shared", type=Path, help="the folder that holds bench/, data/ and tokenizers/")
+        parser.add_argument(
+            "shared",
+            type=Path,
+            nargs=None if needs_shared else "?",
+            help="the folder that holds bench/, data/ and tokenizers/",
+        )
         parser.add_argument(
             "--work", type=Path, default=Path("out/benchmarks"), help="for inputs and outputs"
         )
@@ -94,7 +101,9 @@ class Bench:
         if cases:
             parser.add_argument("--only", nargs="+", choices=cases, default=cases)
         self.arguments = parser.parse_args()
-        self.shared, self.work = self.arguments.shared.resolve(), self.arguments.work.resolve()
+        self.shared = self.arguments.shared and self.arguments.shared.resolve()
+        # Without the shared folder the corpus is another, and so is all that is made from it.
+        self.work = self.arguments.work.resolve() / ("" if self.shared else "wheels")
         self.work.mkdir(parents=True, exist_ok=True)
         self.cores = len(os.sched_getaffinity(0))
         os.environ.pop("PREFECT_API_URL", None)
@@ -114,7 +123,10 @@ class Bench:
     def corpus(self) -> Path:
         if not (self.work / "corpus").exists():
             with self.making("corpus") as folder:
-                subprocess.run([sys.executable, self.shared / "bench/make_corpus.py", folder], check=True)
+                if self.shared:
+                    subprocess.run([sys.executable, self.shared / "bench/make_corpus.py", folder], check=True)
+                else:
+                    write_corpus(folder)
         return self.work / "corpus"
 
     def gpt2(self) -> Path:
@@ -131,10 +143,15 @@ class Bench:
 
     def datatrove(self, corpus: Path, tokenizer_json: Path) -> Measured:
         shutil.rmtree(self.work / "datatrove-out", ignore_errors=True)
-        script = self.shared / "bench/run_datatrove.py"
+        script = Path(__file__).with_name("datatrove_tokenizing.py")
         return measure(
             [self.peer_python(), script, warm(corpus), tokenizer_json, self.work / "datatrove-out"]
         )
+
+    def bare_script(self, corpus: Path) -> Measured:
+        shutil.rmtree(self.work / "script-out", ignore_errors=True)
+        script, tokenizer_json = Path(__file__).with_name("bare_script.py"), self.gpt2() / "tokenizer.json"
+        return measure([sys.executable, script, warm(corpus), tokenizer_json, self.work / "script-out"])
 
     @contextmanager
     def server(self) -> Iterator[dict[str, str]]:

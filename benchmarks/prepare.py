@@ -1,11 +1,10 @@
-"""The whole `lmcore prepare` command against datatrove and against bare encoding, in one run."""
+"""The whole `lmcore prepare` command against datatrove and against a bare script, in one run."""
 
 import json
 import shutil
 import sys
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,11 @@ import pyarrow.json
 import tokenizers
 import xxhash
 
-from lmcore import Dataset, load_tokenizer
+from lmcore import Dataset
 from lmcore.tokenizer.bpe import train_bpe
-from lmcore.tokenizer.fast import FastEngine
 from lmcore.tokenizer.settings import RESERVED_TOKENS
 
-from harness import LMCORE, Bench, Measured, header, measure, median, row
+from harness import LMCORE, Bench, Measured, header, measure, median, row, warm
 
 CASES = ("corpus", "large", "shapes", "tokenizers", "bpe", "help")
 COPIES, TINY_FILES, BPE_SAMPLE_FILES = 10, 100_000, 4
@@ -37,24 +35,21 @@ def texts_of(file: Path) -> pa.LargeStringArray:
     return pyarrow.json.read_json(file)["text"].combine_chunks().cast(pa.large_string())
 
 
-def bare_encoding(bench: Bench, folder: Path) -> Measured:
-    """gigatoken alone, on all cores, on text that is already in memory."""
-    spec = load_tokenizer(bench.gpt2()).plain_spec
-    texts = map(texts_of, sorted(folder.iterdir()))
-    batches = [text[n : n + 500] for text in texts for n in range(0, len(text), 500)]
+def beside_the_script(bench: Bench, folder: Path, running: dict[str, str]) -> tuple[Measured, Measured]:
+    """Return the script's run and lmcore's. They take turns, so that a slow spell of the machine meets both."""
+    pairs = [
+        (bench.bare_script(folder), bench.prepare(recipe(bench, warm(folder)), running))
+        for _ in range(bench.arguments.repeat)
+    ]
+    script, ours = map(median, zip(*pairs, strict=True))
+    return script, ours
 
-    def encode_share(engine: FastEngine, number: int) -> None:
-        for batch in batches[number :: bench.cores]:
-            engine._encode(batch)
 
-    def once() -> Measured:
-        engines = [FastEngine(spec) for _ in range(bench.cores)]  # new ones, whose caches are empty
-        started = time.perf_counter()
-        with ThreadPoolExecutor(bench.cores) as pool:
-            list(pool.map(encode_share, engines, range(bench.cores)))
-        return Measured(time.perf_counter() - started, 0, "")
-
-    return median([once() for _ in range(bench.arguments.repeat)])
+def bytes_a_token(bench: Bench, run: Measured) -> str:
+    """Of the whole output. A file with several names counts once."""
+    statuses = (file.lstat() for file in (bench.work / "out").rglob("*"))
+    size = sum({status.st_ino: status.st_size for status in statuses}.values())
+    return f"{size / sum(run.dataset['tokens'].values()):.2f} bytes a token"
 
 
 def same_ids(bench: Bench) -> bool:
@@ -116,36 +111,45 @@ def tokenizing(bench: Bench, cases: list[str]) -> None:
 
     show("datatrove", peer, "2.00 bytes a token")
     with bench.server() as running:
-        bare = bare_encoding(bench, corpus)
-        show("Bare encoding", bare)
-        small = bench.prepare_often(recipe(bench, corpus), running)
+        script, small = beside_the_script(bench, corpus, running)
         tokens = sum(small.dataset["tokens"].values())
-        size = sum(file.stat().st_size for file in (bench.work / "out/dataset").glob("tokens/*/*"))
-        show("Corpus, a server running", small, f"{size / tokens:.2f} bytes a token")
+        show("The bare script", script, "2.00 bytes a token")
+        ratios = f"{small.seconds / script.seconds:.2f}× the script's time, {bytes_a_token(bench, small)}"
+        show("lmcore", small, ratios)
         same = same_ids(bench)
         if copies:
-            bare = bare_encoding(bench, copies)
-            show("Ten times: bare encoding", bare, size=COPIES)
-            large = bench.prepare_often(recipe(bench, copies), running)
-            ratios = f"{large.seconds / bare.seconds:.1f}× bare encoding, "
-            ratios += f"{large.peak_bytes / small.peak_bytes:.2f}× the memory"
+            script, large = beside_the_script(bench, copies, running)
+            show("Ten times: the bare script", script, size=COPIES)
+            ratios = f"{large.seconds / script.seconds:.2f}× the script's time, {bytes_a_token(bench, large)}"
             show("Ten times: full build", large, ratios, COPIES)
             for name in ("nothing changed", "one new file"):
                 if name == "one new file":
                     shutil.copy(corpus / "part-000.jsonl", copies / "new.jsonl")
                 again = bench.prepare(recipe(bench, copies), running, fresh=False)
                 (copies / "new.jsonl").unlink(missing_ok=True)
-                show(f"Ten times: {name}", again, f"{again.seconds / large.seconds:.0%} of the full build", 0)
+                show(
+                    f"Ten times: {name}", again, f"{again.seconds / script.seconds:.2f}× the script's time", 0
+                )
         for name, folder in shapes.items():
             run = bench.prepare_often(recipe(bench, folder), running)
             show(name, run, f"{run.seconds / small.seconds:.2f}× the time for 16 files")
         if "tokenizers" in cases:
-            qwen = {"type": "pretrained", "path": bench.shared / "tokenizers/qwen3-vl"}
-            for name, tokenizer in (("Qwen's tokenizer", qwen), ("Characters, built too", {"type": "char"})):
+            others = {
+                "SmolLM2's tokenizer": {"type": "pretrained", "path": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+                "Characters, built too": {"type": "char"},
+            }
+            if bench.shared:
+                others["Qwen's tokenizer"] = {
+                    "type": "pretrained",
+                    "path": bench.shared / "tokenizers/qwen3-vl",
+                }
+            for name, tokenizer in others.items():
                 run = bench.prepare_often(recipe(bench, corpus, **tokenizer), running)
                 show(name, run, f"{run.seconds / small.seconds:.2f}× the time for GPT-2's", 0)
     show("Corpus, starting its own server", bench.prepare_often(recipe(bench, corpus)))
-    print(f"\n{tokens:,} tokens; every document has datatrove's ids: {same}")
+    size = sum(file.stat().st_size for file in corpus.iterdir())
+    print(f"\n{size / 1e6:.0f} MB, {small.dataset['documents']['kept']:,} documents")
+    print(f"{tokens:,} tokens; every document has datatrove's ids: {same}")
     if not same:
         raise SystemExit(1)
 
@@ -189,7 +193,7 @@ def answering_help() -> None:
 
 
 def main() -> None:
-    bench = Bench(__doc__, CASES)
+    bench = Bench(__doc__, CASES, needs_shared=False)
     cases = bench.arguments.only
     if set(cases) - {"bpe", "help"}:
         tokenizing(bench, cases)
