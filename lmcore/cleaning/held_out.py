@@ -10,10 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lmcore.base import stopping
+from lmcore.cleaning.exchange import Exchange
 from lmcore.documents.parts import Part, read_column
 from lmcore.documents.samples import read_answer_hashes
 from lmcore.documents.splits import NEVER, SplitRule, validation_starts
 from lmcore.storage.store import Store
+
+# A held-out text, with the byte from which it is.
+HELD = np.dtype([("hash", "u8"), ("start", "i8"), ("is_answer", "?")], align=True)
+HELD_AT_ONCE = 1 << 20
 
 
 class SplitPart(NamedTuple):
@@ -23,45 +28,46 @@ class SplitPart(NamedTuple):
     kept: np.ndarray
 
 
-class _HeldOut(NamedTuple):
-    """Held-out texts, sorted by hash and then by start, so that a search finds the earliest held-out byte."""
-
-    hashes: np.ndarray
-    starts: np.ndarray  # the byte from which each is held out
-
-
-def copies_of_held_out_text(store: Store, parts: Sequence[SplitPart]) -> Iterator[np.ndarray]:
-    """Yield, for each part, which rows would train on text that another kept row holds out."""
-    everything = _held_out(store, parts)
-    # Two pictures may well have one answer, so answers are compared with documents alone.
-    documents = everything
-    if any(part.loaded.has_answers for part in parts):
-        documents = _held_out(store, [part for part in parts if not part.loaded.has_answers])
-    for part in parts:
-        stopping.check()
-        held = documents if part.loaded.has_answers else everything
-        copies = np.zeros_like(part.kept)
-        if len(held.hashes):
-            starts = validation_starts(store, part.filtered, part.rule)
-            for hashes, rows in _text_hashes(store, part):
-                nearest = np.searchsorted(held.hashes, hashes).clip(max=len(held.hashes) - 1)
-                copies[rows[(held.hashes[nearest] == hashes) & (held.starts[nearest] < starts[rows])]] = True
-        yield copies & part.kept
-
-
-def _held_out(store: Store, parts: Sequence[SplitPart]) -> _HeldOut:
-    all_hashes, all_starts = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)]
+def announce(store: Store, exchange: Exchange, parts: Sequence[SplitPart]) -> None:
+    """Store the texts that a block holds out."""
+    pieces = [np.zeros(0, HELD)]
     for part in parts:
         stopping.check()
         if part.rule.fixed_split != "train":
             starts = validation_starts(store, part.filtered, part.rule)
-            held = part.kept & (starts != NEVER)
+            is_held = part.kept & (starts != NEVER)
             for hashes, rows in _text_hashes(store, part):
-                all_hashes.append(hashes[held[rows]])
-                all_starts.append(starts[rows[held[rows]]])
-    hashes, starts = np.concatenate(all_hashes), np.concatenate(all_starts)
-    order = np.lexsort((starts, hashes))
-    return _HeldOut(hashes[order], starts[order])
+                held = np.empty(np.count_nonzero(is_held[rows]), HELD)
+                held["hash"], held["start"] = hashes[is_held[rows]], starts[rows[is_held[rows]]]
+                held["is_answer"] = part.loaded.has_answers
+                pieces.append(held)
+    exchange.save("held", np.concatenate(pieces))
+
+
+def copies_of_held_out_text(store: Store, exchange: Exchange, parts: Sequence[SplitPart]) -> np.ndarray:
+    """Return which of a block's rows would train on text that another kept row holds out."""
+    copies = [np.zeros_like(part.kept) for part in parts]
+    for everything in _held_out(exchange):
+        # Two pictures may well have one answer, so answers are compared with documents alone.
+        documents = everything[~everything["is_answer"]]
+        for part, is_copy in zip(parts, copies, strict=True):
+            stopping.check()
+            if len(held := documents if part.loaded.has_answers else everything):
+                starts = validation_starts(store, part.filtered, part.rule)
+                for hashes, rows in _text_hashes(store, part):
+                    nearest = held[np.searchsorted(held["hash"], hashes).clip(max=len(held) - 1)]
+                    is_copy[rows[(nearest["hash"] == hashes) & (nearest["start"] < starts[rows])]] = True
+    return np.concatenate([is_copy & part.kept for part, is_copy in zip(parts, copies, strict=True)])
+
+
+def _held_out(exchange: Exchange) -> Iterator[np.ndarray]:
+    """Yield the held-out texts of all blocks, some at a time, sorted so that a search finds the earliest start."""
+    pieces = []
+    for block in range(exchange.count):
+        pieces.append(exchange.load("held", HELD, block))
+        if sum(map(len, pieces)) >= HELD_AT_ONCE or block == exchange.count - 1:
+            held, pieces = np.concatenate(pieces), []
+            yield held[np.lexsort((held["start"], held["hash"]))]
 
 
 def _text_hashes(store: Store, part: SplitPart) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -1,5 +1,7 @@
 """Why a document is dropped, as one byte."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,8 +29,9 @@ class ReasonCodes:
     A user's filter may put a number in each reason, so those past the last code are counted as `other`.
     """
 
-    def __init__(self) -> None:
-        self._codes = {reason: code for code, reason in enumerate(OWN_REASONS)}
+    def __init__(self, reasons: Iterable[str] = ()) -> None:
+        names = list(dict.fromkeys([*OWN_REASONS, *reasons]))[:MAX_REASONS]
+        self._codes = {reason: code for code, reason in enumerate(names)}
 
     def __getitem__(self, reason: str) -> int:
         if reason not in self._codes and len(self._codes) == MAX_REASONS:

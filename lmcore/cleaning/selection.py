@@ -12,7 +12,7 @@ from lmcore.base.arrays import as_array
 from lmcore.base.hashing import digest
 from lmcore.chat.messages import Chat
 from lmcore.chat.turns import texts_of
-from lmcore.cleaning.merging import Drops
+from lmcore.cleaning.candidates import Drops
 from lmcore.documents.parts import Part, read_column
 from lmcore.documents.samples import read_turns
 from lmcore.documents.splits import SplitRule, split_batches

@@ -146,8 +146,20 @@ def read_part(
         )
 
 
-def read_rows(store: Store, part: Part, rows: np.ndarray, columns: Sequence[str]) -> Iterator[pa.Table]:
-    """Yield some rows, which are in order, in a table for each row group that has any."""
+def read_rows_of_parts(
+    store: Store, parts: Sequence[Part], rows: np.ndarray, columns: Sequence[str]
+) -> Iterator[tuple[int, pa.Table]]:
+    """Yield tables of some rows, which are numbered through all parts and in order, each with its part's index."""
+    starts = offsets_of([part.rows for part in parts])
+    bounds = np.searchsorted(rows, starts)
+    for index in np.flatnonzero(np.diff(bounds)).tolist():
+        for table in _read_rows(
+            store, parts[index], rows[bounds[index] : bounds[index + 1]] - starts[index], columns
+        ):
+            yield index, table
+
+
+def _read_rows(store: Store, part: Part, rows: np.ndarray, columns: Sequence[str]) -> Iterator[pa.Table]:
     starts = offsets_of(part.row_groups)
     bounds = np.searchsorted(rows, starts)
     groups = np.flatnonzero(np.diff(bounds)).tolist()

@@ -22,8 +22,9 @@ from lmcore.chat.chatml import CHATML
 from lmcore.chat.encoder import ChatEncoder, EncodedSamples, template_of
 from lmcore.chat.messages import Chat
 from lmcore.chat.values import RowError
-from lmcore.cleaning.merging import EXAMPLE_CHARS, EXAMPLES
+from lmcore.cleaning.merging import EXAMPLE_CHARS
 from lmcore.cleaning.reasons import TOO_LONG
+from lmcore.cleaning.verdicts import EXAMPLES
 from lmcore.dataset.manifest import ChatFile, Vocabulary
 from lmcore.dataset.vocabulary import tokenizer_of
 from lmcore.documents.bad_records import BadRecords

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lmcore.cleaning.merging import Candidate, Verdicts
+from lmcore.cleaning.candidates import Candidate
+from lmcore.cleaning.reasons import ReasonCodes
 from lmcore.cleaning.selection import Selection
-from lmcore.cleaning.settings import CleanSettings
 from lmcore.dataset.manifest import Vocabulary
 from lmcore.documents.kept_fields import FieldType
 from lmcore.documents.loading import LoadJob
@@ -56,8 +56,8 @@ class LoadAndTokenizeJob(LoadJob):
     def use_part(self, store: Store, part: Part) -> list[JobResult]:
         vocabulary, engine, fields, split, pinned = self.tokenizing
         (rule,) = rules_for([part], split, pinned)
-        alone = Verdicts(store, [Candidate(self.unit.source, part, None, None, rule)], CleanSettings())
-        ((drops, _),) = alone.drops()
+        candidate, codes = Candidate(self.unit.source, part, None, None, rule), ReasonCodes()
+        drops = candidate.drops(store, candidate.own_reasons(store, codes), codes)
         job = TokenizeJob(
             Selection(self.unit, part, part.file, rule, drops, None), vocabulary, engine, fields
         )

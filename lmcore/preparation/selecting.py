@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from lmcore.cleaning.merging import Candidate, Merged, MergeJob
+from lmcore.cleaning.candidates import Candidate
+from lmcore.cleaning.merging import Merged, merge
 from lmcore.cleaning.minhash import MinHashJob
 from lmcore.cleaning.selection import Selection
 from lmcore.documents.splits import SplitRule, rules_for
@@ -47,8 +48,7 @@ def select_documents(build: Build, filtered: FilteredDocuments, media: Media) ->
     # Of copies the first stays, so the sources that are pinned to validation go first.
     sources = recipe.all_sources
     order = sorted(range(len(candidates)), key=lambda n: sources[candidates[n].source].split != "validation")
-    merge = MergeJob([candidates[n] for n in order], recipe.clean)
-    merged = build.cache.results([merge])[merge.key]
+    merged = merge(build.cache, [candidates[n] for n in order], recipe.clean)
     drops = dict(zip(order, merged.drops, strict=True))
     selections = [
         Selection(

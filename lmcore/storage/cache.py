@@ -40,6 +40,9 @@ class JobCache:
                 self.integrity.trust(result.files())
         return results
 
+    def has(self, job: CachedJob[R]) -> bool:
+        return bool(self._look_up([job]))
+
     def run(self, jobs: Sequence[Job[T]]) -> list[T]:
         """Run jobs whose results are not cached, and return those in order. A dry run needs their `preview`."""
         return cast(list[T], self.executor.map(self.store, jobs))

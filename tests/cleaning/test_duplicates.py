@@ -93,20 +93,16 @@ def test_planted_copies_are_found_and_unlike_texts_are_not(clean, tmp_path, shar
         assert np.mean(unlike) <= 0.001
 
 
-def test_a_chain_of_small_edits_does_not_take_unlike_texts():
+def test_a_chain_of_small_edits_does_not_take_unlike_texts(clean, tmp_path):
     texts = [" ".join(f"w{n}" for n in range(start, start + 200)) for start in range(0, 200, 8)]
-    table = minhash.signatures(pa.array(texts, pa.large_string()), np.zeros(len(texts), np.uint64)).view(
-        np.uint64
-    )
-
-    def measure(pairs):
-        return np.array([jaccard(texts[one].split(), texts[other].split(), 3) for one, other in pairs])
-
-    stayed = minhash.find_near_copies(table, np.arange(len(texts)), 0.8, measure)
-    gone = np.flatnonzero(stayed >= 0)
-    assert len(gone) > len(texts) / 2
-    assert (stayed[stayed[gone]] == -1).all()
-    assert all(jaccard(texts[n].split(), texts[stayed[n]].split(), 3) >= 0.8 for n in gone)
+    write_jsonl(tmp_path / "data/a.jsonl", texts)
+    kept, _ = clean({"dedup": "near"})
+    gone = examples_of(tmp_path, "near_duplicate")
+    assert len(gone) == len(texts) - len(kept) > len(texts) / 2
+    for example in gone:
+        text, original = texts[example["line"] - 1], texts[example["kept"]["line"] - 1]
+        assert original in kept
+        assert jaccard(text.split(), original.split(), 3) >= 0.8
 
 
 @pytest.mark.parametrize(("own_words", "count"), [(14, 40_000), (9, 4000)])  # similarities of 0.67 and 0.76

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from lmcore import Dataset
-from lmcore.cleaning import merging
+from lmcore.cleaning import verdicts
 from lmcore.dataset.verification import find_problems
 from lmcore.documents.parts import split_hash, split_hashes, text_hashes
 from lmcore.recipe import load_recipe
@@ -45,7 +45,7 @@ def test_copies_in_another_file_are_dropped_and_verify_sees_them_if_not(tmp_path
     assert prepare(recipe)["documents"]["dropped"]["held_out"] == 7
     assert sides(tmp_path) == [set(sentences(23)), set(sentences(10, 23))]
 
-    monkeypatch.setattr(merging.Verdicts, "_drop_copies_of_held_out_text", lambda *arguments: None)
+    monkeypatch.setattr(verdicts, "_may_hold_out_copies", lambda candidates: False)
     prepare(recipe, "output=leaky")
     (problem,) = find_problems(Dataset.open(tmp_path / "leaky"))
     assert "7 of its rows are in the validation split too" in problem
@@ -123,7 +123,7 @@ def test_captions_that_are_documents_too_are_held_out_in_both_kinds(tmp_path, mo
     assert "yes" in train and validation and validation_documents
     assert summary["vision"]["dropped"]["held_out"] and summary["documents"]["dropped"]["held_out"]
 
-    monkeypatch.setattr(merging.Verdicts, "_drop_copies_of_held_out_text", lambda *arguments: None)
+    monkeypatch.setattr(verdicts, "_may_hold_out_copies", lambda candidates: False)
     prepare(recipe, "output=leaky")
     problems = find_problems(Dataset.open(tmp_path / "leaky"))
     assert [problem.partition("/")[0] for problem in problems] == ["tokens", "vision"]

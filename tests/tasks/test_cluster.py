@@ -32,10 +32,12 @@ def keep(texts):
         return [True] * len(texts)
     os.kill(os.getpid(), signal.SIGKILL)
 """
-# The real command, which notes every file that its own process opens.
+# The real command, which notes every file that its own process opens, and merges in two blocks.
 WATCHED = """#!{python}
 import sys
 from lmcore.__main__ import main
+from lmcore.cleaning import verdicts
+verdicts.BLOCK_ROWS = 1000
 log = open("opened.txt", "a", buffering=1)
 sys.addaudithook(lambda event, details: event == "open" and print(details[0], file=log))
 main()
