@@ -8,7 +8,7 @@ Nothing is checked, split, compressed or recorded, and text that spells a specia
 
 import os
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gigatoken
@@ -30,5 +30,5 @@ def work(first: int) -> None:
 
 
 out.mkdir(parents=True, exist_ok=True)
-for core in range(cores):
-    threading.Thread(target=work, args=[core]).start()
+with ThreadPoolExecutor(cores) as pool:
+    list(pool.map(work, range(cores)))

@@ -74,7 +74,9 @@ class ObjectStore(Store):
         return self.fs.open(self.path(name), "rb", block_size=READ_AHEAD_BYTES)
 
     def open_for_ranges(self, file: StoredFile) -> IO[bytes]:
-        return self.fs.open(self.path(file.path), "rb", size=file.bytes, cache_type="none")
+        stream = self.fs.open(self.path(file.path), "rb", size=file.bytes, cache_type="none")
+        stream.details = {"name": stream.path, "size": file.bytes}  # or it would ask the bucket for them
+        return stream
 
     def read(self, name: str) -> bytes:
         return self.fs.cat_file(self.path(name))

@@ -3,6 +3,8 @@
 Each import is inside its function, because Prefect is slow to import and reads its settings when it does.
 """
 
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 UI_PREFIX = "/v2"  # of the current pages' addresses
@@ -45,8 +47,13 @@ def may_change_a_run(method: str, path: str) -> bool:
 
 def create_server_app(with_dashboard: bool) -> Any:
     """Return the server's ASGI app. `prefect server start` cannot take over an open socket."""
+    from prefect.server.api import background_workers
     from prefect.server.api.server import create_app
 
+    if with_dashboard:
+        # No setting reaches the worker that runs the server's services, which looks for work eight times a second.
+        intervals = dict.fromkeys(("minimum_check_interval", "scheduling_resolution"), timedelta(seconds=1))
+        vars(background_workers)["Worker"] = partial(background_workers.Worker, **intervals)
     return create_app(ephemeral=not with_dashboard)
 
 

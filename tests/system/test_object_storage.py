@@ -90,7 +90,7 @@ def test_windows_take_one_request_for_each_row_group(s3, bucket, tmp_path, monke
     first = mixture.take(0, 1).ids
     s3.requests.clear()
     ids = mixture.take(0, mixture.per_epoch).ids
-    assert len(shard.row_groups) > 20 >= len(shard.row_groups) - len(s3.requests) >= 0
+    assert 20 < len(s3.requests) <= len(shard.row_groups)
     assert {method for method, _ in s3.requests} == {"GET"}
     expected = [id for row in dataset.rows("train") for id in row["input_ids"]]
     assert ids[:, :-1].ravel()[: shard.tokens].tolist() == expected
