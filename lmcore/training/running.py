@@ -19,12 +19,13 @@ from lmcore.training.speed import peak_flops
 
 LARGE_MODEL = 10**7  # parameters
 KEPT_BYTES = 1 << 30  # of freed memory, since each step needs what the one before it freed
+SHARDED_KEPT_BYTES = 4 << 20  # gathering and freeing blocks leaves holes in a larger heap, a third of it in all
 
 
 def train(recipe: Recipe, run: Run, on_event: Listener, group: ProcessGroup | None = None) -> None:
     """Every process of the group calls this."""
     group = group or ProcessGroup(choose_device(recipe.train.device))
-    reuse_freed_memory(KEPT_BYTES)
+    reuse_freed_memory(SHARDED_KEPT_BYTES if is_sharding(recipe, group) else KEPT_BYTES)
     try:
         recipe = fitted(settle(recipe, run, group, on_event), run, group, on_event)
         if _train_and_save(recipe, run, group, on_event) > LARGE_MODEL:
