@@ -230,9 +230,7 @@ def test_ctrl_c_abandons_running_work_and_leaves_no_process(server, tmp_path):
         [LMCORE, "prepare", recipe], stderr=subprocess.PIPE, text=True, start_new_session=True
     )
     wait_for(
-        lambda: (
-            list(tmp_path.glob("out/cache/documents/*.json")) and list(tmp_path.glob("out/cache/scratch/*"))
-        )
+        lambda: list(tmp_path.glob("out/cache/documents/*")) and list(tmp_path.glob("out/cache/scratch/*"))
     )
     children = command.children()
     os.killpg(command.pid, signal.SIGINT)
