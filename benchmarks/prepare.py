@@ -53,14 +53,20 @@ def bytes_a_token(bench: Bench, run: Measured) -> str:
 
 
 def same_ids(bench: Bench) -> bool:
-    """datatrove runs tokenizers, so its output is the reference. Only the order of documents may differ."""
-    theirs: Counter[int] = Counter()
+    """datatrove runs tokenizers, so its output is the reference. Only the order of documents may differ.
+
+    The exception is a document that spells end-of-text, which datatrove takes for the token and lmcore for text.
+    """
+    dataset, theirs, spelling_it = Dataset.open(bench.work / "out"), Counter[int](), 0
     for file in (bench.work / "datatrove-out/tokens").glob("*.ds"):
         ends = np.fromfile(f"{file}.index", np.uint64).astype(np.int64)
-        theirs.update(map(xxhash.xxh3_64_intdigest, np.split(np.fromfile(file, np.uint16), ends[:-1])))
-    return theirs == Counter(
-        xxhash.xxh3_64_intdigest(one["input_ids"]) for one in Dataset.open(bench.work / "out").rows()
-    )
+        for ids in np.split(np.fromfile(file, np.uint16), ends[:-1]):
+            if dataset.tokenizer.end_of_text in ids[:-1]:
+                spelling_it += 1
+            else:
+                theirs[xxhash.xxh3_64_intdigest(ids)] += 1
+    ours = Counter(xxhash.xxh3_64_intdigest(one["input_ids"]) for one in dataset.rows())
+    return theirs <= ours and ours.total() == theirs.total() + spelling_it
 
 
 def ten_copies(bench: Bench) -> Path:
