@@ -152,10 +152,10 @@ def tokenizing(bench: Bench, cases: list[str]) -> None:
             for name, tokenizer in others.items():
                 run = bench.prepare_often(recipe(bench, corpus, **tokenizer), running)
                 show(name, run, f"{run.seconds / small.seconds:.2f}× the time for GPT-2's", 0)
-    show("Corpus, starting its own server", bench.prepare_often(recipe(bench, corpus)))
+    show("lmcore, starting its own server", bench.prepare_often(recipe(bench, corpus)))
     size = sum(file.stat().st_size for file in corpus.iterdir())
     print(f"\n{size / 1e6:.0f} MB, {small.dataset['documents']['kept']:,} documents")
-    print(f"{tokens:,} tokens; every document has datatrove's ids: {same}")
+    print(f"{tokens:,} tokens; the ids are datatrove's: {same}")
     if not same:
         raise SystemExit(1)
 
