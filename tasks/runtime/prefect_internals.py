@@ -52,8 +52,11 @@ def create_server_app(with_dashboard: bool) -> Any:
 
     if with_dashboard:
         # No setting reaches the worker that runs the server's services, which looks for work eight times a second.
-        intervals = dict.fromkeys(("minimum_check_interval", "scheduling_resolution"), timedelta(seconds=1))
-        vars(background_workers)["Worker"] = partial(background_workers.Worker, **intervals)
+        second = timedelta(seconds=1)
+        slower = partial(
+            background_workers.Worker, minimum_check_interval=second, scheduling_resolution=second
+        )
+        vars(background_workers)["Worker"] = slower
     return create_app(ephemeral=not with_dashboard)
 
 
