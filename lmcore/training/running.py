@@ -19,9 +19,8 @@ from lmcore.training.speed import peak_flops
 
 LARGE_MODEL = 10**7  # parameters
 KEPT_BYTES = 1 << 30  # of freed memory, since each step needs what the one before it freed
-SHARDED_KEPT_BYTES = (
-    4 << 20
-)  # gathering and freeing blocks leaves holes in a larger heap, a third of it in all
+# Gathering and freeing blocks leaves holes in a larger heap, a third of it in all.
+SHARDED_KEPT_BYTES = 4 << 20
 
 
 def train(recipe: Recipe, run: Run, on_event: Listener, group: ProcessGroup | None = None) -> None:
